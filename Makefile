@@ -1,0 +1,53 @@
+# A thin front for the presets in CMakePresets.json.
+#   make LIBTORCH=/path/to/libtorch   uses that LibTorch and the system's tools, not .deps/
+
+ifdef LIBTORCH
+export LIBTORCH
+PRESET := own-libtorch
+else
+PRESET := conda
+DEPS := .deps/installed.yml
+export PATH := $(CURDIR)/.deps/bin:$(PATH)
+endif
+
+# Through env, since make looks for a bare command on the PATH that it was started with.
+RUN := env
+BUILD := $(RUN) cmake --build --preset $(PRESET) --target
+
+.PHONY: tessera demo test parity bench lint format clean
+.NOTPARALLEL:
+
+tessera: build/build.ninja
+	$(BUILD) tessera_cli
+
+demo: tessera
+	cat README.md docs/*.md > build/demo.txt
+	build/bin/tessera train --data build/demo.txt --dp-shard 2 --tp 2 --steps 150
+
+test: build/build.ninja
+	$(BUILD) all
+	$(RUN) ctest --preset $(PRESET)
+
+parity: tessera
+	$(RUN) python tests/parity/training.py build/bin/tessera
+
+bench: build/build.ninja
+	$(BUILD) tessera_benchmarks
+	$(RUN) python benchmarks/compare.py build/bin $(ARGS)
+
+lint: build/build.ninja
+	$(BUILD) tessera_pch
+	scripts/lint
+
+format: $(DEPS)
+	git ls-files -co --exclude-standard '*.h' '*.cpp' | xargs clang-format -i
+	$(RUN) ruff format --quiet .
+
+clean:
+	rm -rf build
+
+build/build.ninja: $(DEPS)
+	$(RUN) cmake --preset $(PRESET)
+
+.deps/installed.yml: environment.yml
+	scripts/install-deps $< "$(CURDIR)/.deps"

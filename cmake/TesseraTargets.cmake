@@ -1,0 +1,49 @@
+# How every target of the project is made.
+
+# Headers sit beside their sources but are included as <tessera/...>, so links stand in for them.
+set(TESSERA_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
+file(MAKE_DIRECTORY "${TESSERA_INCLUDE_DIR}/tessera")
+function(tessera_expose name)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${name}" "${TESSERA_INCLUDE_DIR}/tessera/${name}" SYMBOLIC)
+endfunction()
+
+function(tessera_set_options target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+    "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+  target_include_directories(${target} PUBLIC "${TESSERA_INCLUDE_DIR}")
+  target_link_libraries(${target} PUBLIC LibTorch::LibTorch)
+endfunction()
+
+# LibTorch's headers are compiled once, which saves most of each source file's time.
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/pch.cpp" CONTENT "")
+function(tessera_precompiled_header target)
+  add_library(${target} OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
+  tessera_set_options(${target})
+  target_precompile_headers(${target} PRIVATE
+    <torch/torch.h> <fmt/format.h> <fmt/ranges.h> <filesystem> <ranges> <span>)
+endfunction()
+tessera_precompiled_header(tessera_pch)
+
+function(tessera_configure target)
+  tessera_set_options(${target})
+  target_precompile_headers(${target} REUSE_FROM tessera_pch)
+  # Four files at a time halve a clean build, and keep one recompilation near ten seconds.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+endfunction()
+
+# tessera_library(<folder> SOURCES ... USES ...) makes the target tessera_<folder>.
+function(tessera_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  tessera_expose(${folder})
+  add_library(tessera_${folder} STATIC ${arg_SOURCES})
+  tessera_configure(tessera_${folder})
+  target_link_libraries(tessera_${folder} PUBLIC ${arg_USES})
+endfunction()
+
+# tessera_program(<target> SOURCES ... USES ...) makes a program in bin/.
+function(tessera_program target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_executable(${target} ${arg_SOURCES})
+  tessera_configure(${target})
+  target_link_libraries(${target} PRIVATE tessera::tessera ${arg_USES})
+endfunction()

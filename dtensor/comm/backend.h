@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include <ATen/core/Tensor.h>
+
+#include <tessera/dtensor/comm/job.h>
+#include <tessera/dtensor/comm/recorder.h>
+#include <tessera/dtensor/layout/placement.h>
+
+namespace tessera::detail {
+
+/// Tensors with any strides, sent as their elements in row-major order, one tensor after another.
+using Message = std::vector<at::Tensor>;
+
+/// Finishes a collective. Its outputs are valid, and its inputs free, once this has been called.
+using Completion = std::function<void()>;
+
+int64_t byte_size(const Message& message);
+
+/// What every rank of a group must agree on, in a form that can be sent as bytes.
+struct Call {
+  Collective kind;
+  ReduceOp op;
+  at::ScalarType dtype;
+  int64_t bytes;
+  /// Stands for the shapes and layouts of the tensors.
+  uint64_t tag;
+  /// The op and the module, which only errors use.
+  std::array<char, 104> origin;
+};
+
+struct Membership {
+  Ranks ranks;
+  /// This rank's place in `ranks`.
+  int64_t index;
+  /// Unique to the group, for the store.
+  std::string key;
+  std::chrono::milliseconds timeout;
+};
+
+/// Throws the same error on every rank unless all of `calls`, one for each member, agree.
+void check_calls_agree(std::span<const Call> calls, const Ranks& ranks);
+std::string describe(const Call& call);
+
+/// Moves data among the ranks of one group. Lists have a message for each member, of any size.
+/// Reductions are never Avg, and their pieces all have the call's dtype.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual std::string_view name() const = 0;
+
+  virtual Completion all_reduce(const Call& call, const Message& input, const Message& output) = 0;
+  virtual Completion all_gather(const Call& call, const Message& input,
+                                const std::vector<Message>& outputs) = 0;
+  virtual Completion reduce_scatter(const Call& call, const std::vector<Message>& inputs,
+                                    const Message& output) = 0;
+  virtual Completion all_to_all(const Call& call, const std::vector<Message>& inputs,
+                                const std::vector<Message>& outputs) = 0;
+};
+
+/// Null, on every member, unless all of them can map the same memory.
+std::unique_ptr<Backend> make_shm_backend(const Membership& members);
+std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
+std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device);
+
+}  // namespace tessera::detail

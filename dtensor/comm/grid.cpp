@@ -1,0 +1,95 @@
+#include <tessera/dtensor/comm/grid.h>
+#include <tessera/dtensor/layout/route.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+
+namespace tessera::detail {
+
+Grid::Grid(World world, const std::vector<MeshAxis>& axes, Ranks ranks)
+    : world(std::move(world)), ranks(std::move(ranks)), id(mix_all(this->world.id(), this->ranks)) {
+  for (const auto& axis : axes) {
+    names.push_back(axis.name);
+    sizes.push_back(axis.size);
+    id = mix(mix_bytes(id, axis.name), axis.size);
+  }
+  own_ = coordinates_of(this->world.rank());
+}
+
+const Sizes& Grid::coordinates() const {
+  if (!own_) {
+    fail(
+        "rank {} is not in the mesh of {}, so it holds no part of its tensors. Guard this code "
+        "with mesh.contains_this_rank().",
+        world.rank(), name_ranks(ranks));
+  }
+  return *own_;
+}
+
+std::optional<Sizes> Grid::coordinates_of(int64_t rank) const {
+  int64_t index = std::ranges::find(ranks, rank) - ranks.begin();
+  if (index == std::ssize(ranks)) {
+    return std::nullopt;
+  }
+  Sizes coordinates(ndim());
+  for (size_t axis = ndim(); axis-- > 0; index /= sizes[axis]) {
+    coordinates[axis] = index % sizes[axis];
+  }
+  return coordinates;
+}
+
+int64_t Grid::rank_at(const Sizes& coordinates) const {
+  int64_t index = 0;
+  for (size_t axis = 0; axis < ndim(); ++axis) {
+    index = index * sizes[axis] + coordinates[axis];
+  }
+  return ranks[index];
+}
+
+const Grid::Line& Grid::line(AxisMask axes) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = lines_.find(axes); found != lines_.end()) {
+    return found->second;
+  }
+  Ranks members;
+  for (const auto& peer : peers_along(axes, sizes, coordinates())) {
+    members.push_back(rank_at(peer));
+  }
+  std::string name;
+  for (size_t axis = 0; axis < ndim(); ++axis) {
+    if (has_axis(axes, axis) && sizes[axis] > 1) {
+      name += (name.empty() ? "" : "+") + names[axis];
+    }
+  }
+  return lines_[axes] = {&world.group(members), name};
+}
+
+MeshState::MeshState(std::shared_ptr<const Grid> grid, std::vector<Axis> axes)
+    : grid(std::move(grid)), axes(std::move(axes)), hash(this->grid->id) {
+  for (const auto& axis : this->axes) {
+    hash = mix_all(mix_bytes(hash, axis.name), axis.parts);
+    for (const size_t part : axis.parts) {
+      mask |= axis_bit(part);
+    }
+  }
+}
+
+int64_t MeshState::size_of(const Axis& axis) const {
+  int64_t size = 1;
+  for (const size_t part : axis.parts) {
+    size *= grid->sizes[part];
+  }
+  return size;
+}
+
+DeviceMesh submesh(const DeviceMesh& mesh, AxisMask axes) {
+  const auto& grid = mesh.state().grid;
+  std::vector<MeshState::Axis> kept;
+  for (size_t axis = 0; axis < grid->ndim(); ++axis) {
+    if (has_axis(axes, axis)) {
+      kept.push_back({grid->names[axis], {axis}});
+    }
+  }
+  return DeviceMesh(std::make_shared<MeshState>(grid, std::move(kept)));
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,59 @@
+#include <cstring>
+
+#include <tessera/dtensor/comm/message_cursor.h>
+
+namespace tessera::detail {
+
+MessageCursor::MessageCursor(const Message& message) : remaining_(byte_size(message)) {
+  for (const auto& piece : message) {
+    if (piece.numel() == 0) {
+      continue;
+    }
+    int64_t outer = piece.dim();
+    int64_t adjacent = 1;
+    while (outer > 0 && (piece.size(outer - 1) == 1 || piece.stride(outer - 1) == adjacent)) {
+      adjacent *= piece.size(--outer);
+    }
+    add_spans(static_cast<std::byte*>(piece.data_ptr()), piece.sizes().slice(0, outer),
+              piece.strides(), piece.element_size(), adjacent * piece.element_size());
+  }
+}
+
+void MessageCursor::add_spans(std::byte* data, at::IntArrayRef sizes, at::IntArrayRef strides,
+                              int64_t element_bytes, int64_t span_bytes) {
+  if (sizes.empty()) {
+    spans_.emplace_back(data, span_bytes);
+    return;
+  }
+  for (int64_t index = 0; index < sizes[0]; ++index) {
+    add_spans(data + index * strides[0] * element_bytes, sizes.slice(1), strides.slice(1),
+              element_bytes, span_bytes);
+  }
+}
+
+std::byte* MessageCursor::take(int64_t bytes) {
+  auto& span = spans_[next_];
+  std::byte* data = span.data();
+  span = span.subspan(bytes);
+  next_ += span.empty() ? 1 : 0;
+  remaining_ -= bytes;
+  return data;
+}
+
+void MessageCursor::read(std::byte* destination, int64_t limit) {
+  for (int64_t done = 0; done < limit && remaining_ > 0;) {
+    const int64_t bytes = std::min(adjacent(), limit - done);
+    std::memcpy(destination + done, take(bytes), bytes);
+    done += bytes;
+  }
+}
+
+void MessageCursor::write(const std::byte* source, int64_t limit) {
+  for (int64_t done = 0; done < limit && remaining_ > 0;) {
+    const int64_t bytes = std::min(adjacent(), limit - done);
+    std::memcpy(take(bytes), source + done, bytes);
+    done += bytes;
+  }
+}
+
+}  // namespace tessera::detail

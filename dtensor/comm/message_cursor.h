@@ -1,0 +1,31 @@
+#pragma once
+
+#include <tessera/dtensor/comm/backend.h>
+
+namespace tessera::detail {
+
+/// Walks the bytes of a message of CPU tensors in place, so that no staging copy is needed.
+class MessageCursor {
+ public:
+  explicit MessageCursor(const Message& message);
+
+  int64_t remaining() const { return remaining_; }
+  /// How many of the next bytes are adjacent in memory.
+  int64_t adjacent() const { return std::ssize(spans_[next_]); }
+  /// Steps over `bytes`, at most `adjacent()`, and returns where they are.
+  std::byte* take(int64_t bytes);
+
+  /// Copy up to `limit` bytes out of the message, or into it.
+  void read(std::byte* destination, int64_t limit);
+  void write(const std::byte* source, int64_t limit);
+
+ private:
+  void add_spans(std::byte* data, at::IntArrayRef sizes, at::IntArrayRef strides,
+                 int64_t element_bytes, int64_t span_bytes);
+
+  c10::SmallVector<std::span<std::byte>, 4> spans_;
+  size_t next_ = 0;
+  int64_t remaining_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,72 @@
+#include <algorithm>
+#include <array>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include <tessera/dtensor/comm/recorder.h>
+#include <tessera/dtensor/comm/recording.h>
+
+namespace tessera {
+namespace {
+
+std::mutex recorders_mutex;
+std::vector<CollectiveRecorder*> recorders;
+
+}  // namespace
+
+std::string to_string(Collective kind) {
+  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+CollectiveRecorder::CollectiveRecorder() {
+  const std::scoped_lock lock(recorders_mutex);
+  recorders.push_back(this);
+}
+
+CollectiveRecorder::~CollectiveRecorder() {
+  const std::scoped_lock lock(recorders_mutex);
+  std::erase(recorders, this);
+}
+
+int64_t CollectiveRecorder::count(Collective kind, std::string_view axis) const {
+  return std::ranges::count_if(collectives_, [&](const auto& record) {
+    return record.kind == kind && (axis.empty() || record.axis == axis);
+  });
+}
+
+void CollectiveRecorder::clear() {
+  const std::scoped_lock lock(recorders_mutex);
+  collectives_.clear();
+  fallbacks_.clear();
+}
+
+std::string CollectiveRecorder::to_string() const {
+  std::string table;
+  for (const auto& record : collectives_) {
+    table += fmt::format("{:<15}{:<12}{:>12} B  {:<24}{}\n", tessera::to_string(record.kind),
+                         record.axis, record.bytes, record.op, record.module);
+  }
+  for (const auto& op : fallbacks_) {
+    table += fmt::format("{:<43}{}\n", "fallback", op);
+  }
+  return table;
+}
+
+void Recording::add_collective(Collective kind, std::string_view axis, int64_t bytes) {
+  const std::scoped_lock lock(recorders_mutex);
+  for (auto* recorder : recorders) {
+    recorder->collectives_.push_back(
+        {kind, std::string(axis), bytes, std::string(op), std::string(module)});
+  }
+}
+
+void Recording::add_fallback() {
+  const std::scoped_lock lock(recorders_mutex);
+  for (auto* recorder : recorders) {
+    recorder->fallbacks_.emplace_back(op);
+  }
+}
+
+}  // namespace tessera

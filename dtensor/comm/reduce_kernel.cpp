@@ -1,0 +1,102 @@
+#include <array>
+#include <cmath>
+
+#include <ATen/Dispatch.h>
+#include <ATen/OpMathType.h>
+
+#include <tessera/dtensor/comm/reduce_kernel.h>
+
+namespace tessera::detail {
+namespace {
+
+using Inputs = std::span<const std::byte* const>;
+
+template <typename Element, typename Combine>
+[[gnu::always_inline]] inline void fold(std::byte* output, Inputs inputs, int64_t bytes,
+                                        Combine combine) {
+  using Wide = at::opmath_type<Element>;
+  constexpr int64_t kBlock = 1024;
+  const auto input = [&](size_t which) { return reinterpret_cast<const Element*>(inputs[which]); };
+  const int64_t count = bytes / static_cast<int64_t>(sizeof(Element));
+  std::array<Wide, kBlock> totals;
+  for (int64_t start = 0; start < count; start += kBlock) {
+    const int64_t length = std::min(kBlock, count - start);
+    const Element* first = input(0) + start;
+    const Element* last = input(inputs.size() - 1) + start;
+    auto* result = reinterpret_cast<Element*>(output) + start;
+    if (inputs.size() == 2) {
+      for (int64_t index = 0; index < length; ++index) {
+        result[index] = combine(Wide(first[index]), Wide(last[index]));
+      }
+      continue;
+    }
+    std::copy_n(first, length, totals.begin());
+    for (size_t which = 1; which < inputs.size(); ++which) {
+      const Element* next = input(which) + start;
+      for (int64_t index = 0; index < length; ++index) {
+        totals[index] = combine(totals[index], Wide(next[index]));
+      }
+    }
+    std::copy_n(totals.begin(), length, result);
+  }
+}
+
+[[gnu::always_inline]] inline bool sum_common_types(std::byte* output, Inputs inputs, int64_t bytes,
+                                                    c10::ScalarType dtype) {
+  if (dtype == at::kFloat) {
+    fold<float>(output, inputs, bytes, std::plus<>());
+  } else if (dtype == at::kBFloat16) {
+    fold<at::BFloat16>(output, inputs, bytes, std::plus<>());
+  } else if (dtype == at::kHalf) {
+    fold<at::Half>(output, inputs, bytes, std::plus<>());
+  } else {
+    return false;
+  }
+  return true;
+}
+
+#if defined(__x86_64__)
+[[gnu::target("avx2,f16c")]] bool sum_with_avx2(std::byte* output, Inputs inputs, int64_t bytes,
+                                                c10::ScalarType dtype) {
+  return sum_common_types(output, inputs, bytes, dtype);
+}
+#endif
+
+bool sum_quickly(std::byte* output, Inputs inputs, int64_t bytes, c10::ScalarType dtype) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) {
+    return sum_with_avx2(output, inputs, bytes, dtype);
+  }
+#endif
+  return sum_common_types(output, inputs, bytes, dtype);
+}
+
+template <typename Value>
+Value combine_any(Value left, Value right, ReduceOp op) {
+  if constexpr (!c10::is_complex<Value>::value) {
+    if (op == ReduceOp::Max || op == ReduceOp::Min) {
+      const bool keeps_left = op == ReduceOp::Max ? left > right : left < right;
+      return keeps_left || std::isnan(left) ? left : right;
+    }
+  }
+  if constexpr (std::is_same_v<Value, bool>) {
+    return op == ReduceOp::Product ? left && right : left || right;
+  } else {
+    return static_cast<Value>(op == ReduceOp::Product ? left * right : left + right);
+  }
+}
+
+}  // namespace
+
+void reduce_arrays(std::byte* output, Inputs inputs, int64_t bytes, c10::ScalarType dtype,
+                   ReduceOp op) {
+  if (op == ReduceOp::Sum && sum_quickly(output, inputs, bytes, dtype)) {
+    return;
+  }
+  AT_DISPATCH_ALL_TYPES_AND_COMPLEX_AND3(at::kBool, at::kHalf, at::kBFloat16, dtype, "reduce", [&] {
+    fold<scalar_t>(output, inputs, bytes,
+                   [op](auto left, auto right) { return combine_any(left, right, op); });
+  });
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,162 @@
+#include <map>
+#include <numeric>
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
+#include <malloc.h>
+#include <sched.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/support/scoped_value.h>
+
+namespace tessera {
+
+using detail::Job;
+
+struct World::State {
+  Job& job;
+  WorldOptions options;
+  c10::Device device;
+  int64_t id;
+  std::mutex mutex;
+  std::map<detail::Ranks, detail::Group> groups;
+};
+
+namespace {
+
+c10::Device choose_device(const WorldOptions& options, const Job& job) {
+  const auto gpus = at::hasCUDA() ? static_cast<int64_t>(at::getNumGPUs()) : 0;
+  const bool wants_host = options.backend == BackendKind::SharedMemory;
+  const auto type = options.device.value_or(gpus > 0 && !wants_host ? at::kCUDA : at::kCPU);
+  if (type == at::kCPU) {
+    TESSERA_CHECK(options.backend != BackendKind::Nccl,
+                  "World: the nccl backend needs the cuda device, and there are {} GPUs.", gpus);
+    return at::kCPU;
+  }
+  TESSERA_CHECK(type == at::kCUDA, "World: the device must be cpu or cuda.");
+  TESSERA_CHECK(gpus > 0, "World: the cuda device was asked for, but LibTorch finds no GPU.");
+  TESSERA_CHECK(!wants_host, "World: the shm backend is for the cpu device. Use nccl or gloo.");
+  TESSERA_CHECK(job.local_size <= gpus || options.backend == BackendKind::Gloo,
+                "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the gloo "
+                "backend, or the cpu device.",
+                job.local_size, gpus);
+  const auto index = static_cast<c10::DeviceIndex>(job.local_rank % gpus);
+  at::accelerator::setDeviceIndex(index);
+  return {at::kCUDA, index};
+}
+
+void set_threads(const WorldOptions& options, const Job& job) {
+  if (options.threads) {
+    TESSERA_CHECK(*options.threads > 0, "World: threads must be positive, not {}.",
+                  *options.threads);
+    at::set_num_threads(*options.threads);
+  } else if (job.local_size > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof(cores), &cores);
+    at::set_num_threads(std::max(1, CPU_COUNT(&cores) / static_cast<int>(job.local_size)));
+  }
+}
+
+/// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.
+void keep_freed_memory() {
+  if (std::getenv("MALLOC_MMAP_THRESHOLD_") == nullptr) {
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  }
+}
+
+}  // namespace
+
+World World::from_environment(const WorldOptions& options) {
+  static int64_t worlds = 0;
+  TESSERA_CHECK(options.timeout.count() > 0, "World: the timeout must be positive.");
+  auto& job = Job::get(options.timeout);
+  World world(std::make_shared<State>(job, options, choose_device(options, job), worlds++));
+  set_threads(options, job);
+  keep_freed_memory();
+  // Through the store, so that no backend connects before a collective needs it.
+  const auto seeds = job.exchange(
+      fmt::format("world{}/seed", world.id()), world.everyone().ranks(),
+      std::to_string(at::detail::getDefaultCPUGenerator().current_seed()), options.timeout);
+  manual_seed(std::stoull(seeds[0]));
+  return world;
+}
+
+int64_t World::rank() const {
+  return state_->job.rank;
+}
+
+int64_t World::size() const {
+  return state_->job.size;
+}
+
+int64_t World::local_rank() const {
+  return state_->job.local_rank;
+}
+
+c10::Device World::device() const {
+  return state_->device;
+}
+
+int64_t World::id() const {
+  return state_->id;
+}
+
+std::string World::backend() const {
+  return std::string(everyone().backend_name(device()));
+}
+
+void World::barrier() const {
+  const detail::ScopedValue<std::string_view> op(Recording::op, "barrier");
+  everyone().share({0});
+}
+
+detail::Group& World::group(const std::vector<int64_t>& ranks) const {
+  const std::scoped_lock lock(state_->mutex);
+  if (const auto found = state_->groups.find(ranks); found != state_->groups.end()) {
+    return found->second;
+  }
+  const detail::Membership members{ranks, std::ranges::find(ranks, rank()) - ranks.begin(),
+                                   fmt::format("world{}/{:x}", id(), detail::mix_all(0, ranks)),
+                                   state_->options.timeout};
+  return state_->groups.try_emplace(ranks, members, state_->options.backend).first->second;
+}
+
+detail::Group& World::everyone() const {
+  detail::Ranks ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return group(ranks);
+}
+
+int run_main(const std::function<void()>& body) {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception& error) {
+    std::string cause = detail::message_of(error);
+    bool is_first = true;
+    if (Job::is_launched()) {
+      try {
+        auto& job = Job::get(std::chrono::seconds(2));
+        cause = fmt::format("rank {}: {}", job.rank, cause);
+        // A launcher of ours prints the cause itself, so that killing this rank cannot lose it.
+        is_first = detail::publish_failure(*job.store, cause) &&
+                   std::getenv(detail::kLauncherVariable) == nullptr;
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no store, so print it
+      }
+    }
+    if (is_first) {
+      fmt::print(stderr, "error: {}\n", cause);
+    }
+    return 1;
+  }
+}
+
+}  // namespace tessera

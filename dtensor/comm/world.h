@@ -1,0 +1,63 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+namespace tessera {
+
+namespace detail {
+class Group;
+}
+
+/// Auto is NCCL for CUDA tensors, shared memory for CPU ranks of one host, and otherwise Gloo.
+enum class BackendKind : uint8_t { Auto, SharedMemory, Gloo, Nccl };
+
+struct WorldOptions {
+  BackendKind backend = BackendKind::Auto;
+  /// By default CUDA where there is a GPU. Local rank i takes GPU i.
+  std::optional<c10::DeviceType> device;
+  /// How long any collective may wait.
+  std::chrono::milliseconds timeout = std::chrono::minutes(5);
+  /// Compute threads of this rank. By default OMP_NUM_THREADS, or else cores / local ranks.
+  std::optional<int> threads;
+};
+
+/// All the ranks of a job. A cheap handle.
+class World {
+ public:
+  /// Joins the job that `tessera run` or torchrun started, or is a world of one rank.
+  /// Every rank must call it. It gives all of them the random seed of rank 0.
+  static World from_environment(const WorldOptions& options = {});
+
+  int64_t rank() const;
+  int64_t size() const;
+  int64_t local_rank() const;
+  c10::Device device() const;
+  /// The backend between all ranks on `device()`: "shm", "gloo", "nccl", or "none" for one rank.
+  std::string backend() const;
+  /// Returns when every rank has called it.
+  void barrier() const;
+
+  /// For the library: the group of these ranks, this one among them.
+  detail::Group& group(const std::vector<int64_t>& ranks) const;
+  detail::Group& everyone() const;
+  /// For the library: how many worlds this process made before this one.
+  int64_t id() const;
+
+ private:
+  struct State;
+  explicit World(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  std::shared_ptr<State> state_;
+};
+
+/// Runs the body of `main` and returns an exit status. If the body throws, the other ranks are
+/// stopped, and the job's first error is printed once, with its rank and no stack trace.
+int run_main(const std::function<void()>& body);
+
+}  // namespace tessera

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <ATen/core/Reduction.h>
+#include <ATen/core/Tensor.h>
+
+namespace tessera {
+
+struct CrossEntropyOptions {
+  int64_t ignore_index = -100;
+  double label_smoothing = 0;
+  /// The mean is over all ranks' targets that are not ignored.
+  at::Reduction::Reduction reduction = at::Reduction::Mean;
+};
+
+/// The cross entropy of `logits` [..., classes] against `targets` [...], computed in at least fp32.
+/// Either may be plain or distributed. Where the classes are sharded, ranks exchange three numbers
+/// a target in one collective, and none in backward, so the full logits never exist.
+/// It can be differentiated once.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                         const CrossEntropyOptions& options = {});
+
+}  // namespace tessera

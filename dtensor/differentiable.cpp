@@ -1,0 +1,155 @@
+#include <torch/autograd.h>
+
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/scoped_value.h>
+
+namespace tessera::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+struct Closure final : torch::CustomClassHolder {
+  explicit Closure(TensorFunction function) : function(std::move(function)) {}
+  TensorFunction function;
+  std::string module{Recording::module};
+};
+
+at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& input) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return function(input);
+}
+
+struct Redistribute : torch::autograd::Function<Redistribute> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const TensorFunction* function, TensorFunction* gradient) {
+    context->saved_data["backward"] =
+        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient)));
+    return below_autograd(*function, input);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto capsule = context->saved_data["backward"].toCapsule();
+    const auto& closure = static_cast<const Closure&>(*capsule);
+    const ScopedValue<std::string_view> module(Recording::module, closure.module);
+    return {closure.function(gradients[0]), {}, {}};
+  }
+};
+
+/// What a part counts for in the value: 1 in a sum, and 1 / n in an average.
+double weight_of_parts(const Spec& spec) {
+  double weight = 1;
+  for (size_t axis = 0; axis < spec.layout.axes.size(); ++axis) {
+    const auto& state = spec.layout.axes[axis];
+    TESSERA_CHECK(!state.is_partial() || state.is_additive(),
+                  "the parts of a Partial({}) tensor have no gradient. Only sum and avg do.",
+                  to_string(state.op));
+    if (state == AxisState::partial(ReduceOp::Avg)) {
+      weight /= static_cast<double>(spec.grid().sizes[axis]);
+    }
+  }
+  return weight;
+}
+
+at::Tensor scaled(const at::Tensor& tensor, double factor) {
+  return factor == 1 ? tensor : tensor * factor;
+}
+
+}  // namespace
+
+void install() {
+  [[maybe_unused]] static const bool installed = [] {
+    install_kernels();
+    install_embedding_gradient();
+    return true;
+  }();
+}
+
+at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
+                         TensorFunction backward, bool aliases) {
+  install();
+  auto output = at::GradMode::is_enabled() && input.requires_grad()
+                    ? Redistribute::apply(input, &forward, &backward)
+                    : below_autograd(forward, input);
+  if (aliases && !input.is_inference() && !output.is_inference()) {
+    output.unsafeGetTensorImpl()->set_version_counter(
+        input.unsafeGetTensorImpl()->version_counter());
+  }
+  return output;
+}
+
+at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pinned,
+                    std::string_view operation) {
+  const ScopedValue<std::string_view> op(Recording::op, operation);
+  auto* state = state_of(tensor);
+  const auto source = spec_on(tensor, target->mesh);
+  const bool same_grid = source->grid().id == target->grid().id;
+  TESSERA_CHECK(same_grid || !tensor.requires_grad() || !at::GradMode::is_enabled() ||
+                    std::ranges::is_permutation(source->grid().ranks, target->grid().ranks),
+                "{}: a gradient cannot follow a move to a mesh of other ranks. Detach the tensor.",
+                operation);
+  const bool stays = state != nullptr && same_grid && source->layout == target->layout;
+  const auto forward = [&](const at::Tensor& input) {
+    if (!stays) {
+      return moved_to(input, target);
+    }
+    auto view = c10::make_intrusive<TensorState>(
+        current_shard(*state),
+        make_spec(target->mesh, target->layout, target->marks, source->strides));
+    view->base = state->owner().retained();
+    return wrap(std::move(view));
+  };
+  const auto backward = [source, operation, was_plain = state == nullptr,
+                         pinned = same_grid ? pinned : ~AxisMask{0}](const at::Tensor& gradient) {
+    const auto given = spec_on(gradient, source->mesh);
+    Layout layout = source->layout.reduced();
+    for (size_t axis = 0; given->grid().id == source->grid().id && axis < layout.axes.size();
+         ++axis) {
+      if (!has_axis(pinned, axis)) {
+        layout.axes[axis] = given->layout.axes[axis];
+      }
+    }
+    const auto spec = make_spec(source->mesh, std::move(layout));
+    const auto placed = conform(gradient, spec, operation);
+    return was_plain && spec->layout.is_replicated() ? unwrap_shard(placed, spec) : placed;
+  };
+  return with_gradient(tensor, forward, backward, stays);
+}
+
+at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation) {
+  const auto* state = state_of(tensor);
+  if (state != nullptr && state->spec->grid().id == target->grid().id &&
+      state->spec->layout == target->layout) {
+    return tensor;
+  }
+  return relayout(tensor, target, ~AxisMask{0}, operation);
+}
+
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient) {
+  const auto forward = [](const at::Tensor& input) {
+    return current_shard(*state_of(input)).alias();
+  };
+  const auto backward = [spec = state_of(tensor)->spec,
+                         gradient = std::move(gradient)](const at::Tensor& part) {
+    return scaled(wrap_shard(tessera::full_tensor(part), gradient), 1 / weight_of_parts(*spec));
+  };
+  return with_gradient(tensor, forward, backward, /*aliases=*/true);
+}
+
+at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec) {
+  const auto forward = [&](const at::Tensor& input) { return wrap(input.alias(), spec); };
+  const auto backward = [spec](const at::Tensor& gradient) {
+    const auto whole = make_spec(spec->mesh, spec->layout.reduced());
+    // Each part adds to the value, so a gradient of this gradient is a sum over them.
+    return scaled(
+        unwrap_shard(conform(gradient, whole, "from_local"), make_spec(spec->mesh, spec->layout)),
+        weight_of_parts(*spec));
+  };
+  return with_gradient(shard, forward, backward, /*aliases=*/true);
+}
+
+}  // namespace tessera::detail

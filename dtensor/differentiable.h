@@ -1,0 +1,32 @@
+#pragma once
+
+#include <tessera/dtensor/tensor/access.h>
+
+// Changes of layout that autograd follows.
+namespace tessera::detail {
+
+using TensorFunction = std::function<at::Tensor(const at::Tensor&)>;
+
+/// `forward(input)`, whose gradient is `backward(gradient)`. `forward` runs below autograd and
+/// returns a new tensor. If that `aliases` the input, autograd sees a write to one in both.
+at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
+                         TensorFunction backward, bool aliases = false);
+
+/// Moves `tensor` to `target`. In backward, the gradient is moved on the `pinned` axes to where
+/// `tensor` was, even if the forward moved nothing. `operation` must outlive the graph.
+at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pinned,
+                    std::string_view operation);
+
+/// `relayout` on all axes, or `tensor` itself if it is distributed and has that layout already.
+at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation);
+
+/// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient);
+/// The inverse, for a contiguous `spec`.
+at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec);
+
+/// Makes LibTorch's dispatcher ready for distributed tensors.
+void install();
+void install_embedding_gradient();
+
+}  // namespace tessera::detail

@@ -1,0 +1,80 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/dispatch/deferred_init.h>
+#include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/tensor/state.h>
+
+namespace tessera {
+namespace detail {
+namespace {
+
+constexpr int64_t kSmallestDeferred = 4096;
+
+thread_local const DeviceMesh* deferring_mesh = nullptr;
+
+bool is_random_initializer(const OpEntry& entry, const Stack& stack) {
+  return (entry.name == "uniform_" || entry.name == "normal_") && stack.back().isNone();
+}
+
+/// A tensor that nothing else can see yet: a deferred one, or a new one with no views.
+bool can_defer(const at::Tensor& tensor) {
+  if (const auto* state = state_of(tensor)) {
+    return state->initializer != nullptr;
+  }
+  return tensor.numel() >= kSmallestDeferred && tensor.is_contiguous() &&
+         tensor.storage().use_count() == 1 && tensor.storage().nbytes() == tensor.nbytes();
+}
+
+void defer(const OpEntry& entry, Stack& stack, const DeviceMesh& mesh) {
+  const auto self = std::exchange(stack[0], {}).toTensor();
+  auto state = c10::make_intrusive<TensorState>(
+      at::empty({0}, self.options()), make_spec(mesh, replicated_layout(mesh, self.sizes())));
+  state->initializer = [&entry, stack, random = random_state()](const at::Tensor& target) {
+    const ScopedValue as_recorded(random_state(), random);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    Stack arguments = stack;
+    arguments[0] = target;
+    run_by_rule(entry, arguments);
+  };
+  if (is_random_initializer(entry, stack)) {
+    next_random_key();
+  }
+  // The memory that `empty` gave was never touched, and is freed here.
+  rebind(self, wrap(std::move(state)));
+  stack = {self};
+}
+
+}  // namespace
+
+bool is_deferring() {
+  return deferring_mesh != nullptr;
+}
+
+void run_deferring(const OpEntry& entry, Stack& stack) {
+  const DeviceMesh& mesh = *deferring_mesh;
+  const ScopedValue<const DeviceMesh*> paused(deferring_mesh, nullptr);
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard direct(keys.included_.remove(kDispatchKey),
+                                                keys.excluded_);
+  const bool initializes =
+      is_random_initializer(entry, stack) || entry.name == "fill_.Scalar" || entry.name == "zero_";
+  if (initializes && can_defer(stack[0].toTensor())) {
+    defer(entry, stack, mesh);
+  } else if (has_distributed_operand(stack)) {
+    entry.handler(entry, stack);
+  } else {
+    entry.op.callBoxed(&stack);
+  }
+}
+
+}  // namespace detail
+
+DeferredInit::DeferredInit(DeviceMesh mesh)
+    : mesh_(std::move(mesh)),
+      scope_(detail::deferring_mesh, &mesh_),
+      intercept_(detail::kDispatchKey) {
+  detail::install_kernels();
+}
+
+}  // namespace tessera

@@ -1,0 +1,257 @@
+#include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/results.h>
+#include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/tensor/access.h>
+
+namespace tessera::detail {
+namespace {
+
+using Mode = Plan::Mode;
+
+constexpr size_t kMostCachedPlans = 16384;
+
+/// Hashes all that a plan depends on.
+uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers) {
+  if (value.isTensor()) {
+    const auto& tensor = value.toTensor();
+    if (!tensor.defined()) {
+      return mix(key, 1);
+    }
+    key = mix(key, static_cast<uint64_t>(tensor.scalar_type()) << 8 |
+                       static_cast<uint64_t>(tensor.device().type()));
+    if (const auto* state = state_of(tensor)) {
+      return mix(key, state->spec->hash);
+    }
+    TESSERA_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
+                  "{}: sparse and nested tensors cannot be combined with distributed ones.",
+                  Recording::op);
+    return mix_all(mix_all(key, tensor.sizes()), tensor.strides());
+  }
+  if (value.isInt() || value.isBool()) {
+    return mix(key, value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool()));
+  }
+  if (value.isList()) {
+    for (const auto& item : value.toListRef()) {
+      key = mix_argument(key, item, reads_numbers);
+    }
+    return mix(key, value.toListRef().size());
+  }
+  if (value.isDouble() && reads_numbers) {
+    return mix(key, std::bit_cast<uint64_t>(value.toDouble()));
+  }
+  return value.isNone() ? ~key : mix(key, 2);
+}
+
+std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
+  thread_local ska::flat_hash_map<uint64_t, std::shared_ptr<Plan>> cache;
+  uint64_t key = entry.id;
+  for (const auto& value : stack) {
+    key = mix_argument(key, value, entry.reads_numbers);
+  }
+  if (const auto found = cache.find(key); found != cache.end()) {
+    return found->second;
+  }
+  auto plan = make_plan(entry, stack);
+  if (cache.size() >= kMostCachedPlans) {
+    cache.clear();
+  }
+  return cache[key] = std::move(plan);
+}
+
+/// A plain tensor counts as replicated, so the first that meets each parameter is compared.
+void check_plain_inputs(const Plan& plan, const Stack& stack) {
+  bool is_first_use = false;
+  for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
+    if (auto* state = state_of(tensor)) {
+      is_first_use |= std::exchange(state->owner().awaits_input_check, false);
+    }
+  });
+  if (!is_first_use) {
+    return;
+  }
+  const auto& grid = grid_of(plan.mesh);
+  for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
+    if (state_of(tensor) == nullptr) {
+      check_replicated(tensor, *grid.line(grid.all_axes()).group,
+                       fmt::format("{}: a plain input", Recording::op),
+                       "A plain tensor must be the same on every rank. Split a batch with "
+                       "shard_batch, or declare each rank's part with from_local.");
+    }
+  });
+}
+
+at::Tensor replacement(Mode mode, const at::Tensor& tensor, const SpecPtr& spec) {
+  auto& state = *state_of(tensor);
+  if (mode == Mode::GatherStorage) {
+    return gather_storage(state, tensor.scalar_type());
+  }
+  if (mode == Mode::ChangeGrid) {
+    return state.spec->layout.is_replicated() ? wrap(current_shard(state), spec)
+                                              : moved_to(tensor, spec);
+  }
+  const c10::InferenceMode like_base(tensor.is_inference());
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  current_shard(state);
+  auto copy = moved_to(tensor, spec);
+  state_of(copy)->original = state.retained();
+  state_of(copy)->original_writes = state.owner().writes;
+  return copy;
+}
+
+at::Tensor reduced(const at::Tensor& tensor) {
+  const auto* state = state_of(tensor);
+  if (state == nullptr || state->spec->layout.axes_where(&AxisState::is_partial) == 0) {
+    return tensor;
+  }
+  const auto& spec = *state->spec;
+  refuse_if_strict([&] { return fmt::format("to reduce {}", spec.to_string()); });
+  return moved_to(tensor, make_spec(spec.mesh, spec.layout.reduced()));
+}
+
+void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
+  const auto target = entry.op.schema().is_mutable() && entry.op.schema().name().ends_with('_')
+                          ? stack[0].toTensor()
+                          : at::Tensor();
+  OpCall call(entry.op, stack, plan.layouts);
+  if (const auto results = plan.composite(call, reduced); !results.empty()) {
+    call.finish(target.defined() ? Tensors{target.copy_(results[0])} : results);
+  }
+}
+
+/// LibTorch's generators may differ by rank, so a random op with no rule borrows them for a moment.
+void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device) {
+  refuse_generator(OpCall(entry.op, stack));
+  auto generator = at::globalContext().defaultGenerator(device);
+  const auto saved = generator.get_state();
+  const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
+  generator.set_current_seed(next_random_key());
+  entry.op.callBoxed(&stack);
+}
+
+void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
+  OpCall call(entry.op, stack, plan.layouts, plan.regions);
+  if (!plan.size_argument.empty()) {
+    call.set(plan.size_argument, sizes_of(plan.regions.back()));
+  }
+  if (plan.kernel) {
+    plan.kernel(call);
+  } else if (plan.is_fallback && entry.op.hasTag(at::Tag::nondeterministic_seeded)) {
+    call_with_shared_seed(entry, stack, call.tensor(call.operands()[0]).device());
+  } else {
+    entry.op.callBoxed(&stack);
+  }
+}
+
+struct Mutation {
+  at::Tensor tensor;
+  at::Tensor shard;
+  const Plan::Input* input;
+};
+
+void finish_mutation(const Mutation& mutation) {
+  auto* state = state_of(mutation.tensor);
+  if (mutation.input->move_back) {
+    const auto& home = state != nullptr ? state->local : mutation.tensor;
+    home.copy_(move_shard(mutation.shard, mutation.input->move_back));
+  }
+  if (state != nullptr) {
+    note_write(*state);
+  }
+}
+
+void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
+  c10::SmallVector<Mutation, 1> mutations;
+  const auto& returns = entry.op.schema().returns();
+  transform_operands(stack, [&](size_t index, const at::Tensor& tensor) {
+    const auto& input = plan.inputs[index];
+    auto* state = state_of(tensor);
+    auto shard = state != nullptr ? current_shard(*state) : tensor;
+    if (input.move) {
+      shard = move_shard(shard, input.move);
+    }
+    if (input.is_mutated) {
+      // The op may resize what it is given, which must not change a shard under its spec.
+      shard = plan.is_fallback && state != nullptr ? shard.alias() : shard;
+      mutations.push_back({tensor, shard, &input});
+    }
+    return input.stand_in ? shard.new_zeros(*input.stand_in) : shard;
+  });
+  call_on_shards(entry, plan, stack);
+  for (const auto& mutation : mutations) {
+    TESSERA_CHECK(!plan.is_fallback || mutation.shard.sizes() == mutation.tensor.sizes(),
+                  "{}: a distributed tensor cannot be resized from {} to {}.", entry.name,
+                  mutation.tensor.sizes().vec(), mutation.shard.sizes().vec());
+    finish_mutation(mutation);
+  }
+  if (mutations.empty() || (!returns.empty() && returns[0].alias_info() == nullptr)) {
+    wrap_results(plan, stack);
+    return;
+  }
+  // The results are the last of the arguments that were written.
+  for (size_t index = 0; index < returns.size(); ++index) {
+    stack[index] = mutations[mutations.size() - returns.size() + index].tensor;
+  }
+}
+
+void run_view(const OpEntry& entry, const Plan& plan, Stack& stack) {
+  const auto base = std::move(stack[0]).toTensor();
+  stack[0] = current_shard(*state_of(base));
+  call_on_shards(entry, plan, stack);
+  wrap_views(plan, stack, base);
+}
+
+void run_planned(const OpEntry& entry, Plan& plan, Stack& stack) {
+  StatePtr source;
+  Stack arguments;
+  if (plan.marks.storage != 0 && (entry.is_view || entry.name == "_to_copy") &&
+      state_of(stack[0].toTensor())->gatherer) {
+    source = state_of(stack[0].toTensor())->retained();
+    arguments = stack;
+    arguments[0] = c10::IValue();
+  }
+  if (plan.mode == Mode::View) {
+    run_view(entry, plan, stack);
+  } else {
+    run_local(entry, plan, stack);
+  }
+  if (source) {
+    inherit_gatherer(entry, arguments, *source, stack);
+  }
+}
+
+}  // namespace
+
+void run_by_rule(const OpEntry& entry, Stack& stack) {
+  const auto plan = cached_plan(entry, stack);
+  if (plan->mixes_weight_and_plain) {
+    check_plain_inputs(*plan, stack);
+  }
+  if (plan->is_fallback) {
+    refuse_if_strict([&] {
+      return fmt::format("the fallback, since it has no sharding rule{}{}",
+                         plan->unplanned.empty() ? "" : ", and ", plan->unplanned);
+    });
+    Recording::add_fallback();
+  } else if (!plan->unplanned.empty()) {
+    refuse_if_strict([&] { return plan->unplanned; });
+  }
+  if (plan->mode == Mode::Composite) {
+    run_composite(entry, *plan, stack);
+  } else if (plan->mode == Mode::View || plan->mode == Mode::Local) {
+    run_planned(entry, *plan, stack);
+  } else {
+    transform_operands(stack, [&](size_t index, const at::Tensor& tensor) {
+      const auto& spec = plan->inputs[index].replacement;
+      return spec ? replacement(plan->mode, tensor, spec) : tensor;
+    });
+    run_by_rule(entry, stack);
+  }
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <tessera/dtensor/rules/rule.h>
+
+namespace tessera::detail {
+
+using Stack = torch::jit::Stack;
+
+/// How one overload is run when it meets a distributed tensor.
+struct OpEntry {
+  /// Replaces the op's arguments, which are all that the stack holds, with its results.
+  using Handler = void (*)(const OpEntry& entry, Stack& stack);
+
+  c10::OperatorHandle op;
+  /// For example "add.Tensor".
+  std::string name;
+  Handler handler = nullptr;
+  /// Empty for the fallback.
+  RuleFunction rule;
+  /// For an out= or in-place view op, the overload that returns the same as a new tensor.
+  std::optional<c10::OperatorHandle> functional;
+  bool is_view = false;
+  /// Whether the rule may depend on floating arguments. Others change every step, as a learning
+  /// rate does, and must stay out of the cache's key.
+  bool reads_numbers = true;
+  /// Changes when the rule does, which retires its cached plans.
+  uint64_t id = 0;
+};
+
+bool has_distributed_operand(const Stack& stack);
+
+/// Runs the op by its rule, or on gathered inputs if it has none.
+void run_by_rule(const OpEntry& entry, Stack& stack);
+
+/// Sets the handler of an op that `run_by_rule` alone does not serve, and says whether it did.
+bool choose_variant_handler(OpEntry& entry);
+bool choose_special_handler(OpEntry& entry);
+
+/// Whether this thread is under a DeferredInit, and the handler that then goes first.
+bool is_deferring();
+void run_deferring(const OpEntry& entry, Stack& stack);
+
+/// Throws unless "library::op" or "library::op.overload" exists.
+c10::OperatorHandle find_op(std::string_view name);
+
+/// Registers our kernel on every op. Only the first call does anything.
+void install_kernels();
+
+/// Throws under a StrictMode. `what` completes "<op> needs ...".
+void refuse_if_strict(const std::function<std::string()>& what);
+
+}  // namespace tessera::detail

@@ -1,0 +1,290 @@
+#include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+
+#include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/rules/solver.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/access.h>
+
+namespace tessera::detail {
+namespace {
+
+using Mode = Plan::Mode;
+
+class Planner {
+ public:
+  Planner(const OpEntry& entry, Stack& stack) : entry_(entry), stack_(stack) {
+    for_each_operand(stack, [&](Operand operand, const at::Tensor& tensor) {
+      const auto* alias = entry.op.schema().arguments()[operand.argument].alias_info();
+      operands_.push_back({tensor, state_of(tensor), alias != nullptr && alias->isWrite()});
+    });
+    plan_ = std::make_shared<Plan>(common_mesh());
+    plan_->inputs.resize(operands_.size());
+  }
+
+  std::shared_ptr<Plan> run() {
+    for (const auto& operand : operands_) {
+      const auto& layout = plan_->layouts.emplace_back(
+          operand.state != nullptr ? operand.state->spec->layout
+                                   : replicated_layout(plan_->mesh, operand.tensor.sizes()));
+      is_weight_.push_back(operand.marks().is_weight);
+      plan_->mixes_weight_and_plain |= operand.state == nullptr && !layout.sizes.empty();
+    }
+    plan_->mixes_weight_and_plain &=
+        std::ranges::count(is_weight_, true) > 0 && !entry_.op.schema().is_mutable();
+    if (!plan_grid_change() && !plan_storage_gather()) {
+      plan_op();
+    }
+    return plan_;
+  }
+
+ private:
+  struct Argument {
+    at::Tensor tensor;
+    TensorState* state;
+    bool is_written;
+
+    Marks marks() const { return state != nullptr ? state->spec->marks : Marks{}; }
+  };
+
+  /// That of the written operand, or else of the first that is spread out, widened to the others.
+  DeviceMesh common_mesh() const {
+    const auto& leader = *std::ranges::max_element(operands_, {}, [](const Argument& operand) {
+      const bool is_distributed = operand.state != nullptr;
+      return std::tuple(is_distributed, operand.is_written,
+                        is_distributed && !operand.state->spec->layout.is_replicated());
+    });
+    DeviceMesh mesh = leader.state->spec->mesh;
+    grid_of(mesh).coordinates();
+    for (const auto& operand : operands_) {
+      if (operand.state != nullptr && operand.state->spec->grid().id == grid_of(mesh).id) {
+        const AxisMask own = operand.state->spec->mesh.state().mask;
+        const AxisMask both = own | mesh.state().mask;
+        if (both != mesh.state().mask) {
+          mesh = both == own ? operand.state->spec->mesh : submesh(mesh, both);
+        }
+      }
+    }
+    return mesh;
+  }
+
+  bool plan_grid_change() {
+    const auto& grid = grid_of(plan_->mesh);
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      const auto* state = operands_[index].state;
+      if (state == nullptr || state->spec->grid().id == grid.id) {
+        continue;
+      }
+      TESSERA_CHECK(
+          std::ranges::is_permutation(grid.ranks, state->spec->grid().ranks) &&
+              !operands_[index].is_written,
+          "{}: operands lie on {} and on {}. Move one with redistribute(mesh, placements).",
+          entry_.name, plan_->mesh.to_string(), state->spec->mesh.to_string());
+      plan_->mode = Mode::ChangeGrid;
+      plan_->inputs[index].replacement =
+          make_spec(plan_->mesh, replicated_layout(plan_->mesh, state->spec->layout.sizes));
+      if (!state->spec->layout.is_replicated()) {
+        plan_->unplanned = fmt::format("to move {} to another mesh", state->spec->to_string());
+      }
+    }
+    return plan_->mode == Mode::ChangeGrid;
+  }
+
+  /// A storage-only cut holds while every operand has one, as in an optimizer's arithmetic, or
+  /// while the written operand does. Anything else is a use of the tensor, and gathers it.
+  bool plan_storage_gather() {
+    AxisMask kept = ~AxisMask{0};
+    AxisMask written = 0;
+    AxisMask any = 0;
+    for (const auto& operand : operands_) {
+      const AxisMask storage = operand.marks().storage;
+      kept &= operand.tensor.dim() > 0 ? storage : ~AxisMask{0};
+      written |= operand.is_written ? storage : 0;
+      any |= storage;
+    }
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      if ((operands_[index].marks().storage & ~(kept | written)) != 0) {
+        plan_->mode = Mode::GatherStorage;
+        plan_->inputs[index].replacement = operands_[index].state->spec;
+      }
+    }
+    plan_->marks = {any & kept, operands_.size() == 1 && is_weight_[0]};
+    return plan_->mode == Mode::GatherStorage;
+  }
+
+  void plan_op() {
+    // A view runs on a meta tensor first, which checks its arguments against the global shape.
+    const Tensors views = entry_.is_view ? run_on_meta() : Tensors{};
+    const OpCall call(entry_.op, stack_, plan_->layouts);
+    plan_->is_fallback = !entry_.rule;
+    Signature signature(
+        entry_.rule ? entry_.rule(call) : Rule().mutates("running_mean running_var"), call);
+    if (signature.composite) {
+      plan_->mode = Mode::Composite;
+      plan_->composite = signature.composite;
+      return;
+    }
+    auto solution = solve(signature, plan_->layouts, is_weight_);
+    if (entry_.is_view && plan_base_copy(views, solution)) {
+      return;
+    }
+    plan_inputs(signature, solution);
+    for (auto& axes : solution.outputs) {
+      plan_->outputs.push_back({std::move(axes)});
+    }
+    plan_->layouts = std::move(solution.inputs);
+    plan_local_call(signature);
+    if (entry_.is_view) {
+      plan_views(views);
+    } else {
+      plan_->order = memory_order(signature, call);
+    }
+  }
+
+  Tensors run_on_meta() const {
+    const c10::InferenceMode normal(false);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    Stack copy = stack_;
+    transform_operands(copy, [](size_t, const at::Tensor& tensor) {
+      return at::empty_strided(tensor.sizes(), tensor.strides(),
+                               tensor.options().device(at::kMeta));
+    });
+    entry_.op.callBoxed(&copy);
+    Tensors views;
+    for_each_operand(copy, [&](Operand, const at::Tensor& view) { views.push_back(view); });
+    return views;
+  }
+
+  bool plan_base_copy(const Tensors& views, Solution& solution) {
+    const auto& layout = plan_->layouts[0];
+    if (!views.empty() && views[0].dim() == 0 && !solution.outputs.empty() &&
+        !std::ranges::all_of(solution.outputs[0], &AxisState::is_replicated)) {
+      solution.inputs[0] = replicated_layout(plan_->mesh, layout.sizes);
+    }
+    if (solution.inputs[0] == layout) {
+      return false;
+    }
+    const auto& base = operands_[0].tensor;
+    plan_->mode = Mode::CopyBase;
+    plan_->inputs[0].replacement = make_spec(plan_->mesh, solution.inputs[0], plan_->marks,
+                                             at::infer_dense_strides(base.sizes(), base.strides()));
+    note_move(layout, solution.inputs[0]);
+    return true;
+  }
+
+  void note_move(const Layout& from, const Layout& to) {
+    const auto& grid = grid_of(plan_->mesh);
+    plan_->unplanned += fmt::format("{} {} to {}", plan_->unplanned.empty() ? "to move" : ", and",
+                                    describe(from, grid), describe(to, grid));
+  }
+
+  void plan_inputs(const Signature& signature, const Solution& solution) {
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      const auto& from = plan_->layouts[index];
+      const auto& to = solution.inputs[index];
+      auto& input = plan_->inputs[index];
+      input.is_mutated = signature.inputs[index].is_mutated;
+      if (from == to) {
+        continue;
+      }
+      if (signature.inputs[index].is_shape_only) {
+        input.stand_in = sizes_of(to.region(grid_of(plan_->mesh).coordinates()));
+        continue;
+      }
+      input.move = plan_move(plan_->mesh, from, to);
+      input.move_back = input.is_mutated ? plan_move(plan_->mesh, to, from) : nullptr;
+      if (input.move->communicates() || (input.move_back && input.move_back->communicates())) {
+        note_move(from, to);
+      }
+    }
+  }
+
+  void plan_local_call(const Signature& signature) {
+    const auto& coordinates = grid_of(plan_->mesh).coordinates();
+    plan_->kernel = signature.kernel;
+    plan_->reduction = signature.reduction;
+    plan_->size_argument = signature.size_argument;
+    if (signature.kernel || signature.needs_elements || !signature.size_argument.empty()) {
+      for (const auto& layout : plan_->layouts) {
+        plan_->regions.push_back(layout.region(coordinates));
+      }
+    }
+    if (signature.needs_elements) {
+      plan_stand_ins(signature);
+    }
+    if (!signature.size_argument.empty()) {
+      plan_->regions.push_back(Layout{signature.sizes, plan_->outputs[0].axes}.region(coordinates));
+    }
+  }
+
+  /// Where this rank holds no index of a label, the op runs on one index of zeros. That gives the
+  /// results' other sizes and dtypes, and any error about the arguments, as on the other ranks.
+  void plan_stand_ins(const Signature& signature) {
+    std::vector<int> empty_labels;
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      auto sizes = sizes_of(plan_->regions[index]);
+      for (size_t dim = 0; dim < sizes.size(); ++dim) {
+        if (sizes[dim] == 0 && plan_->layouts[index].sizes[dim] > 0) {
+          const Label label = signature.inputs[index].labels[dim];
+          empty_labels.push_back(label.id);
+          sizes[dim] = label.scale;
+          plan_->inputs[index].stand_in = sizes;
+        }
+      }
+    }
+    for (size_t index = 0; index < signature.outputs.size(); ++index) {
+      const auto& labels = signature.outputs[index].labels;
+      for (const int id : empty_labels) {
+        if (const auto found = std::ranges::find(labels, id, &Label::id); found != labels.end()) {
+          plan_->outputs[index].emptied.push_back(found - labels.begin());
+        } else {
+          plan_->outputs[index].is_identity = signature.reduction != ReduceOp::Sum;
+        }
+      }
+    }
+  }
+
+  void plan_views(const Tensors& views) {
+    plan_->mode = Mode::View;
+    plan_->outputs.resize(views.size(), {AxisStates(grid_of(plan_->mesh).ndim())});
+    for (size_t index = 0; index < views.size(); ++index) {
+      auto& output = plan_->outputs[index];
+      output.spec = make_spec(plan_->mesh, {views[index].sizes().vec(), output.axes}, plan_->marks,
+                              views[index].strides().vec());
+    }
+  }
+
+  /// As LibTorch does, follows the memory format, or else the first of the largest operands.
+  std::optional<Sizes> memory_order(const Signature& signature, const OpCall& call) const {
+    const auto format = call.has("memory_format") ? call["memory_format"].toMemoryFormat()
+                                                  : at::MemoryFormat::Preserve;
+    if (format != at::MemoryFormat::Preserve) {
+      return at::empty(operands_[0].tensor.sizes(), at::device(at::kMeta), format).strides().vec();
+    }
+    if (signature.size_argument == "size" && call.has("stride")) {
+      return call.integers("stride");
+    }
+    if (!signature.keeps_memory_order) {
+      return std::nullopt;
+    }
+    const auto& largest = *std::ranges::max_element(operands_, {}, [](const Argument& operand) {
+      return std::tuple(operand.tensor.dim(), operand.tensor.numel(),
+                        std::ranges::count(operand.tensor.strides(), 0) == 0);
+    });
+    return largest.tensor.strides().vec();
+  }
+
+  const OpEntry& entry_;
+  Stack& stack_;
+  c10::SmallVector<Argument, 4> operands_;
+  std::vector<bool> is_weight_;
+  std::shared_ptr<Plan> plan_;
+};
+
+}  // namespace
+
+std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack) {
+  return Planner(entry, stack).run();
+}
+
+}  // namespace tessera::detail

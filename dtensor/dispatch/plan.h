@@ -1,0 +1,62 @@
+#pragma once
+
+#include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/rules/signature.h>
+#include <tessera/dtensor/tensor/transfer.h>
+
+namespace tessera::detail {
+
+/// All that was decided for one op on operands of given specs. Ranks decide alike.
+struct Plan {
+  /// The first three replace some operands, and then the op is planned again.
+  enum class Mode : uint8_t { ChangeGrid, GatherStorage, CopyBase, Composite, View, Local };
+
+  struct Input {
+    /// Null if the operand is where the op needs it.
+    MovePtr move;
+    /// For a mutated operand that moved, the way home.
+    MovePtr move_back;
+    bool is_mutated = false;
+    /// Under the first three modes, whether this operand is replaced, and under what spec.
+    SpecPtr replacement;
+    /// The op runs on zeros of these sizes in place of the shard.
+    std::optional<Sizes> stand_in;
+  };
+
+  struct Output {
+    AxisStates axes;
+    /// Dims that are empty on this rank, though the stand-ins made them otherwise.
+    Sizes emptied;
+    /// This rank has nothing to add to the reduction.
+    bool is_identity = false;
+    /// Dims that no axis cuts get their sizes from the first result, so the spec is made then.
+    SpecPtr spec;
+    /// Reduces a 0-dim result.
+    MovePtr reduction;
+  };
+
+  explicit Plan(DeviceMesh mesh) : mesh(std::move(mesh)) {}
+
+  Mode mode = Mode::Local;
+  DeviceMesh mesh;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  Marks marks;
+  /// Strides whose order the results follow.
+  std::optional<Sizes> order;
+  ReduceOp reduction = ReduceOp::Sum;
+  /// The operands' layouts and this rank's regions, as the kernel or the composite sees them.
+  std::vector<Layout> layouts;
+  std::vector<Region> regions;
+  std::string size_argument;
+  Rule::Kernel kernel;
+  Rule::Composite composite;
+  /// The communication that the op needs, for strict mode. Empty if there is none.
+  std::string unplanned;
+  bool is_fallback = false;
+  bool mixes_weight_and_plain = false;
+};
+
+std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack);
+
+}  // namespace tessera::detail

@@ -1,0 +1,137 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/access.h>
+
+// Ops about memory and metadata, and those that return no tensor, which labels cannot describe.
+namespace tessera::detail {
+namespace {
+
+/// Ops whose generic kernels only call other ops, and never touch memory.
+constexpr std::string_view kDecomposed =
+    "allclose dist rot90 is_same_size diag_embed diagonal_scatter alias_copy detach_copy "
+    "diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy "
+    "split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy "
+    "unsqueeze_copy view_copy _reshape_copy _native_batch_norm_legit_no_training "
+    "_assert_tensor_metadata";
+
+void decompose(const OpEntry& entry, Stack& stack) {
+  using Key = c10::DispatchKey;
+  entry.op.callBoxedForDispatchKey(entry.op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd)
+                                       ? Key::CompositeExplicitAutograd
+                                       : Key::CompositeExplicitAutogradNonFunctional,
+                                   stack);
+}
+
+void item(const OpEntry& /*entry*/, Stack& stack) {
+  const auto self = stack[0].toTensor();
+  auto& state = *state_of(self);
+  TESSERA_CHECK(!is_stale(state),
+                "item: this is an element of a sharded tensor that has changed since. Reading it "
+                "needs every rank, so take the element again.");
+  const auto& spec = *state.spec;
+  spec.grid().coordinates();
+  if (spec.layout.is_replicated()) {
+    stack = {current_shard(state).item()};
+    return;
+  }
+  refuse_if_strict([&] { return fmt::format("to gather {}", spec.to_string()); });
+  stack = {
+      shard_under(self, *make_spec(spec.mesh, replicated_layout(spec.mesh, self.sizes()))).item()};
+}
+
+void equal(const OpEntry& /*entry*/, Stack& stack) {
+  const auto self = stack[0].toTensor();
+  const auto other = stack[1].toTensor();
+  stack = {self.sizes() == other.sizes() && self.eq(other).all().item<bool>()};
+}
+
+/// Asks the shards, where the answer does not depend on their values or sizes.
+void ask_shards(const OpEntry& entry, Stack& stack) {
+  transform_operands(stack, [](size_t, const at::Tensor& tensor) {
+    auto* state = state_of(tensor);
+    return state != nullptr ? current_shard(*state) : tensor;
+  });
+  entry.op.callBoxed(&stack);
+}
+
+void refuse(const OpEntry& entry, Stack& /*stack*/) {
+  fail(
+      "{} addresses a tensor's memory, which a distributed tensor does not have in one place. Use "
+      "views such as reshape and slice, or work on full_tensor() or to_local().",
+      entry.name);
+}
+
+void resize(const OpEntry& entry, Stack& stack) {
+  const auto self = stack[0].toTensor();
+  const auto sizes =
+      stack[1].isTensor() ? stack[1].toTensor().sizes().vec() : stack[1].toIntVector();
+  TESSERA_CHECK(self.sizes() == sizes || state_of(self) == nullptr,
+                "{}: a distributed tensor cannot be resized from {} to {}.", entry.name,
+                self.sizes().vec(), sizes);
+  stack = {state_of(self) == nullptr ? self.resize_(sizes) : self};
+}
+
+/// `torch::load` reads a whole tensor and calls this, so it copies, and the layout stays.
+void set_from_tensor(const OpEntry& entry, Stack& stack) {
+  const auto self = stack[0].toTensor();
+  const auto source = stack[1].toTensor();
+  if (state_of(source) != nullptr || self.sizes() != source.sizes()) {
+    refuse(entry, stack);
+  }
+  stack = {self.copy_(source)};
+}
+
+/// Right for a tensor that spans its own memory, which is how autograd uses it.
+void as_strided(const OpEntry& entry, Stack& stack) {
+  auto& state = *state_of(stack[0].toTensor());
+  const auto& owner = *state.owner().spec;
+  if (state.spec->layout.sizes != owner.layout.sizes || state.spec->strides != owner.strides) {
+    refuse(entry, stack);
+  }
+  run_by_rule(entry, stack);
+}
+
+}  // namespace
+
+bool choose_special_handler(OpEntry& entry) {
+  static const auto* const handlers = [] {
+    auto* table = new std::unordered_map<std::string, OpEntry::Handler>{
+        {"_local_scalar_dense", item},
+        {"equal", equal},
+        {"is_pinned", ask_shards},
+        {"record_stream", ask_shards},
+        {"resize_", resize},
+        {"resize_as_", resize},
+        {"as_strided", as_strided},
+        {"set_.source_Tensor", set_from_tensor},
+        {"is_set_to", refuse},
+        {"_has_same_storage_numel", refuse},
+        {"as_strided_", refuse},
+        {"as_strided_copy", refuse},
+        {"as_strided_scatter", refuse},
+    };
+    for (const auto& name : split(kDecomposed)) {
+      (*table)[name] = decompose;
+    }
+    return table;
+  }();
+  const auto& schema = entry.op.schema();
+  const bool has_outs = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+  auto found = handlers->find(entry.name);
+  if (found == handlers->end() && !has_outs) {
+    found = handlers->find(schema.name().substr(std::strlen("aten::")));
+  }
+  if (found != handlers->end()) {
+    entry.handler = found->second;
+  } else if (entry.op.hasTag(at::Tag::inplace_view) && !entry.rule) {
+    entry.handler = refuse;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tessera/dtensor/comm/device_mesh.h>
+#include <tessera/dtensor/layout/placement.h>
+
+namespace tessera {
+
+struct FromLocalOptions {
+  /// The global shape. Without it, ranks exchange their sizes and add them up.
+  std::optional<std::vector<int64_t>> shape;
+  /// Whether ranks check that their sizes fit the placements and that replicas are equal.
+  /// With a shape and no check, nothing is communicated.
+  bool check = true;
+};
+
+/// A typed handle on a distributed tensor.
+///
+/// A distributed tensor is an at::Tensor of the global shape, so every op, module and optimizer
+/// works on it, and gives what it gives in one process. Results are distributed too. A plain tensor
+/// among the operands counts as replicated. Every rank of the mesh must run the same ops.
+/// A 0-dim tensor is always replicated, so `item()` on one never communicates.
+class DistributedTensor : public at::Tensor {
+ public:
+  /// Throws if `tensor` is plain.
+  explicit DistributedTensor(at::Tensor tensor);
+
+  /// The tensor of which each rank has the part `local`. It shares memory with `local` if that is
+  /// contiguous. Differentiable.
+  static DistributedTensor from_local(const at::Tensor& local, const DeviceMesh& mesh,
+                                      const Placements& placements,
+                                      const FromLocalOptions& options = {});
+
+  DeviceMesh mesh() const;
+  /// One for each axis of `mesh()`. An axis of one rank always reads as Replicate.
+  Placements placements() const;
+
+  /// This rank's part, sharing its memory. Differentiable: the gradient of the result is taken to
+  /// be placed as this tensor is. If ranks use a replicated value differently, say `Partial()`.
+  at::Tensor to_local(const std::optional<Placements>& grad_placements = std::nullopt) const;
+  /// The whole value, as a plain tensor of its own on every rank. Differentiable.
+  at::Tensor full_tensor() const;
+  /// The same value, placed anew. Differentiable.
+  DistributedTensor redistribute(const Placements& placements) const;
+  /// The same on any other mesh of the world. Every rank of either mesh must call it. A rank that
+  /// is outside this tensor's mesh can get a handle to call it on from `tessera::empty`.
+  DistributedTensor redistribute(const DeviceMesh& mesh, const Placements& placements) const;
+
+  /// The shape, dtype and layout, in one line.
+  std::string describe() const;
+  /// Which ranks hold what, as text.
+  std::string picture() const;
+};
+
+/// Prints `describe()` and this rank's part. It never communicates.
+std::ostream& operator<<(std::ostream& stream, const DistributedTensor& tensor);
+
+bool is_distributed_tensor(const at::Tensor& tensor);
+
+/// `DistributedTensor::full_tensor`, except that a plain tensor is returned as it is.
+at::Tensor full_tensor(const at::Tensor& tensor);
+
+/// Places a tensor that every rank has whole, and checks that they have the same. Differentiable.
+DistributedTensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& mesh,
+                                    const Placements& placements);
+
+/// Splits a step's whole batch by rows over all axes of `mesh`, and moves this rank's rows to the
+/// world's device. A rank reads only its own rows.
+DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh);
+
+}  // namespace tessera

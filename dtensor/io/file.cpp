@@ -1,0 +1,164 @@
+#include <cstring>
+#include <set>
+
+#include <fcntl.h>
+#include <nlohmann/json.hpp>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <tessera/dtensor/io/file.h>
+#include <tessera/dtensor/support/error.h>
+
+namespace tessera::detail {
+namespace {
+
+constexpr int kDeepestJson = 64;
+constexpr size_t kLargestJson = 100'000'000;
+
+/// Checks the limits in a pass of its own, since the library's checking parser is quadratic.
+class JsonLimits final : public nlohmann::json_sax<nlohmann::json> {
+ public:
+  explicit JsonLimits(std::string_view source) : source_(source) {}
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
+  bool string(string_t& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+  bool start_array(size_t size) override { return start_object(size); }
+  bool end_array() override { return end_object(); }
+
+  bool start_object(size_t /*size*/) override {
+    keys_.emplace_back();
+    TESSERA_CHECK(keys_.size() <= kDeepestJson, "{}: the JSON is nested deeper than {} levels.",
+                  source_, kDeepestJson);
+    return true;
+  }
+
+  bool end_object() override {
+    keys_.pop_back();
+    return true;
+  }
+
+  bool key(string_t& name) override {
+    TESSERA_CHECK(keys_.back().insert(name).second, "{}: \"{}\" appears twice.", source_, name);
+    return true;
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
+    const std::string_view reason = error.what();
+    fail("{}: not valid JSON: {}", source_, reason.substr(reason.find("] ") + 2, 300));
+  }
+
+ private:
+  std::string_view source_;
+  std::vector<std::set<std::string>> keys_;
+};
+
+}  // namespace
+
+MappedFile::MappedFile(const Path& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  TESSERA_CHECK(file >= 0, "cannot open {}: {}.", path.string(), std::strerror(errno));
+  struct stat status{};
+  const bool is_regular = fstat(file, &status) == 0 && S_ISREG(status.st_mode);
+  const auto size = static_cast<size_t>(is_regular ? status.st_size : 0);
+  void* memory = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
+  const int error = errno;
+  close(file);
+  TESSERA_CHECK(is_regular, "cannot read {}: it is not a regular file.", path.string());
+  TESSERA_CHECK(memory != MAP_FAILED, "cannot read {}: {}.", path.string(), std::strerror(error));
+  bytes_ = {static_cast<const char*>(memory), size};
+}
+
+MappedFile::~MappedFile() {
+  munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::drop_pages() const {
+  madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+}
+
+OutputFile::OutputFile(Path path, bool append)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(),
+                       O_WRONLY | O_CREAT | O_CLOEXEC | (append ? O_APPEND : O_TRUNC), 0666)) {
+  TESSERA_CHECK(descriptor_ >= 0, "cannot write {}: {}.", path_.string(), std::strerror(errno));
+}
+
+OutputFile::~OutputFile() {
+  close(descriptor_);
+}
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    TESSERA_CHECK(written >= 0 || errno == EINTR, "cannot write {}: {}.", path_.string(),
+                  std::strerror(errno));
+    bytes.remove_prefix(std::max<ssize_t>(written, 0));
+  }
+}
+
+void OutputFile::sync() {
+  TESSERA_CHECK(fsync(descriptor_) == 0, "cannot write {}: {}.", path_.string(),
+                std::strerror(errno));
+}
+
+void write_synced(const Path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.sync();
+}
+
+void make_folder(const Path& path) {
+  std::error_code error;
+  create_directories(path, error);
+  TESSERA_CHECK(!error, "cannot make the folder {}: {}.", path.string(), error.message());
+  TESSERA_CHECK(access(path.c_str(), W_OK) == 0, "cannot write to {}: {}.", path.string(),
+                std::strerror(errno));
+}
+
+void sync_folder(const Path& path) {
+  const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const bool synced = folder >= 0 && (fsync(folder) == 0 || errno == EINVAL);
+  const int error = errno;
+  close(folder);
+  TESSERA_CHECK(synced, "cannot sync {}: {}.", path.string(), std::strerror(error));
+}
+
+std::string as_utf8(std::string_view bytes) {
+  const bool is_little = bytes.starts_with("\xFF\xFE");
+  if (is_little || bytes.starts_with("\xFE\xFF")) {
+    std::u16string units;
+    for (size_t next = 2; next + 1 < bytes.size(); next += 2) {
+      const auto low = static_cast<uint8_t>(bytes[next + (is_little ? 0 : 1)]);
+      units +=
+          static_cast<char16_t>(static_cast<uint8_t>(bytes[next + (is_little ? 1 : 0)]) << 8 | low);
+    }
+    // The one conversion to UTF-8 that the standard library has not deprecated.
+    return Path(units).string();
+  }
+  return std::string(bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+}
+
+nlohmann::json parse_json(std::string_view text, std::string_view source) {
+  JsonLimits limits(source);
+  nlohmann::json::sax_parse(text, &limits);
+  return nlohmann::json::parse(text);
+}
+
+nlohmann::json read_json(const Path& path) {
+  const MappedFile file(path);
+  TESSERA_CHECK(file.bytes().size() <= kLargestJson, "{}: a JSON file may have {} bytes at most.",
+                path.string(), kLargestJson);
+  auto value = parse_json(as_utf8(file.bytes()), path.string());
+  TESSERA_CHECK(value.is_object(), "{}: expected a JSON object.", path.string());
+  return value;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+namespace tessera::detail {
+
+using Path = std::filesystem::path;
+
+/// A regular file, mapped for reading. Only the pages that are touched are read.
+class MappedFile {
+ public:
+  explicit MappedFile(const Path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return bytes_; }
+  /// Stops counting the pages read so far as this process's memory.
+  void drop_pages() const;
+
+ private:
+  std::string_view bytes_;
+};
+
+/// A new file. Every failure, a full disk included, is an error that names it.
+class OutputFile {
+ public:
+  explicit OutputFile(Path path, bool append = false);
+  ~OutputFile();
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+
+  /// Unbuffered.
+  void write(std::string_view bytes);
+  /// Returns once the contents are on disk.
+  void sync();
+
+ private:
+  Path path_;
+  int descriptor_;
+};
+
+void write_synced(const Path& path, std::string_view bytes);
+/// Makes it, with its parents, unless it exists. Throws unless it can be written to.
+void make_folder(const Path& path);
+/// Makes a folder's entries durable.
+void sync_folder(const Path& path);
+
+/// UTF-8 without a byte order mark, from that or from UTF-16 with one, as Windows saves text.
+std::string as_utf8(std::string_view bytes);
+
+/// Refuses nesting deeper than 64 and repeated keys. Errors start with `source`.
+nlohmann::json parse_json(std::string_view text, std::string_view source);
+/// A JSON object from a file of at most 100 MB.
+nlohmann::json read_json(const Path& path);
+
+}  // namespace tessera::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <tessera/dtensor/layout/owners.h>
+
+namespace tessera::detail {
+
+/// A set of a grid's axes, one bit each.
+using AxisMask = uint64_t;
+
+constexpr AxisMask axis_bit(size_t axis) {
+  return AxisMask{1} << axis;
+}
+
+constexpr bool has_axis(AxisMask mask, size_t axis) {
+  return (mask & axis_bit(axis)) != 0;
+}
+
+/// What one axis does to a tensor. The default is to replicate it.
+struct AxisState {
+  enum class Kind : uint8_t { Replicated, Cut, Partial };
+
+  static AxisState cut(int64_t dim, Owners owners) {
+    return {.kind = Kind::Cut, .dim = dim, .owners = std::move(owners)};
+  }
+  static AxisState partial(ReduceOp op = ReduceOp::Sum) {
+    return {.kind = Kind::Partial, .op = op};
+  }
+
+  bool is_replicated() const { return kind == Kind::Replicated; }
+  bool is_cut() const { return kind == Kind::Cut; }
+  bool cuts(int64_t which) const { return is_cut() && dim == which; }
+  bool is_partial() const { return kind == Kind::Partial; }
+  /// Whether this is a sum or an average, which linear maps pass through.
+  bool is_additive() const { return is_partial() && (op == ReduceOp::Sum || op == ReduceOp::Avg); }
+  Placement placement() const;
+  bool operator==(const AxisState&) const = default;
+
+  Kind kind = Kind::Replicated;
+  ReduceOp op = ReduceOp::Sum;
+  int64_t dim = 0;
+  Owners owners;
+};
+
+using AxisStates = std::vector<AxisState>;
+
+/// How a tensor lies on a grid of ranks. A rank holds an element when it is the owner on every axis
+/// that cuts the tensor, so axes are independent and have no order. Axes of one rank replicate.
+struct Layout {
+  Sizes sizes;
+  AxisStates axes;
+
+  /// What the rank at `coordinates` holds.
+  Region region(const Sizes& coordinates) const;
+  /// The cuts of one dim, over all axes.
+  std::vector<Owners> cuts_of(int64_t dim) const;
+  AxisMask axes_where(bool (AxisState::*test)() const) const;
+  bool is_replicated() const;
+  /// This layout with the given axes replicated.
+  Layout replicated_on(AxisMask mask) const;
+  /// This layout as it is after its partial values are reduced.
+  Layout reduced() const { return replicated_on(axes_where(&AxisState::is_partial)); }
+
+  uint64_t hash() const;
+  bool operator==(const Layout&) const = default;
+};
+
+/// The cut after a reshape, or nothing if its pieces are not pieces of any one new dim.
+std::optional<AxisState> reshape_cut(const AxisState& cut, const Sizes& from, const Sizes& to);
+
+}  // namespace tessera::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <tessera/dtensor/layout/layout.h>
+
+namespace tessera::detail {
+
+/// One stage of a move between two layouts on the same grid.
+struct Hop {
+  /// In the order in which they run: what shrinks a shard comes before what grows it.
+  enum class Kind : uint8_t { Slice, ReduceScatter, AllReduce, AllToAll, AllGather, Pad, Spread };
+
+  Kind kind;
+  /// All axes that change in the same way do so in one collective.
+  AxisMask axes = 0;
+  ReduceOp op = ReduceOp::Sum;
+  /// The sizes of this rank's shard afterwards.
+  Sizes sizes;
+  /// For each rank of the group, what it gets, as positions in this rank's shard before the hop.
+  std::vector<Region> sent;
+  /// For each rank of the group, what it gives, as positions in this rank's shard after the hop.
+  std::vector<Region> received;
+
+  bool communicates() const { return kind >= Kind::ReduceScatter && kind <= Kind::AllGather; }
+};
+
+using Route = std::vector<Hop>;
+
+/// The coordinates of the ranks that differ from `coordinates` only on `axes`, in grid order.
+std::vector<Sizes> peers_along(AxisMask axes, const Sizes& grid, const Sizes& coordinates);
+
+/// The hops of the rank at `coordinates`. Their kinds and axes are the same on every rank.
+Route plan_route(const Layout& from, const Layout& to, const Sizes& grid, const Sizes& coordinates);
+
+}  // namespace tessera::detail

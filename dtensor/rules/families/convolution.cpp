@@ -1,0 +1,74 @@
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include <tessera/dtensor/rules/rule_table.h>
+
+namespace tessera::detail {
+namespace {
+
+/// Channels of a grouped convolution stay whole.
+std::string convolution_equation(const OpCall& call, bool is_backward) {
+  if (call["groups"].toInt() != 1) {
+    return is_backward ? "b,b,->b,," : "b,,->b";
+  }
+  const char* weight = call.flag("transposed") ? "io" : "oi";
+  return is_backward ? fmt::format("bo,bi,{0}->bi,{0},o", weight)
+                     : fmt::format("bi,{},o->bo", weight);
+}
+
+Rule convolution(const OpCall& call) {
+  return Rule(convolution_equation(call, false)).adds("bias").needs_elements();
+}
+
+Rule convolution_backward(const OpCall& call) {
+  Rule rule(convolution_equation(call, true));
+  return rule.independent(2, 'i').needs_elements().locally([](OpCall& local) {
+    if (local.has("bias_sizes")) {
+      local.set("bias_sizes", Sizes{local.tensor("grad_output").size(1)});
+    }
+    local.run();
+  });
+}
+
+/// Ops on the last `spatial` dims, which must be whole. The batch and the channels may be cut.
+RuleFunction over_space(int64_t spatial) {
+  return [spatial](const OpCall& call) {
+    const auto first = call.tensor(call.operands().at(0));
+    const auto labels = label_dims(std::max<int64_t>(first.dim() - spatial, 0));
+    Rule rule = Rule().input("self grad_output indices", labels).needs_elements();
+    for (size_t output = 0; output < call.schema().returns().size(); ++output) {
+      rule.output(labels);
+    }
+    if (!call.has("input_size")) {
+      return rule;
+    }
+    return rule.locally([](OpCall& local) {
+      auto sizes = local.integers("input_size");
+      std::copy_n(local.tensor("grad_output").sizes().begin(), 2, sizes.begin());
+      local.set("input_size", sizes);
+      local.run();
+    });
+  };
+}
+
+}  // namespace
+
+void add_convolution_rules(RuleTable& rule) {
+  rule("convolution _convolution", convolution);
+  rule("convolution_backward", convolution_backward);
+  const std::array<std::string, 3> by_spatial_dims{
+      "reflection_pad1d replication_pad1d upsample_nearest1d upsample_linear1d",
+      "reflection_pad2d replication_pad2d upsample_nearest2d upsample_bilinear2d "
+      "upsample_bicubic2d avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
+      "max_pool2d_with_indices",
+      "reflection_pad3d replication_pad3d upsample_nearest3d upsample_trilinear3d avg_pool3d "
+      "_adaptive_avg_pool3d adaptive_max_pool3d max_pool3d_with_indices"};
+  for (int64_t spatial = 1; spatial <= 3; ++spatial) {
+    for (const auto& name : split(by_spatial_dims.at(spatial - 1))) {
+      rule(name, over_space(spatial));
+      rule(name + "_backward", over_space(spatial));
+    }
+  }
+}
+
+}  // namespace tessera::detail

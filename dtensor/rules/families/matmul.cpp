@@ -1,0 +1,44 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/rules/rule_table.h>
+
+namespace tessera::detail {
+namespace {
+
+/// A product whose result, labelled `result`, is added to a broadcast `self`.
+RuleFunction plus_self(const char* equation, Labels result) {
+  return [=](const OpCall& call) {
+    const auto operands = call.operands();
+    const auto left = call.tensor(operands.at(1));
+    const auto right = call.tensor(operands.at(2));
+    Sizes sizes;
+    for (const auto& label : result) {
+      sizes.push_back(label.id == 'b'   ? left.size(0)
+                      : label.id == 'm' ? left.size(-2)
+                                        : right.size(-1));
+    }
+    return Rule(equation)
+        .input("self", broadcast_labels(call.tensor(), result, sizes))
+        .adds("self")
+        .linear_in_each();
+  };
+}
+
+}  // namespace
+
+void add_matmul_rules(RuleTable& rule) {
+  rule("mm", "mk,kn->mn").linear_in_each();
+  rule("bmm", "bmk,bkn->bmn").linear_in_each();
+  rule("mv", "mk,k->m").linear_in_each();
+  rule("dot vdot", "k,k->").linear_in_each();
+  rule("addmm", plus_self(",mk,kn->mn", {{'m'}, {'n'}}));
+  rule("addmv", plus_self(",mk,k->m", {{'m'}}));
+  rule("baddbmm", plus_self(",bmk,bkn->bmn", {{'b'}, {'m'}, {'n'}}));
+  rule("addbmm", plus_self(",bmk,bkn->mn", {{'m'}, {'n'}}));
+  rule("addr", [](const OpCall& call) {
+    const Sizes sizes{call.tensor("vec1").numel(), call.tensor("vec2").numel()};
+    return Rule(",m,n->mn").input("self", broadcast_labels(call.tensor(), {{'m'}, {'n'}}, sizes));
+  });
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,81 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/rules/rule_table.h>
+
+namespace tessera::detail {
+namespace {
+
+/// Elementwise ops that LibTorch does not tag as such.
+constexpr std::string_view kUntagged =
+    "__irshift__ _add_relu _masked_scale _prelu_kernel _prelu_kernel_backward complex polar "
+    "elu_backward fill floor_divide hardshrink_backward hardsigmoid_backward hardswish "
+    "hardswish_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward "
+    "softplus_backward softshrink_backward";
+
+void add_tagged(RuleTable& rule) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (op && name.name.starts_with("aten::") && op->hasTag(at::Tag::pointwise) &&
+        op->schema().returns().at(0).type()->kind() == c10::TypeKind::TensorType &&
+        op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ==
+            (name.name == "aten::silu_backward")) {
+      rule(base_name(name.name), [](const OpCall&) { return Rule::elementwise(); });
+    }
+  }
+}
+
+Rule sum_of_two(const OpCall& call) {
+  // A number is no operand, so every rank would add it.
+  return call["other"].isTensor() ? Rule::elementwise().linear_in("self other")
+                                  : Rule::elementwise();
+}
+
+Rule quotient(const OpCall& call) {
+  return call.has("rounding_mode") ? Rule::elementwise() : Rule::elementwise().linear_in("self");
+}
+
+Rule cast(const OpCall& call) {
+  const auto dtype = call.has("dtype") ? call["dtype"].toScalarType() : call.tensor().scalar_type();
+  return at::isFloatingType(dtype) ? Rule::elementwise().linear_in("self") : Rule::elementwise();
+}
+
+/// `new_zeros` and its kin take the layout of `self` when they take its shape.
+Rule new_tensor(const OpCall& call) {
+  const auto sizes = call.integers("size");
+  const bool is_alike = call.tensor().sizes() == sizes;
+  Rule rule = Rule(is_alike ? "*->*" : "->").shape_only("self").sized_by("size", sizes);
+  if (!call.has("stride") || !is_alike) {
+    return rule;
+  }
+  // Autograd makes a gradient's buffer this way, and then copies into it.
+  return rule.copies().locally([](OpCall& local) {
+    local.set("stride", at::infer_dense_strides(local.integers("size"), local.integers("stride")));
+    local.run();
+  });
+}
+
+}  // namespace
+
+void add_pointwise_rules(RuleTable& rule) {
+  add_tagged(rule);
+  rule(kUntagged, Rule::elementwise());
+  rule("add sub rsub", sum_of_two);
+  rule("mul", Rule::elementwise()).linear_in_each();
+  rule("div", quotient);
+  rule("neg conj_physical _conj_physical", Rule::elementwise()).linear_in("self");
+  rule("zero", Rule::elementwise()).linear_in("self");
+  rule("clone", Rule::elementwise()).copies();
+  rule("copy", Rule::elementwise()).linear_in("self src");
+  rule("_to_copy", cast);
+  rule("empty_like zeros_like ones_like full_like", Rule::elementwise()).shape_only("self");
+  rule("new_empty new_zeros new_ones new_full new_empty_strided", new_tensor);
+  // The second result is a buffer, which CUDA leaves empty.
+  rule("log_sigmoid_forward",
+       [](const OpCall& call) { return call.tensor().is_cpu() ? Rule("*->*,*") : Rule("*->*"); });
+  // These take lists, and are run one parameter at a time.
+  rule("_fused_adam _fused_adamw _fused_sgd _fused_adagrad",
+       [](const OpCall&) { return Rule::elementwise(); });
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,172 @@
+#include <numbers>
+
+#include <ATen/ATen.h>
+#include <ATen/ScalarOps.h>
+
+#include <tessera/dtensor/rules/random_field.h>
+#include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/random.h>
+
+namespace tessera::detail {
+namespace {
+
+using Distribution = Quantile (*)(const OpCall& call);
+
+double positive(const OpCall& call, const char* name, bool allow_zero = false) {
+  const double value = call[name].toDouble();
+  TESSERA_CHECK(value > 0 || (allow_zero && value == 0), "{}: {} must be positive, not {}.",
+                call.schema().name(), name, value);
+  return value;
+}
+
+double probability(const OpCall& call) {
+  const double chance = call["p"].toDouble();
+  TESSERA_CHECK(chance >= 0 && chance <= 1, "{}: p must be between 0 and 1, not {}.",
+                call.schema().name(), chance);
+  return chance;
+}
+
+Quantile uniform(const OpCall& call) {
+  const double from = call["from"].toDouble();
+  const double to = call["to"].toDouble();
+  TESSERA_CHECK(from <= to, "uniform_: from ({}) must not exceed to ({}).", from, to);
+  // Values lie on the dtype's own grid in [0, 1), so that rounding never reaches `to`.
+  const double steps = AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_",
+      [] { return std::ldexp(1.0, std::numeric_limits<scalar_t>::digits); });
+  return [=](double level) { return from + (to - from) * std::floor(level * steps) / steps; };
+}
+
+Quantile normal(const OpCall& call) {
+  return normal_quantile(call["mean"].toDouble(), positive(call, "std", true));
+}
+
+Quantile log_normal(const OpCall& call) {
+  return [inner = normal(call)](double level) { return std::exp(inner(level)); };
+}
+
+Quantile exponential(const OpCall& call) {
+  return [rate = positive(call, "lambd")](double level) { return -std::log(level) / rate; };
+}
+
+Quantile cauchy(const OpCall& call) {
+  return [median = call["median"].toDouble(), width = positive(call, "sigma")](double level) {
+    return median + width * std::tan(std::numbers::pi * (level - 0.5));
+  };
+}
+
+Quantile geometric(const OpCall& call) {
+  return [miss = std::log1p(-probability(call))](double level) {
+    return std::ceil(std::log(level) / miss);
+  };
+}
+
+Quantile bernoulli(const OpCall& call) {
+  return [chance = probability(call)](double level) { return level < chance ? 1.0 : 0.0; };
+}
+
+Quantile integers(const OpCall& call) {
+  const int digits =
+      AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, call.tensor().scalar_type(),
+                                 "random_", [] { return std::numeric_limits<scalar_t>::digits; });
+  const auto from = static_cast<double>(call.has("from") ? call["from"].toInt() : 0);
+  const double to = call.has("to") ? static_cast<double>(call["to"].toInt())
+                                   : std::ldexp(1.0, std::min(digits, 52));
+  TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
+  return [=](double level) { return from + std::floor(level * (to - from)); };
+}
+
+/// An op that overwrites `self` with samples. Its functional twin does so to a new tensor.
+RuleFunction sampling(Distribution distribution) {
+  return [distribution](const OpCall& call) {
+    refuse_generator(call);
+    return Rule("*->*").keeps_memory_order().locally([distribution](OpCall& local) {
+      const auto self =
+          local.schema().is_mutable() ? local.tensor() : at::empty_like(local.tensor());
+      const auto& sizes = local.global_sizes("self");
+      const auto& part = random_state().part;
+      const int64_t offset =
+          part.samples > 0 ? product(sizes) / part.samples * part.first_sample : 0;
+      fill_random(self, local.held("self"), sizes, next_random_key(), offset, distribution(local));
+      local.finish({self});
+    });
+  };
+}
+
+/// An op that is made of the samplers above.
+RuleFunction drawing(Tensors (*draw)(const OpCall& call)) {
+  return [draw](const OpCall& call) {
+    refuse_generator(call);
+    return Rule::composed([draw](OpCall& global, Rule::Reduce) { return draw(global); });
+  };
+}
+
+at::Tensor blank_like(const OpCall& call) {
+  const auto self = call.tensor();
+  return at::empty_like(self, call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type(),
+                        std::nullopt, call["device"].toOptional<at::Device>(), std::nullopt,
+                        call["memory_format"].toOptional<at::MemoryFormat>());
+}
+
+Tensors bernoulli_of_tensor(const OpCall& call) {
+  const auto self = call.tensor();
+  const auto chances = call.has("p") ? call.tensor("p") : self;
+  // The draw must be distributed even where only the chances are.
+  const auto levels = at::empty_like(self + chances, at::kDouble).uniform_();
+  return {levels.lt(chances).to(self.scalar_type())};
+}
+
+Tensors normal_of_tensors(const OpCall& call) {
+  const auto operand = [&](const char* name) {
+    return call[name].isTensor() ? call.tensor(name)
+                                 : at::native::wrapped_scalar_tensor(call[name].toDouble());
+  };
+  return {at::empty_like(operand("mean") + operand("std")).normal_() * operand("std") +
+          operand("mean")};
+}
+
+Tensors dropout(const OpCall& call) {
+  const auto input = call.tensor("input");
+  const double keep = !call.has("train") || call.flag("train") ? 1 - probability(call) : 1;
+  const auto mask = at::empty_like(input, at::kBool).bernoulli_(keep);
+  return {input * mask * (keep > 0 ? 1 / keep : 0), mask};
+}
+
+}  // namespace
+
+void refuse_generator(const OpCall& call) {
+  TESSERA_CHECK(!call.has("generator"),
+                "{}: a distributed tensor takes no generator, since its state may differ by rank. "
+                "Use tessera::manual_seed or RandomStream.",
+                call.schema().name());
+}
+
+void add_random_rules(RuleTable& rule) {
+  rule("uniform", sampling(uniform));
+  rule("normal_functional", sampling(normal));
+  rule("log_normal", sampling(log_normal));
+  rule("exponential", sampling(exponential));
+  rule("cauchy", sampling(cauchy));
+  rule("geometric", sampling(geometric));
+  rule("random", sampling(integers));
+  rule("normal", [](const OpCall& call) {
+    return (call.has("self") ? sampling(normal) : drawing(normal_of_tensors))(call);
+  });
+  rule("bernoulli", [](const OpCall& call) {
+    return (call.has("p") && call["p"].isDouble() ? sampling(bernoulli)
+                                                  : drawing(bernoulli_of_tensor))(call);
+  });
+  rule("rand_like",
+       drawing([](const OpCall& call) { return Tensors{blank_like(call).uniform_()}; }));
+  rule("randn_like",
+       drawing([](const OpCall& call) { return Tensors{blank_like(call).normal_()}; }));
+  rule("randint_like", drawing([](const OpCall& call) {
+         const auto high =
+             call["high"].isTensor() ? call.tensor("high").item<int64_t>() : call["high"].toInt();
+         return Tensors{blank_like(call).random_(call.has("low") ? call["low"].toInt() : 0, high)};
+       }));
+  rule("native_dropout", drawing(dropout));
+}
+
+}  // namespace tessera::detail

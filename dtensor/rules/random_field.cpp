@@ -1,0 +1,81 @@
+#include <ATen/ATen.h>
+#include <ATen/core/PhiloxRNGEngine.h>
+#include <ATen/native/Math.h>
+
+#include <tessera/dtensor/rules/random_field.h>
+
+namespace tessera::detail {
+namespace {
+
+template <typename Element>
+class FieldWriter {
+ public:
+  FieldWriter(Element* output, const Region& region, const Sizes& sizes, uint64_t key,
+              const Quantile& quantile)
+      : output_(output), region_(region), sizes_(sizes), key_(key), quantile_(quantile) {}
+
+  /// Writes the held elements of the dims from `dim` on, whose first has the index `start`.
+  void write(size_t dim, int64_t start) {
+    if (dim == sizes_.size()) {
+      write_run(start, 1);
+      return;
+    }
+    const int64_t stride = product(sizes_, dim + 1);
+    for (const auto& interval : region_[dim]) {
+      if (dim + 1 == sizes_.size()) {
+        write_run(start + interval.begin, interval.length());
+        continue;
+      }
+      for (int64_t index = interval.begin; index < interval.end; ++index) {
+        write(dim + 1, start + index * stride);
+      }
+    }
+  }
+
+ private:
+  /// Each counter of the generator gives four words, and so two elements.
+  void write_run(int64_t first, int64_t length) {
+    at::Philox4_32 engine(key_, 0, first / 2);
+    if (first % 2 == 1) {
+      engine();
+      engine();
+    }
+    for (int64_t done = 0; done < length; ++done) {
+      const uint64_t high = engine();
+      const uint64_t bits = (high << 32 | engine()) >> 12;
+      *output_++ = static_cast<Element>(quantile_((static_cast<double>(bits) + 0.5) * 0x1p-52));
+    }
+  }
+
+  Element* output_;
+  const Region& region_;
+  const Sizes& sizes_;
+  uint64_t key_;
+  const Quantile& quantile_;
+};
+
+}  // namespace
+
+Quantile normal_quantile(double mean, double deviation) {
+  return [=](double level) { return mean + deviation * calc_ndtri(level); };
+}
+
+void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
+                 int64_t offset, const Quantile& quantile) {
+  TORCH_CHECK(!shard.is_complex(),
+              "random values for complex distributed tensors are not supported");
+  const bool fits_float = shard.is_floating_point() && shard.scalar_type() != at::kDouble;
+  const auto dtype = fits_float ? at::kFloat : at::kDouble;
+  const bool in_place = shard.is_cpu() && shard.is_contiguous() && shard.scalar_type() == dtype;
+  const auto values = in_place ? shard : at::empty(shard.sizes(), dtype);
+  if (fits_float) {
+    FieldWriter(values.data_ptr<float>(), region, sizes, key, quantile).write(0, offset);
+  } else {
+    FieldWriter(values.data_ptr<double>(), region, sizes, key, quantile).write(0, offset);
+  }
+  if (!in_place) {
+    shard.copy_(values);
+  }
+}
+
+}  // namespace tessera::detail

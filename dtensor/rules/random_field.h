@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+
+#include <ATen/core/Tensor.h>
+
+#include <tessera/dtensor/layout/region.h>
+
+namespace tessera::detail {
+
+/// Maps a uniform value in (0, 1) to a value of some distribution.
+using Quantile = std::function<double(double)>;
+
+Quantile normal_quantile(double mean, double deviation);
+
+/// Fills `shard`, which holds `region` of a tensor of `sizes`. A value depends only on `key` and on
+/// the element's row-major index plus `offset`, so every mesh gets the same tensor.
+void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
+                 int64_t offset, const Quantile& quantile);
+
+}  // namespace tessera::detail

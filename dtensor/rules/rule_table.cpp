@@ -1,0 +1,103 @@
+#include <numeric>
+
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/error.h>
+
+namespace tessera::detail {
+
+const RuleTable& RuleTable::builtin() {
+  static const RuleTable* const table = [] {
+    auto* rules = new RuleTable;
+    for (const auto add :
+         {add_pointwise_rules, add_matmul_rules, add_reduction_rules, add_view_rules,
+          add_copy_rules, add_indexing_rules, add_normalization_rules, add_attention_rules,
+          add_loss_rules, add_scan_rules, add_convolution_rules, add_random_rules}) {
+      add(*rules);
+    }
+    return rules;
+  }();
+  return *table;
+}
+
+Rule& RuleTable::operator()(std::string_view names, std::string_view equation) {
+  return (*this)(names, Rule(equation));
+}
+
+Rule& RuleTable::operator()(std::string_view names, Rule rule) {
+  const auto shared = std::make_shared<Rule>(std::move(rule));
+  (*this)(names, [shared](const OpCall&) { return *shared; });
+  return *shared;
+}
+
+void RuleTable::operator()(std::string_view names, const RuleFunction& function) {
+  for (const auto& name : split(names)) {
+    rules_[name] = function;
+  }
+}
+
+const RuleFunction* RuleTable::find(const std::string& name) const {
+  const auto found = rules_.find(name);
+  return found == rules_.end() ? nullptr : &found->second;
+}
+
+std::vector<std::string> RuleTable::names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, rule] : rules_) {
+    all.push_back(name);
+  }
+  return all;
+}
+
+std::string base_name(std::string_view op_name) {
+  op_name.remove_prefix(op_name.find("::") + 2);
+  if (op_name.ends_with('_') && !op_name.ends_with("__")) {
+    op_name.remove_suffix(1);
+  }
+  return std::string(op_name);
+}
+
+Labels label_dims(int64_t ndim, const Sizes& whole) {
+  Labels labels(ndim);
+  for (int dim = 0; dim < ndim; ++dim) {
+    labels[dim].id = std::ranges::count(whole, dim) > 0 ? -1 : dim;
+  }
+  return labels;
+}
+
+Sizes all_dims(int64_t ndim) {
+  Sizes dims(ndim);
+  std::iota(dims.begin(), dims.end(), 0);
+  return dims;
+}
+
+Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntArrayRef sizes) {
+  Labels own(tensor.defined() ? tensor.dim() : 0);
+  for (size_t back = 1; back <= std::min(own.size(), labels.size()); ++back) {
+    if (tensor.sizes()[own.size() - back] != 1 || sizes[sizes.size() - back] == 1) {
+      own[own.size() - back] = labels[labels.size() - back];
+    }
+  }
+  return own;
+}
+
+at::Tensor local_positions(const at::Tensor& global, const Intervals& held, int64_t size) {
+  // On a GPU the lookup below asserts by itself, without stalling the host.
+  if (global.is_cpu() && global.numel() > 0) {
+    const auto [lowest, highest] = at::aminmax(global);
+    const auto worst = (lowest.item<int64_t>() < 0 ? lowest : highest).item<int64_t>();
+    TORCH_CHECK_INDEX(worst >= 0 && worst < size, "index ", worst, " is out of range for size ",
+                      size);
+  }
+  auto table = at::full({size}, -1, global.options().dtype(at::kLong));
+  int64_t stored = 0;
+  for (const auto& interval : held) {
+    auto part = table.slice(0, interval.begin, interval.end);
+    at::arange_out(part, stored, stored + interval.length(), 1);
+    stored += interval.length();
+  }
+  return table.index_select(0, global.flatten()).view(global.sizes());
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <unordered_map>
+
+#include <tessera/dtensor/rules/rule.h>
+
+namespace tessera::detail {
+
+/// The built-in rules, by op name without "aten::" and without an overload. A rule also serves the
+/// op's in-place, out= and foreach variants.
+class RuleTable {
+ public:
+  static const RuleTable& builtin();
+
+  /// `names` are separated by spaces. A later rule for a name replaces an earlier one.
+  Rule& operator()(std::string_view names, std::string_view equation);
+  Rule& operator()(std::string_view names, Rule rule);
+  void operator()(std::string_view names, const RuleFunction& function);
+
+  const RuleFunction* find(const std::string& name) const;
+  std::vector<std::string> names() const;
+
+ private:
+  std::unordered_map<std::string, RuleFunction> rules_;
+};
+
+/// "add" for "aten::add_".
+std::string base_name(std::string_view op_name);
+
+/// Labels 0, 1, ... for `ndim` dims, except that those in `whole` get none.
+Labels label_dims(int64_t ndim, const Sizes& whole = {});
+/// 0, 1, ... up to `ndim`.
+Sizes all_dims(int64_t ndim);
+/// The labels of a tensor that broadcasts against `labels`.
+Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntArrayRef sizes);
+/// The arguments "start" and "end", as `slice` clamps them to a dim of `size`.
+Interval slice_bounds(const OpCall& call, int64_t size);
+/// Throws if a random op was given a generator.
+void refuse_generator(const OpCall& call);
+/// For each global index along a dim of `size`, its place in `held`, or -1.
+/// An index outside the dim is an error on every rank that has it.
+at::Tensor local_positions(const at::Tensor& global, const Intervals& held, int64_t size);
+
+void add_pointwise_rules(RuleTable& rule);
+void add_matmul_rules(RuleTable& rule);
+void add_reduction_rules(RuleTable& rule);
+void add_view_rules(RuleTable& rule);
+void add_copy_rules(RuleTable& rule);
+void add_indexing_rules(RuleTable& rule);
+void add_normalization_rules(RuleTable& rule);
+void add_attention_rules(RuleTable& rule);
+void add_loss_rules(RuleTable& rule);
+void add_scan_rules(RuleTable& rule);
+void add_convolution_rules(RuleTable& rule);
+void add_random_rules(RuleTable& rule);
+
+}  // namespace tessera::detail

@@ -1,0 +1,161 @@
+#include <set>
+
+#include <tessera/dtensor/rules/signature.h>
+
+namespace tessera {
+namespace {
+
+/// Labels of "*" dims count up from here, from the right. Letters lie below.
+constexpr int kFirstBroadcastLabel = 1000;
+
+bool is_broadcast(Label label) {
+  return label.id >= kFirstBroadcastLabel;
+}
+
+Labels parse(std::string_view pattern, int64_t star_dims) {
+  Labels labels;
+  for (const char letter : pattern) {
+    if (letter != '*') {
+      labels.push_back(letter == '_' ? Label{} : Label{letter});
+      continue;
+    }
+    for (int64_t remaining = star_dims; remaining-- > 0;) {
+      labels.push_back({kFirstBroadcastLabel + static_cast<int>(remaining)});
+    }
+  }
+  return labels;
+}
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+bool contains(const std::vector<std::string>& names, const std::string& name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+}  // namespace
+
+Signature::Signature(const Rule& rule, const OpCall& call)
+    : reduction(rule.reduction_),
+      copies(rule.copies_),
+      needs_elements(rule.needs_elements_),
+      keeps_memory_order(rule.keeps_memory_order_),
+      size_argument(rule.size_argument_),
+      sizes(rule.sizes_),
+      carry(rule.carry_),
+      kernel(rule.kernel_),
+      composite(rule.composite_) {
+  const auto operands = call.operands();
+  Tensors tensors;
+  linear.resize(rule.linear_.size() + (copies ? 1 : 0));
+  for (const auto& operand : operands) {
+    const auto& argument = call.schema().arguments()[operand.argument];
+    const auto& tensor = tensors.emplace_back(call.tensor(operand));
+    const size_t index = inputs.size();
+    inputs.push_back({
+        .numel = tensor.numel(),
+        .bytes = tensor.numel() * tensor.element_size(),
+        .is_summable =
+            tensor.is_floating_point() || tensor.is_complex() || tensor.scalar_type() == at::kLong,
+        .is_addend = argument.name() == rule.addend_,
+        .is_shape_only = contains(rule.shape_only_, argument.name()),
+        .is_mutated = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+                      contains(rule.mutated_, argument.name()),
+    });
+    for (size_t group = 0; group < rule.linear_.size() + (copies ? 1 : 0); ++group) {
+      if (group == rule.linear_.size() || contains(rule.linear_[group], argument.name())) {
+        linear[group].push_back(index);
+      }
+    }
+    if (rule.linear_in_each_ && !inputs.back().is_addend) {
+      linear.push_back({index});
+    }
+  }
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    for (auto& group : linear) {
+      if (inputs[index].is_addend && std::ranges::count(group, index) == 0) {
+        group.push_back(index);
+      }
+    }
+  }
+  label_operands(rule, call, operands);
+  drop_inconsistent_labels(tensors);
+  for (const auto& [output, label] : rule.independent_) {
+    outputs.at(output).independent_of.push_back(label);
+  }
+}
+
+void Signature::label_operands(const Rule& rule, const OpCall& call,
+                               const std::vector<Operand>& operands) {
+  const auto& arguments = call.schema().arguments();
+  int64_t widest_star = 0;
+  for (size_t index = 0; index < operands.size(); ++index) {
+    const auto& operand = operands[index];
+    const int64_t ndim = call.tensor(operand).dim();
+    auto& labels = inputs[index].labels;
+    std::string_view pattern = rule.elementwise_ ? "*" : "";
+    if (!rule.input_patterns_.empty()) {
+      const size_t position =
+          std::ranges::count_if(std::span(arguments).first(operand.argument),
+                                [](const auto& earlier) { return holds_tensors(earlier.type()); });
+      if (position < rule.input_patterns_.size()) {
+        pattern = rule.input_patterns_[position];
+      }
+    }
+    const int64_t star_dims = pattern.starts_with('*') ? ndim + 1 - std::ssize(pattern) : 0;
+    widest_star = std::max(widest_star, star_dims);
+    labels = parse(pattern, star_dims);
+    if (const auto named = rule.named_labels_.find(arguments[operand.argument].name());
+        named != rule.named_labels_.end()) {
+      labels = named->second;
+    }
+    for (const auto& [which, given] : rule.operand_labels_) {
+      if (which.argument == operand.argument && which.element == operand.element) {
+        labels = given;
+      }
+    }
+    labels.resize(ndim);
+  }
+  for (const auto& pattern : rule.output_patterns_) {
+    outputs.push_back({parse(pattern, widest_star)});
+  }
+  if (rule.elementwise_) {
+    outputs.assign(call.schema().returns().size(), {parse("*", widest_star)});
+  }
+  for (const auto& labels : rule.outputs_) {
+    outputs.push_back({labels});
+  }
+}
+
+void Signature::drop_inconsistent_labels(const Tensors& tensors) {
+  const auto for_each_label = [&](auto visit) {
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      for (int64_t dim = 0; dim < tensors[index].dim(); ++dim) {
+        if (auto& label = inputs[index].labels[dim]; label.id >= 0) {
+          visit(label, tensors[index].size(dim));
+        }
+      }
+    }
+  };
+  for_each_label([&](Label label, int64_t size) {
+    auto& known = label_sizes.try_emplace(label.id, size / label.scale).first->second;
+    known = known == 1 ? size / label.scale : known;
+  });
+  std::set<int> inconsistent;
+  for_each_label([&](Label& label, int64_t size) {
+    if (size == label_sizes[label.id] * label.scale) {
+      return;
+    }
+    if (size == 1 && is_broadcast(label)) {
+      label = {};
+    } else {
+      inconsistent.insert(label.id);
+    }
+  });
+  for_each_label(
+      [&](Label& label, int64_t) { label = inconsistent.contains(label.id) ? Label{} : label; });
+}
+
+}  // namespace tessera

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <tessera/dtensor/rules/rule.h>
+
+namespace tessera {
+
+/// A rule applied to one call: names resolved to operands, and patterns to labels.
+struct Signature {
+  struct Input {
+    /// One for each dim. Labels whose sizes disagree are gone, so the op itself reports that.
+    Labels labels;
+    int64_t numel = 0;
+    int64_t bytes = 0;
+    /// Whether sums of this dtype survive the promotions of a linear op.
+    bool is_summable = false;
+    bool is_addend = false;
+    bool is_shape_only = false;
+    bool is_mutated = false;
+  };
+  struct Output {
+    Labels labels;
+    std::vector<int> independent_of;
+  };
+
+  Signature(const Rule& rule, const OpCall& call);
+
+  std::vector<Input> inputs;
+  /// Any further results are the same on every rank.
+  std::vector<Output> outputs;
+  std::map<int, int64_t> label_sizes;
+  /// Each entry lists inputs in which the op is jointly linear.
+  std::vector<std::vector<size_t>> linear;
+  ReduceOp reduction;
+  bool copies;
+  bool needs_elements;
+  bool keeps_memory_order;
+  std::string size_argument;
+  detail::Sizes sizes;
+  Rule::Carry carry;
+  Rule::Kernel kernel;
+  Rule::Composite composite;
+
+ private:
+  void label_operands(const Rule& rule, const OpCall& call, const std::vector<Operand>& operands);
+  void drop_inconsistent_labels(const Tensors& tensors);
+};
+
+}  // namespace tessera

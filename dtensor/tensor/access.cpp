@@ -1,0 +1,118 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/transfer.h>
+
+namespace tessera::detail {
+namespace {
+
+void copy_values(TensorState& from, TensorState& to) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  to.local.copy_(
+      move_shard(from.local, plan_move(to.spec->mesh, from.spec->layout, to.spec->layout)));
+}
+
+at::Tensor move_within_grid(const at::Tensor& shard, const Spec& spec, const Layout& from,
+                            const Layout& to) {
+  return spec.grid().has_this_rank() ? move_shard(shard, plan_move(spec.mesh, from, to)) : shard;
+}
+
+}  // namespace
+
+bool is_stale(TensorState& state) {
+  auto& owner = state.owner();
+  return owner.original &&
+         (owner.original->owner().writes != owner.original_writes || is_stale(*owner.original));
+}
+
+void bring_up_to_date(TensorState& state) {
+  auto& owner = state.owner();
+  if (owner.initializer) {
+    const auto initializer = owner.initializer;
+    shard_to_overwrite(owner);
+    initializer(wrap(owner.local, owner.spec));
+  } else if (is_stale(owner)) {
+    bring_up_to_date(*owner.original);
+    copy_values(*owner.original, owner);
+    owner.original_writes = owner.original->owner().writes;
+    ++owner.writes;
+  }
+}
+
+const at::Tensor& shard_to_overwrite(TensorState& state) {
+  if (std::exchange(state.initializer, nullptr)) {
+    const c10::InferenceMode normal(false);
+    state.local = state.local.new_empty_strided(state.spec->local_sizes, state.spec->local_strides);
+  }
+  return current_shard(state);
+}
+
+void note_write(TensorState& state) {
+  auto& owner = state.owner();
+  ++owner.writes;
+  if (owner.original) {
+    copy_values(owner, *owner.original);
+    note_write(*owner.original);
+    owner.original_writes = owner.original->owner().writes;
+  }
+}
+
+SpecPtr spec_on(const at::Tensor& tensor, const DeviceMesh& mesh) {
+  const auto* state = state_of(tensor);
+  return state != nullptr ? state->spec : make_spec(mesh, replicated_layout(mesh, tensor.sizes()));
+}
+
+at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  TESSERA_CHECK(tensor.is_floating_point() || tensor.is_complex() ||
+                    std::ranges::count(target.layout.axes, AxisState::partial(ReduceOp::Avg)) == 0,
+                "Partial(avg) needs a floating dtype, not {}.",
+                c10::toString(tensor.scalar_type()));
+  auto* state = state_of(tensor);
+  const auto source = state != nullptr ? current_shard(*state) : tensor.alias();
+  at::Tensor shard;
+  if (state == nullptr) {
+    const auto whole = replicated_layout(target.mesh, tensor.sizes());
+    shard = target.grid().has_this_rank() ? move_within_grid(source, target, whole, target.layout)
+                                          : source.new_empty({0});
+  } else if (const auto& spec = *state->spec; spec.grid().id == target.grid().id) {
+    shard = move_within_grid(source, target, spec.layout, target.layout);
+  } else {
+    const auto from = make_spec(spec.mesh, spec.layout.reduced());
+    const auto to = make_spec(target.mesh, target.layout.reduced());
+    shard = move_within_grid(source, spec, spec.layout, from->layout);
+    shard =
+        move_within_grid(move_between_grids(shard, *from, *to), target, to->layout, target.layout);
+  }
+  return copy && shard.is_alias_of(source) ? shard.clone(at::MemoryFormat::Contiguous) : shard;
+}
+
+at::Tensor moved_to(const at::Tensor& tensor, SpecPtr target) {
+  if (const auto* state = state_of(tensor); state != nullptr && state->initializer) {
+    auto deferred = c10::make_intrusive<TensorState>(state->local, std::move(target));
+    deferred->initializer = state->initializer;
+    return wrap(std::move(deferred));
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  auto shard = shard_under(tensor, *target, /*copy=*/true);
+  return wrap(std::move(shard), std::move(target));
+}
+
+SpecPtr gathered_spec(const Spec& spec) {
+  return make_spec(spec.mesh, spec.layout.replicated_on(spec.marks.storage),
+                   {.is_weight = spec.marks.is_weight});
+}
+
+at::Tensor gather_storage(TensorState& state, at::ScalarType dtype) {
+  if (state.gatherer) {
+    if (auto gathered = state.gatherer->gather(state, dtype); gathered.defined()) {
+      return gathered;
+    }
+  }
+  const auto spec = gathered_spec(*state.spec);
+  const auto move = plan_move(spec->mesh, state.spec->layout, spec->layout);
+  return wrap(move_shard(current_shard(state).to(dtype), move), spec);
+}
+
+}  // namespace tessera::detail

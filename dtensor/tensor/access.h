@@ -1,0 +1,42 @@
+#pragma once
+
+#include <tessera/dtensor/tensor/state.h>
+
+// Reading, writing and moving distributed tensors below autograd.
+namespace tessera::detail {
+
+/// Whether `state` is a view of a copy whose original has changed since.
+bool is_stale(TensorState& state);
+void bring_up_to_date(TensorState& state);
+
+/// The shard, ready to be read. This initialises a deferred tensor and refreshes a stale one.
+inline const at::Tensor& current_shard(TensorState& state) {
+  if (const auto& owner = state.owner(); owner.original || owner.initializer) {
+    bring_up_to_date(state);
+  }
+  return state.local;
+}
+
+/// The same, except that a deferred tensor is left uninitialised.
+const at::Tensor& shard_to_overwrite(TensorState& state);
+
+/// Must follow every write to a shard, on every rank. It passes a copy's change to its original.
+void note_write(TensorState& state);
+
+/// The spec of a distributed tensor, or that of a plain one as replicated on `mesh`.
+SpecPtr spec_on(const at::Tensor& tensor, const DeviceMesh& mesh);
+
+/// The shard that `tensor`, distributed or plain, has under `target`. It may alias the tensor's own
+/// unless `copy` is set.
+at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy = false);
+
+/// A tensor with the values of `tensor` and the spec `target`, in memory of its own.
+/// A deferred tensor stays deferred.
+at::Tensor moved_to(const at::Tensor& tensor, SpecPtr target);
+
+/// The tensor with its storage-only cuts gathered. It may be shared, so it is only to be read.
+at::Tensor gather_storage(TensorState& state, at::ScalarType dtype);
+/// The spec of that result.
+SpecPtr gathered_spec(const Spec& spec);
+
+}  // namespace tessera::detail

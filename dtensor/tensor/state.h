@@ -1,0 +1,76 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tessera/dtensor/tensor/spec.h>
+
+namespace tessera::detail {
+
+/// Marks distributed tensors. It lies below autograd, and LibTorch has no kernels for it.
+constexpr auto kDispatchKey = c10::DispatchKey::CustomRNGKeyId;
+
+struct TensorState;
+using StatePtr = c10::intrusive_ptr<TensorState>;
+
+/// A cheaper way to undo a tensor's storage-only cuts than a collective of its own.
+class Gatherer {
+ public:
+  virtual ~Gatherer() = default;
+  /// The gathered tensor in `dtype`, or an undefined one to decline.
+  virtual at::Tensor gather(TensorState& state, at::ScalarType dtype) = 0;
+};
+
+/// What makes an at::Tensor of the global shape a distributed one.
+/// Shallow copies of the tensor share it, so its spec never changes.
+struct TensorState final : c10::BackendMeta {
+  TensorState(at::Tensor local, SpecPtr spec) : local(std::move(local)), spec(std::move(spec)) {}
+  void release_resources() override;
+
+  /// The state that owns the memory: this one, unless it is a view.
+  TensorState& owner() { return base ? *base : *this; }
+  StatePtr retained() { return StatePtr::reclaim_copy(this); }
+
+  at::Tensor local;
+  SpecPtr spec;
+  StatePtr base;
+  std::shared_ptr<Gatherer> gatherer;
+  /// The axes on which a style has fixed the layout of this very tensor's gradient.
+  AxisMask pinned = 0;
+
+  // The rest is used in owners alone.
+
+  /// Counts in-place ops. Every rank counts alike, even one whose shard is empty.
+  uint64_t writes = 0;
+  /// A view that needed communication is a view of a copy of this, kept equal to it.
+  StatePtr original;
+  uint64_t original_writes = 0;
+  /// Fills a tensor whose construction was put off. Until then `local` holds nothing.
+  std::function<void(const at::Tensor&)> initializer;
+  /// A parameter that has not yet met a plain input, which ranks will then compare.
+  bool awaits_input_check = false;
+};
+
+/// Null for a plain tensor.
+inline TensorState* state_of(const at::Tensor& tensor) {
+  return tensor.key_set().has(kDispatchKey)
+             ? static_cast<TensorState*>(tensor.unsafeGetTensorImpl()->get_backend_meta())
+             : nullptr;
+}
+
+/// A new tensor, with no autograd history, on this state.
+at::Tensor wrap(StatePtr state);
+/// The same on a new state. `local` is copied if its dims are not in the spec's memory order.
+at::Tensor wrap(at::Tensor local, SpecPtr spec);
+/// An uninitialised tensor.
+at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options);
+
+/// Makes `tensor` stand for `other`'s state and shape, keeping its identity and autograd history.
+void rebind(const at::Tensor& tensor, const at::Tensor& other);
+
+/// The same in any process that has the same shape, dtype and values.
+uint64_t fingerprint(const at::Tensor& plain);
+/// Throws on all of `ranks` unless their plain tensors are equal. `advice` ends the message.
+void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
+                      std::string_view advice);
+
+}  // namespace tessera::detail

@@ -1,0 +1,210 @@
+#include <set>
+
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/transfer.h>
+
+namespace tessera::detail {
+namespace {
+
+using Kind = Hop::Kind;
+
+constexpr size_t kMostCachedMoves = 4096;
+
+const Hop& hop_of(const Transfer::Item& item) {
+  return item.move->hops[item.next_hop];
+}
+
+bool is_done(const Transfer::Item& item) {
+  return item.next_hop == item.move->hops.size();
+}
+
+/// Makes a replicated value Partial: the first rank keeps it, and the others hold the identity.
+at::Tensor spread(const at::Tensor& shard, const Hop& hop, const Grid& grid) {
+  const bool is_idempotent = hop.op != ReduceOp::Sum && hop.op != ReduceOp::Product;
+  if (is_idempotent || grid.line(hop.axes).group->index() == 0) {
+    return shard;
+  }
+  auto identity = at::full_like(shard, hop.op == ReduceOp::Sum ? 0 : 1);
+  if (shard.unsafeGetTensorImpl()->is_wrapped_number()) {
+    identity.unsafeGetTensorImpl()->set_wrapped_number(true);
+  }
+  return identity;
+}
+
+at::Tensor run_locally(const at::Tensor& shard, const Hop& hop, const Grid& grid) {
+  if (hop.kind == Kind::Spread) {
+    return spread(shard, hop, grid);
+  }
+  if (hop.kind == Kind::Slice) {
+    return piece_of(shard, hop.sent[0]).reshape(hop.sizes);
+  }
+  auto padded = shard.new_zeros(hop.sizes);
+  PieceWriter writer;
+  const auto target = writer.target(padded, hop.received[0]);
+  target.copy_(shard.reshape(target.sizes()));
+  writer.finish();
+  return padded;
+}
+
+/// Items with equal keys share a collective. Only reductions care about the dtype.
+auto batch_key(const Transfer::Item& item) {
+  const auto& hop = hop_of(item);
+  const bool reduces = hop.kind == Kind::AllReduce || hop.kind == Kind::ReduceScatter;
+  return std::tuple(hop.kind, item.move->grid->id, hop.axes, hop.op, item.shard.is_cpu(),
+                    reduces ? item.shard.scalar_type() : at::kByte);
+}
+
+}  // namespace
+
+MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
+  thread_local std::unordered_map<uint64_t, MovePtr> cache;
+  const auto& grid = mesh.state().grid;
+  const uint64_t tag = mix(mix(grid->id, from.hash()), to.hash());
+  if (const auto found = cache.find(tag); found != cache.end()) {
+    return found->second;
+  }
+  if (cache.size() >= kMostCachedMoves) {
+    cache.clear();
+  }
+  return cache[tag] = std::make_shared<const Move>(
+             grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes),
+             tag);
+}
+
+Transfer::Transfer(std::vector<Item> items) : items_(std::move(items)) {
+  advance();
+}
+
+void Transfer::advance() {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  std::vector<Item*> batch;
+  for (auto& item : items_) {
+    for (; !is_done(item) && !hop_of(item).communicates(); ++item.next_hop) {
+      item.shard = run_locally(item.shard, hop_of(item), *item.move->grid);
+    }
+    if (is_done(item)) {
+      continue;
+    }
+    if (!batch.empty() && batch_key(item) < batch_key(*batch[0])) {
+      batch.clear();
+    }
+    if (batch.empty() || batch_key(item) == batch_key(*batch[0])) {
+      batch.push_back(&item);
+    }
+  }
+  if (!batch.empty()) {
+    // Wide elements first, so that every piece is aligned in a packed buffer.
+    std::ranges::stable_sort(batch, std::greater(),
+                             [](auto* item) { return item->shard.itemsize(); });
+    start(batch);
+  }
+}
+
+void Transfer::start(const std::vector<Item*>& batch) {
+  const Hop& first = hop_of(*batch[0]);
+  const auto& [group, axis] = batch[0]->move->grid->line(first.axes);
+  const bool sends_pieces = first.kind == Kind::ReduceScatter || first.kind == Kind::AllToAll;
+  const bool gets_pieces = first.kind == Kind::AllGather || first.kind == Kind::AllToAll;
+  std::vector<Message> inputs(sends_pieces ? group->size() : 1);
+  std::vector<Message> outputs(gets_pieces ? group->size() : 1);
+  Purpose purpose{.axis = axis, .op = first.op};
+  int64_t bytes = 0;
+  for (auto* item : batch) {
+    const Hop& hop = hop_of(*item);
+    auto result = item->shard.new_empty(hop.sizes);
+    for (size_t member = 0; member < inputs.size(); ++member) {
+      inputs[member].push_back(sends_pieces ? piece_of(item->shard, hop.sent[member])
+                                            : item->shard);
+    }
+    for (size_t member = 0; member < outputs.size(); ++member) {
+      outputs[member].push_back(gets_pieces ? writer_.target(result, hop.received[member])
+                                            : result);
+    }
+    purpose.tag = mix(mix(mix(purpose.tag, item->move->tag), item->identity),
+                      static_cast<uint64_t>(result.scalar_type()));
+    bytes += item->move->numel * result.element_size();
+    item->shard = std::move(result);
+    ++item->next_hop;
+  }
+  if (first.kind == Kind::AllReduce) {
+    pending_ = group->all_reduce(purpose, std::move(inputs[0]), outputs[0]);
+  } else if (first.kind == Kind::AllGather) {
+    pending_ = group->all_gather(purpose, std::move(inputs[0]), outputs);
+  } else if (first.kind == Kind::ReduceScatter) {
+    pending_ = group->reduce_scatter(purpose, std::move(inputs), outputs[0]);
+  } else {
+    pending_ = group->all_to_all(purpose, bytes, std::move(inputs), outputs);
+  }
+}
+
+std::vector<at::Tensor> Transfer::finish() {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  while (pending_) {
+    std::exchange(pending_, nullptr)();
+    writer_.finish();
+    advance();
+  }
+  std::vector<at::Tensor> shards;
+  shards.reserve(items_.size());
+  for (auto& item : items_) {
+    shards.push_back(std::move(item.shard));
+  }
+  return shards;
+}
+
+at::Tensor move_shard(const at::Tensor& shard, const MovePtr& move) {
+  return move->hops.empty() ? shard : Transfer({{shard, move}}).finish()[0];
+}
+
+at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const Spec& to) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Grid& source = from.grid();
+  const Grid& target = to.grid();
+  auto result = shard.new_empty(to.local_sizes);
+  if (!source.has_this_rank() && !target.has_this_rank()) {
+    return result;
+  }
+  // What one rank sends another. Of a piece's replicas, a receiver takes its own if it has one.
+  const auto piece = [&](int64_t sender, int64_t receiver) -> std::optional<Region> {
+    const auto giving = source.coordinates_of(sender);
+    const auto taking = target.coordinates_of(receiver);
+    const auto replica = source.coordinates_of(
+        source.coordinates_of(receiver) ? receiver : source.ranks[receiver % source.ranks.size()]);
+    if (!giving || !taking || !replica) {
+      return std::nullopt;
+    }
+    for (size_t axis = 0; axis < source.ndim(); ++axis) {
+      if (from.layout.axes[axis].is_replicated() && (*giving)[axis] != (*replica)[axis]) {
+        return std::nullopt;
+      }
+    }
+    return intersect(from.layout.region(*giving), to.layout.region(*taking));
+  };
+  std::set<int64_t> everyone(source.ranks.begin(), source.ranks.end());
+  everyone.insert(target.ranks.begin(), target.ranks.end());
+  const int64_t self = source.world.rank();
+  const auto nothing = shard.new_empty({0});
+  std::vector<Message> inputs;
+  std::vector<Message> outputs;
+  PieceWriter writer;
+  for (const int64_t peer : everyone) {
+    const auto sent = piece(self, peer);
+    const auto received = piece(peer, self);
+    inputs.push_back({sent ? piece_of(shard, locate(*sent, from.region())) : nothing});
+    outputs.push_back({received ? writer.target(result, locate(*received, to.region())) : nothing});
+  }
+  if (everyone.size() == 1) {
+    return result.copy_(shard);
+  }
+  const Purpose purpose{
+      .axis = "between meshes",
+      .tag = mix(mix(source.id, from.layout.hash()), mix(target.id, to.layout.hash()))};
+  source.world.group({everyone.begin(), everyone.end()})
+      .all_to_all(purpose, product(from.layout.sizes) * shard.element_size(), inputs, outputs)();
+  writer.finish();
+  return result;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <tessera/dtensor/layout/route.h>
+#include <tessera/dtensor/tensor/pieces.h>
+#include <tessera/dtensor/tensor/spec.h>
+
+namespace tessera::detail {
+
+/// How this rank takes part in one change of layout.
+struct Move {
+  std::shared_ptr<const Grid> grid;
+  Route hops;
+  int64_t numel;
+  uint64_t tag;
+
+  bool communicates() const { return std::ranges::any_of(hops, &Hop::communicates); }
+};
+
+using MovePtr = std::shared_ptr<const Move>;
+
+/// Answers are cached.
+MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to);
+
+/// Moves many shards at once. Those whose hops are alike share one collective.
+/// A result that needed no communication may be a view of its shard.
+class Transfer {
+ public:
+  struct Item {
+    at::Tensor shard;
+    MovePtr move;
+    /// Ranks must agree on it, so that tensors of one shape are not mistaken for each other.
+    uint64_t identity = 0;
+    size_t next_hop = 0;
+  };
+
+  /// Starts the first collective.
+  explicit Transfer(std::vector<Item> items);
+  /// Runs the rest, and returns the shards in the order of the items.
+  std::vector<at::Tensor> finish();
+
+ private:
+  /// Runs local hops, then starts one collective, if any is left.
+  void advance();
+  void start(const std::vector<Item*>& batch);
+
+  std::vector<Item> items_;
+  Completion pending_;
+  PieceWriter writer_;
+};
+
+at::Tensor move_shard(const at::Tensor& shard, const MovePtr& move);
+
+/// Moves a shard between meshes with different grids. Every rank of either must call it.
+/// Neither layout may be Partial.
+at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const Spec& to);
+
+}  // namespace tessera::detail

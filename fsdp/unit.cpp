@@ -1,0 +1,156 @@
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/access.h>
+#include <tessera/fsdp/unit.h>
+#include <tessera/plans/parameters.h>
+
+namespace tessera::detail {
+
+/// Which units are gathered. It follows the order of ops alone, so every rank has the same.
+struct Unit::Schedule {
+  static Schedule& get() {
+    static auto* const schedule = [] {
+      after_each_backward([] { get().end_pass(); });
+      return new Schedule;
+    }();
+    return *schedule;
+  }
+
+  void use(const std::shared_ptr<Unit>& unit) {
+    const auto last = current.lock();
+    if (last == unit) {
+      return;
+    }
+    if (last) {
+      last->successors_[previous] = unit;
+    }
+    previous = std::exchange(current, unit);
+    const auto found = unit->successors_.find(previous);
+    const auto next = found != unit->successors_.end() ? found->second.lock() : nullptr;
+    // With no guess, keep the last one: backward starts where forward ended.
+    const auto spare = next ? next : last;
+    std::erase_if(gathered, [&](const std::weak_ptr<Unit>& entry) {
+      const auto other = entry.lock();
+      if (other && other != unit && other != spare && other->reshards_after_forward_ &&
+          !other->is_held_) {
+        other->release();
+      }
+      return !other || !other->is_gathered_;
+    });
+    unit->start();
+    unit->finish();
+    if (next) {
+      next->start();
+    }
+  }
+
+  void end_pass() {
+    const std::scoped_lock lock(mutex);
+    if (const auto last = current.lock()) {
+      last->successors_.erase(previous);
+    }
+    current.reset();
+    previous.reset();
+    for (const auto& entry : std::exchange(gathered, {})) {
+      if (const auto unit = entry.lock(); unit && !unit->is_held_) {
+        unit->release();
+      }
+    }
+  }
+
+  std::mutex mutex;
+  std::weak_ptr<Unit> previous;
+  std::weak_ptr<Unit> current;
+  std::vector<std::weak_ptr<Unit>> gathered;
+};
+
+void Unit::add(TensorState& parameter, uint64_t identity) {
+  const auto& spec = *parameter.spec;
+  if (spec.marks.storage != 0) {
+    const auto whole = gathered_spec(spec);
+    members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()), identity, whole,
+                        plan_move(spec.mesh, spec.layout, whole->layout),
+                        parameter.local.scalar_type()});
+    parameter.gatherer = shared_from_this();
+  }
+}
+
+at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
+  auto& schedule = Schedule::get();
+  const std::scoped_lock lock(schedule.mutex);
+  auto& member = *std::ranges::find(members_, &state, [](const Member& candidate) {
+    return candidate.parameter._unsafe_get_target();
+  });
+  const auto stored = state.local.scalar_type();
+  member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
+  member.dtype = member.needs_stored_dtype ? stored : dtype;
+  schedule.use(shared_from_this());
+  start();
+  finish();
+  const auto held = member.gathered.scalar_type();
+  return held == dtype || held == stored ? member.gathered.to(dtype) : at::Tensor();
+}
+
+void Unit::unshard() {
+  const std::scoped_lock lock(Schedule::get().mutex);
+  is_held_ = true;
+  start();
+  finish();
+}
+
+void Unit::reshard() {
+  const std::scoped_lock lock(Schedule::get().mutex);
+  is_held_ = false;
+  release();
+}
+
+bool Unit::is_current() const {
+  return is_gathered_ && std::ranges::all_of(members_, [](const Member& member) {
+           const auto parameter = member.parameter.lock();
+           return !parameter || parameter->writes == member.writes;
+         });
+}
+
+void Unit::start() {
+  if (is_current()) {
+    return;
+  }
+  if (!is_gathered_) {
+    Schedule::get().gathered.push_back(weak_from_this());
+  }
+  release();
+  const ScopedValue<std::string_view> op(Recording::op, "fully_shard");
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  std::vector<Transfer::Item> items;
+  for (auto& member : members_) {
+    if (const auto parameter = member.parameter.lock()) {
+      items.push_back({current_shard(*parameter).to(member.dtype), member.move, member.identity});
+      member.writes = parameter->writes;
+      member.is_requested = true;
+    }
+  }
+  transfer_.emplace(std::move(items));
+  is_gathered_ = true;
+}
+
+void Unit::finish() {
+  if (auto transfer = std::exchange(transfer_, std::nullopt)) {
+    const auto shards = transfer->finish();
+    auto next = shards.begin();
+    for (auto& member : members_) {
+      if (std::exchange(member.is_requested, false)) {
+        member.gathered = wrap(*next++, member.whole);
+      }
+    }
+  }
+}
+
+void Unit::release() {
+  finish();
+  is_gathered_ = false;
+  for (auto& member : members_) {
+    member.gathered.reset();
+  }
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/tensor/transfer.h>
+
+namespace tessera::detail {
+
+/// Gathers a set of parameters in one collective when an op needs any of them.
+///
+/// Two units stay gathered: the one in use and the one that is expected next, whose gather starts
+/// ahead. What comes next is learnt from the order of use, so no module needs a hook.
+class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
+ public:
+  explicit Unit(bool reshards_after_forward) : reshards_after_forward_(reshards_after_forward) {}
+
+  /// Does nothing for a parameter that has no storage-only cut.
+  void add(TensorState& parameter, uint64_t identity);
+  at::Tensor gather(TensorState& state, at::ScalarType dtype) override;
+  void unshard();
+  void reshard();
+
+ private:
+  struct Member {
+    c10::weak_intrusive_ptr<TensorState> parameter;
+    uint64_t identity;
+    SpecPtr whole;
+    MovePtr move;
+    /// Gathers are in the type that ops have asked for, unless any has asked for the stored one.
+    at::ScalarType dtype;
+    bool needs_stored_dtype = false;
+    uint64_t writes = 0;
+    bool is_requested = false;
+    at::Tensor gathered;
+  };
+  struct Schedule;
+
+  bool is_current() const;
+  /// Starts the collective, unless the gathered copies are current.
+  void start();
+  void finish();
+  void release();
+
+  std::vector<Member> members_;
+  std::optional<Transfer> transfer_;
+  bool reshards_after_forward_;
+  bool is_gathered_ = false;
+  bool is_held_ = false;
+  /// The unit that came after this one, by the unit that came before it. That tells the forward
+  /// pass from the backward pass.
+  std::map<std::weak_ptr<Unit>, std::weak_ptr<Unit>, std::owner_less<>> successors_;
+};
+
+}  // namespace tessera::detail

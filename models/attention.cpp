@@ -1,0 +1,56 @@
+#include <ATen/ATen.h>
+
+#include <tessera/models/attention.h>
+
+namespace tessera::models {
+namespace {
+
+at::Tensor earlier_or_same(int64_t length, at::Device device) {
+  return at::ones({length, length}, at::dtype(at::kBool).device(device)).tril();
+}
+
+at::Tensor scaled_logits(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
+                         double scale) {
+  const auto keys = key.repeat_interleave(query.size(2) / key.size(2), 2);
+  const auto logits = at::matmul(query.transpose(1, 2), keys.permute({0, 2, 3, 1})) * scale;
+  const auto visible = mask.defined() ? mask : earlier_or_same(query.size(1), query.device());
+  return visible.is_floating_point() ? logits + visible : logits.masked_fill(~visible, -INFINITY);
+}
+
+double default_scale(const at::Tensor& query) {
+  return 1 / std::sqrt(static_cast<double>(query.size(-1)));
+}
+
+}  // namespace
+
+at::Tensor causal_mask(const at::Tensor& padding) {
+  if (!padding.defined()) {
+    return padding;
+  }
+  const auto causal = earlier_or_same(padding.size(1), padding.device());
+  return (padding.ne(0).unsqueeze(1).unsqueeze(1) & causal) | causal.triu();
+}
+
+at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  const at::Tensor& mask, double dropout, std::optional<double> scale) {
+  if (dropout > 0) {
+    // A fused kernel's dropout would depend on the mesh.
+    const auto logits = scaled_logits(query, key, mask, scale.value_or(default_scale(query)));
+    const auto weights = at::dropout(logits.softmax(-1, at::kFloat), dropout, /*train=*/true);
+    const auto values = value.repeat_interleave(query.size(2) / value.size(2), 2).transpose(1, 2);
+    return at::matmul(weights.to(value.scalar_type()), values).transpose(1, 2);
+  }
+  return at::scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2),
+                                          value.transpose(1, 2),
+                                          mask.defined() ? std::optional(mask) : std::nullopt, 0,
+                                          /*is_causal=*/!mask.defined(), scale,
+                                          /*enable_gqa=*/query.size(2) != key.size(2))
+      .transpose(1, 2);
+}
+
+at::Tensor largest_logits(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask) {
+  const at::NoGradGuard no_grad;
+  return scaled_logits(query, key, mask, default_scale(query)).to(at::kFloat).amax({0, 2, 3});
+}
+
+}  // namespace tessera::models

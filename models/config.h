@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <variant>
+
+// Members are named as the keys of Hugging Face's config.json are.
+namespace tessera::models {
+
+struct RopeConfig {
+  /// "default", "linear", "dynamic", "llama3" or "yarn".
+  std::string rope_type = "default";
+  double rope_theta = 10000;
+  std::optional<double> factor;
+  std::optional<int64_t> original_max_position_embeddings;
+  std::optional<double> low_freq_factor;
+  std::optional<double> high_freq_factor;
+  std::optional<double> beta_fast;
+  std::optional<double> beta_slow;
+  std::optional<double> attention_factor;
+  std::optional<double> mscale;
+  std::optional<double> mscale_all_dim;
+  std::optional<bool> truncate;
+};
+
+/// The defaults make a tiny model over bytes.
+struct LlamaConfig {
+  int64_t kv_heads() const { return num_key_value_heads.value_or(num_attention_heads); }
+  int64_t head_size() const { return head_dim.value_or(hidden_size / num_attention_heads); }
+
+  int64_t vocab_size = 256;
+  int64_t hidden_size = 96;
+  int64_t intermediate_size = 256;
+  int64_t num_hidden_layers = 2;
+  int64_t num_attention_heads = 4;
+  std::optional<int64_t> num_key_value_heads;
+  std::optional<int64_t> head_dim;
+  int64_t max_position_embeddings = 2048;
+  double rms_norm_eps = 1e-6;
+  bool tie_word_embeddings = false;
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  double attention_dropout = 0;
+  double initializer_range = 0.02;
+  RopeConfig rope;
+};
+
+struct MotifConfig : LlamaConfig {
+  double attn_rms_norm_eps = 1e-5;
+};
+
+struct Gpt2Config {
+  int64_t vocab_size = 50257;
+  int64_t n_embd = 768;
+  int64_t n_layer = 12;
+  int64_t n_head = 12;
+  /// Zero removes the position table.
+  int64_t n_positions = 1024;
+  std::optional<int64_t> n_inner;
+  double layer_norm_epsilon = 1e-5;
+  /// "gelu_new", "gelu_pytorch_tanh", "gelu" or "relu".
+  std::string activation_function = "gelu_new";
+  double resid_pdrop = 0.1;
+  double embd_pdrop = 0.1;
+  double attn_pdrop = 0.1;
+  bool scale_attn_weights = true;
+  bool scale_attn_by_inverse_layer_idx = false;
+  /// The share of each head's channels that are rotated. `transformers` has no such option.
+  double rotary_emb_fraction = 0;
+  bool tie_word_embeddings = true;
+  double initializer_range = 0.02;
+};
+
+using ModelConfig = std::variant<LlamaConfig, MotifConfig, Gpt2Config>;
+
+/// From a Hugging Face folder, a config.json of version 4 or 5, or the name of a preset: "tiny",
+/// "small", "medium", "llama3-8b", "llama3-70b" or "llama3-405b".
+ModelConfig read_config(const std::filesystem::path& source);
+
+/// The text of a config.json. Keys that we do not use are kept from `original`, if it is given.
+std::string config_json(const ModelConfig& config, const std::filesystem::path& original = {});
+
+/// Throws an error that names the key whose value cannot work.
+void validate(const ModelConfig& config);
+
+}  // namespace tessera::models

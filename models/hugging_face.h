@@ -1,0 +1,26 @@
+#pragma once
+
+#include <tessera/models/plans.h>
+
+namespace tessera::models {
+
+/// A model with new weights.
+LanguageModel build(const ModelConfig& config);
+
+/// The model that `read_config(source)` describes, parallelized on `mesh`, with the weights of
+/// `source` if that is a folder. No rank ever holds more than its part and one tensor.
+LanguageModel load(const std::filesystem::path& source, const DeviceMesh& mesh,
+                   const PlanOptions& options = {});
+
+/// Reads model.safetensors, or the files that model.safetensors.index.json lists, in any floating
+/// dtype. Each rank reads only its part. Missing, surplus and misshapen tensors are named in an
+/// error before the model changes.
+void load_weights(LanguageModelImpl& model, const std::filesystem::path& folder);
+
+/// Writes a folder that `transformers` loads. Rank 0 writes, holding one tensor at a time.
+/// Tokenizer files, and config keys that we do not use, are carried over from `original`. Every
+/// rank must call it.
+void export_model(const LanguageModelImpl& model, const World& world,
+                  const std::filesystem::path& folder, const std::filesystem::path& original = {});
+
+}  // namespace tessera::models

@@ -1,0 +1,2 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+tessera_library(plans SOURCES ${sources} USES tessera_dtensor)

@@ -1,0 +1,132 @@
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/plans/boundary.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+/// The last input of a column layer, for its siblings.
+struct SharedBoundary {
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> input;
+  uint64_t signature;
+  at::Tensor output;
+};
+
+thread_local std::optional<SharedBoundary> last_shared;
+
+/// Sibling layers use the same gathered activation one after another, so the last one is kept.
+class ActivationGatherer final : public Gatherer {
+ public:
+  ~ActivationGatherer() override {
+    const std::scoped_lock lock(mutex);
+    if (holder == this) {
+      holder = nullptr;
+    }
+  }
+
+  at::Tensor gather(TensorState& state, at::ScalarType dtype) override {
+    const std::scoped_lock lock(mutex);
+    if (holder != this || writes_ != state.owner().writes) {
+      if (holder != nullptr) {
+        holder->gathered_.reset();
+      }
+      gathered_ = moved_to(wrap(state.retained()), gathered_spec(*state.spec));
+      writes_ = state.owner().writes;
+      holder = this;
+    }
+    return gathered_.to(dtype);
+  }
+
+ private:
+  static inline std::recursive_mutex mutex;
+  static inline ActivationGatherer* holder = nullptr;
+  at::Tensor gathered_;
+  uint64_t writes_ = 0;
+};
+
+/// The tensor's spec on the grid of `mesh`, without storage-only cuts.
+SpecPtr spec_in_use(const at::Tensor& tensor, const DeviceMesh& mesh) {
+  const auto spec = spec_on(tensor, mesh);
+  if (spec->grid().id != grid_of(mesh).id) {
+    return make_spec(mesh, replicated_layout(mesh, tensor.sizes()));
+  }
+  const AxisMask own = spec->mesh.state().mask;
+  return (mesh.state().mask & ~own) == 0
+             ? spec
+             : make_spec(submesh(mesh, own | mesh.state().mask), spec->layout, spec->marks);
+}
+
+bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placement) {
+  const auto* shard = std::get_if<Shard>(&placement);
+  if (shard == nullptr || shard->options != ShardOptions{}) {
+    return false;
+  }
+  const int64_t dim = shard->dim < 0 ? shard->dim + std::ssize(spec.layout.sizes) : shard->dim;
+  return std::ranges::all_of(mesh.state().axes[0].parts, [&](size_t axis) {
+    return spec.grid().sizes[axis] == 1 || spec.layout.axes[axis].cuts(dim);
+  });
+}
+
+at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPtr& target) {
+  auto pinned = relayout(tensor, target, mesh.state().mask, "plan");
+  state_of(pinned)->pinned = mesh.state().mask;
+  return pinned;
+}
+
+}  // namespace
+
+at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
+               const std::optional<Placement>& placement) {
+  const auto spec = spec_in_use(tensor, mesh);
+  if (!placement || is_cut_as(*spec, mesh, *placement)) {
+    return pin_to(tensor, mesh, spec);
+  }
+  auto layout = place(spec->layout, mesh, {*placement}, "parallelize_module");
+  layout = tensor.dim() == 0 ? layout.reduced() : layout;
+  return pin_to(tensor, mesh,
+                layout == spec->layout ? spec : make_spec(spec->mesh, std::move(layout)));
+}
+
+at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh) {
+  const AxisMask axes = mesh.state().mask;
+  auto* state = state_of(tensor);
+  if (state != nullptr && (axes & ~state->pinned) == 0) {
+    const auto& spec = *state->spec;
+    const AxisMask whole = spec.layout.axes_where(&AxisState::is_replicated) | spec.marks.storage;
+    if ((axes & ~whole) == 0) {
+      return tensor;
+    }
+  }
+  if (state == nullptr && tensor.is_inference()) {
+    return tensor;
+  }
+  const uint64_t writes = state != nullptr ? state->owner().writes : tensor._version();
+  const bool tracks = at::GradMode::is_enabled() && tensor.requires_grad();
+  const uint64_t signature = mesh.state().hash + 2 * writes + (tracks ? 1 : 0);
+  if (!last_shared || last_shared->input._unsafe_get_target() != tensor.unsafeGetTensorImpl() ||
+      last_shared->signature != signature) {
+    auto output = pin(tensor, mesh, Replicate());
+    last_shared.emplace(decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature,
+                        output);
+  }
+  return last_shared->output;
+}
+
+void detail::forget_shared_boundary() {
+  last_shared.reset();
+}
+
+at::Tensor detail::pin_as_shard(const at::Tensor& tensor, const DeviceMesh& mesh) {
+  const auto spec = spec_in_use(tensor, mesh);
+  const AxisMask cut = spec->layout.axes_where(&AxisState::is_cut) & mesh.state().mask;
+  if (cut == 0) {
+    return pin(tensor, mesh, Replicate());
+  }
+  auto pinned = pin_to(tensor, mesh, make_spec(spec->mesh, spec->layout, {.storage = cut}));
+  state_of(pinned)->gatherer = std::make_shared<ActivationGatherer>();
+  return pinned;
+}
+
+}  // namespace tessera

@@ -1,0 +1,200 @@
+#include <torch/csrc/autograd/engine.h>
+
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/parameters.h>
+
+// A parameter's `grad` always has the right value. All that happens here is that its layout
+// changes: to the incoming gradient's, so that accumulation is local, and later to the parameter's.
+namespace tessera {
+namespace detail {
+namespace {
+
+using Slots = std::vector<std::shared_ptr<ParameterSlot>>;
+
+constexpr std::string_view kOperation = "gradient sync";
+
+std::atomic<int> sync_pauses = 0;
+
+/// One collective move of many gradients towards their parameters' layouts.
+class Reduction {
+ public:
+  Reduction(const Slots& slots, AxisMask axes) {
+    std::vector<Transfer::Item> items;
+    for (const auto& slot : slots) {
+      const auto parameter = slot->tensor();
+      if (!parameter.defined() || !parameter.grad().defined() || state_of(parameter) == nullptr) {
+        continue;
+      }
+      auto& gradient = parameter.mutable_grad();
+      const auto& home = state_of(parameter)->spec;
+      const auto source = spec_on(gradient, home->mesh);
+      if (gradient.requires_grad() || source->grid().id != home->grid().id) {
+        const at::AutoGradMode differentiable(true);
+        gradient = conform(gradient, home, kOperation);
+      } else if (source->hash != home->hash || state_of(gradient) == nullptr) {
+        auto layout = source->layout;
+        for (size_t axis = 0; axis < layout.axes.size(); ++axis) {
+          layout.axes[axis] = (has_axis(axes, axis) ? home->layout : layout).axes[axis];
+        }
+        const auto shard =
+            state_of(gradient) ? current_shard(*state_of(gradient)) : gradient.detach();
+        items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
+        targets_.push_back(
+            {gradient, layout == home->layout ? home : make_spec(home->mesh, layout)});
+      }
+    }
+    transfer_.emplace(std::move(items));
+  }
+
+  void finish() {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    auto shards = transfer_.value().finish();
+    for (size_t index = 0; index < shards.size(); ++index) {
+      // A slice of a larger gradient would keep all of it alive.
+      const bool is_slice = shards[index].storage().nbytes() > shards[index].nbytes();
+      const auto& [gradient, spec] = targets_[index];
+      gradient.set_data(wrap(is_slice ? shards[index].clone() : shards[index], spec));
+    }
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, SpecPtr>> targets_;
+  std::optional<Transfer> transfer_;
+};
+
+class GradientSync {
+ public:
+  static GradientSync& get() {
+    static auto* const sync = new GradientSync;
+    return *sync;
+  }
+
+  void before_accumulation(const std::shared_ptr<ParameterSlot>& slot, const at::Tensor& incoming) {
+    const std::scoped_lock lock(mutex_);
+    if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
+      // Only an exception or a nested pass leaves anything behind.
+      finish_running();
+      reset_buckets();
+      pass_ = pass;
+      torch::autograd::Engine::get_default_engine().queue_callback([this] { after_backward(); });
+    }
+    if (!std::exchange(slot->is_queued, true)) {
+      queued_.push_back(slot);
+    }
+    const auto existing = slot->tensor().grad();
+    if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
+        state_of(incoming) == nullptr) {
+      return;
+    }
+    const auto& wanted = *state_of(incoming)->spec;
+    const auto present = spec_on(existing, wanted.mesh);
+    if (present->grid().id == wanted.grid().id && present->layout != wanted.layout &&
+        !plan_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
+      existing.set_data(moved_to(existing, make_spec(wanted.mesh, wanted.layout)));
+    }
+  }
+
+  void after_accumulation(const ParameterSlot& slot) {
+    const std::scoped_lock lock(mutex_);
+    if (!slot.bucket || slot.bucket->axes == 0 || sync_pauses > 0) {
+      return;
+    }
+    Slots trainable;
+    for (const auto& member : slot.bucket->members) {
+      if (auto other = member.lock(); other && other->tensor().requires_grad()) {
+        trainable.push_back(std::move(other));
+      }
+    }
+    if (++slot.bucket->arrived == trainable.size()) {
+      // It runs while backward computes the next bucket.
+      const ScopedValue op(Recording::op, kOperation);
+      finish_running();
+      running_.emplace(trainable, slot.bucket->axes);
+    }
+  }
+
+  std::vector<void (*)()> callbacks;
+
+ private:
+  void after_backward() {
+    const std::scoped_lock lock(mutex_);
+    const ScopedValue op(Recording::op, kOperation);
+    pass_ = -1;
+    finish_running();
+    reset_buckets();
+    for (const auto callback : callbacks) {
+      callback();
+    }
+    if (sync_pauses == 0) {
+      const Slots slots = std::exchange(queued_, {});
+      for (const auto& slot : slots) {
+        slot->is_queued = false;
+      }
+      Reduction(slots, ~AxisMask{0}).finish();
+    }
+  }
+
+  void finish_running() {
+    if (auto reduction = std::exchange(running_, std::nullopt)) {
+      reduction->finish();
+    }
+  }
+
+  void reset_buckets() const {
+    for (const auto& slot : queued_) {
+      if (slot->bucket) {
+        slot->bucket->arrived = 0;
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  int pass_ = -1;
+  /// Those whose gradients may not be in their final layout.
+  Slots queued_;
+  std::optional<Reduction> running_;
+};
+
+struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
+  explicit AfterAccumulation(std::shared_ptr<ParameterSlot> slot) : slot(std::move(slot)) {}
+  void operator()(const at::Tensor& /*parameter*/) override {
+    GradientSync::get().after_accumulation(*slot);
+  }
+  std::shared_ptr<ParameterSlot> slot;
+};
+
+}  // namespace
+
+void install_gradient_hooks(const at::Tensor& parameter,
+                            const std::shared_ptr<ParameterSlot>& slot) {
+  // A frozen parameter may be unfrozen later, but takes hooks only while it requires a gradient.
+  const bool is_trainable = parameter.requires_grad();
+  if (parameter.is_floating_point() || parameter.is_complex()) {
+    parameter.requires_grad_(true).register_hook([slot](const at::Tensor& gradient) {
+      GradientSync::get().before_accumulation(slot, gradient);
+    });
+    parameter.requires_grad_(is_trainable);
+  }
+  torch::autograd::impl::set_post_acc_grad_hooks(parameter,
+                                                 std::make_unique<AfterAccumulation>(slot));
+}
+
+void after_each_backward(void (*callback)()) {
+  GradientSync::get().callbacks.push_back(callback);
+}
+
+}  // namespace detail
+
+NoGradientSync::NoGradientSync() {
+  ++detail::sync_pauses;
+}
+
+NoGradientSync::~NoGradientSync() {
+  --detail::sync_pauses;
+}
+
+}  // namespace tessera

@@ -1,0 +1,145 @@
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/plans/hooks.h>
+
+namespace tessera {
+namespace detail {
+
+struct ModuleHooks {
+  /// Tells this module from a later one at the same address.
+  std::weak_ptr<const torch::nn::Module> module;
+  std::string name;
+  std::vector<std::string> aliases;
+  std::vector<Hook> before;
+  std::vector<Hook> after;
+  std::vector<ForwardWrapper> wrappers;
+  std::atomic<bool> has_run = false;
+};
+
+namespace {
+
+/// LibTorch's modules have no room for hooks, so they are kept beside them.
+struct HookTable {
+  static HookTable& get() {
+    static auto* const table = new HookTable;
+    return *table;
+  }
+
+  std::mutex mutex;
+  std::unordered_map<const torch::nn::Module*, std::shared_ptr<ModuleHooks>> entries;
+  size_t next_sweep = 1024;
+};
+
+std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
+  if (auto hooks = hooks_of(module)) {
+    return hooks;
+  }
+  auto& table = HookTable::get();
+  const std::scoped_lock lock(table.mutex);
+  if (table.entries.size() >= table.next_sweep) {
+    std::erase_if(table.entries, [](const auto& entry) { return entry.second->module.expired(); });
+    table.next_sweep = 2 * table.entries.size() + 1024;
+  }
+  return table.entries[&module] = std::make_shared<ModuleHooks>(module.weak_from_this());
+}
+
+Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& call,
+                     Tensors inputs) {
+  if (first == hooks.wrappers.size()) {
+    return call.run(std::move(inputs));
+  }
+  const ForwardCall inner{
+      [&](Tensors values) { return run_wrappers(hooks, first + 1, call, std::move(values)); },
+      [&]() -> Forward {
+        return [hooks = hooks_of(*hooks.module.lock()), first,
+                again = call.retain()](Tensors values) {
+          return run_wrappers(*hooks, first + 1, {again, [&] { return again; }}, std::move(values));
+        };
+      }};
+  return hooks.wrappers[first](inner, std::move(inputs));
+}
+
+void collect(const torch::nn::Module& module, const std::string& name, bool with_aliases,
+             std::vector<std::pair<std::string, torch::nn::Module*>>& found) {
+  // LibTorch hands out children as mutable even from a const parent.
+  found.emplace_back(name, const_cast<torch::nn::Module*>(&module));
+  const auto prefix = name.empty() ? name : name + ".";
+  for (const auto& child : module.named_children()) {
+    collect(*child.value(), prefix + child.key(), with_aliases, found);
+    if (const auto hooks = with_aliases ? hooks_of(*child.value()) : nullptr) {
+      for (const auto& alias : hooks->aliases) {
+        collect(*child.value(), prefix + alias, with_aliases, found);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
+  auto& table = HookTable::get();
+  const std::scoped_lock lock(table.mutex);
+  const auto found = table.entries.find(&module);
+  return found == table.entries.end() || found->second->module.expired() ? nullptr : found->second;
+}
+
+Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
+  const ScopedValue<std::string_view> module(Recording::module, hooks.name);
+  hooks.has_run = true;
+  for (const auto& hook : hooks.before) {
+    hook(inputs);
+  }
+  auto outputs = run_wrappers(hooks, 0, call, std::move(inputs));
+  for (const auto& hook : hooks.after) {
+    hook(outputs);
+  }
+  return outputs;
+}
+
+std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
+    const torch::nn::Module& root, bool with_aliases) {
+  std::vector<std::pair<std::string, torch::nn::Module*>> found;
+  collect(root, "", with_aliases, found);
+  return found;
+}
+
+void name_modules(const torch::nn::Module& root) {
+  for (const auto& [name, module] : modules_by_name(root)) {
+    // A name from an outer root is longer, and says more.
+    if (const auto hooks = entry_for(*module); name.size() > hooks->name.size()) {
+      hooks->name = name;
+    }
+  }
+}
+
+}  // namespace detail
+
+void register_forward_pre_hook(torch::nn::Module& module, Hook hook) {
+  detail::entry_for(module)->before.push_back(std::move(hook));
+}
+
+void register_forward_hook(torch::nn::Module& module, Hook hook) {
+  detail::entry_for(module)->after.push_back(std::move(hook));
+}
+
+void register_forward_wrapper(torch::nn::Module& module, ForwardWrapper wrapper) {
+  detail::entry_for(module)->wrappers.push_back(std::move(wrapper));
+}
+
+void add_plan_alias(torch::nn::Module& module, std::string alias) {
+  detail::entry_for(module)->aliases.push_back(std::move(alias));
+}
+
+std::vector<std::string> skipped_hooks(const torch::nn::Module& root) {
+  std::vector<std::string> names;
+  for (const auto& [name, module] : detail::modules_by_name(root)) {
+    const auto hooks = detail::hooks_of(*module);
+    if (hooks && !hooks->has_run &&
+        hooks->before.size() + hooks->after.size() + hooks->wrappers.size() > 0) {
+      names.push_back(name);
+    }
+  }
+  return names;
+}
+
+}  // namespace tessera

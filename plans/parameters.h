@@ -1,0 +1,60 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <tessera/dtensor/tensor/state.h>
+
+// Distributed parameters, and the reduction of their gradients.
+namespace tessera::detail {
+
+/// Parameters whose gradients are reduced along `axes` together, as soon as all have arrived.
+/// Whatever is left, of any parameter, is reduced in one go when backward ends.
+struct Bucket {
+  AxisMask axes = 0;
+  std::vector<std::weak_ptr<struct ParameterSlot>> members;
+  size_t arrived = 0;
+};
+
+/// What is known about a distributed parameter. Its gradient hooks keep it alive.
+struct ParameterSlot {
+  /// Undefined once the parameter is gone.
+  at::Tensor tensor() const { return at::Tensor(parameter.lock()); }
+
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
+  uint64_t identity = 0;
+  /// Set once `fully_shard` or `replicate` has taken the parameter.
+  std::shared_ptr<Bucket> bucket;
+  bool is_queued = false;
+};
+
+struct NamedParameter {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Each defined parameter under `root`, once, by its first name.
+std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root);
+
+/// Null unless `distribute_parameter` has seen the tensor.
+std::shared_ptr<ParameterSlot> slot_of(const at::Tensor& parameter);
+
+/// Checks that ranks agree on `description` and on the plain parameters and buffers of `root`, and
+/// that its distributed ones are on the grid of `mesh`. Changes nothing.
+void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::string_view operation,
+                  const std::string& description);
+
+/// Gives the parameter, and any gradient, a layout in place, on the world's device.
+std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parameter,
+                                                    const DeviceMesh& mesh, const Layout& layout,
+                                                    AxisMask storage = 0);
+
+/// Names the modules under `root`, moves its buffers to the device, and replicates on `mesh` those
+/// of its parameters that are not distributed yet.
+void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
+
+void install_gradient_hooks(const at::Tensor& parameter,
+                            const std::shared_ptr<ParameterSlot>& slot);
+/// Has `callback` run at the end of each backward pass that reaches a distributed parameter.
+void after_each_backward(void (*callback)());
+
+}  // namespace tessera::detail

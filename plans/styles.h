@@ -1,0 +1,122 @@
+#pragma once
+
+#include <tessera/plans/parallelize.h>
+
+// PyTorch's styles, with two differences. Outputs stay distributed unless `use_local_output` is
+// set. And a tensor knows its own layout, a plain one being replicated, so `input_layouts` matters
+// only with `use_local_input`, which says that a plain input is this rank's part.
+namespace tessera {
+
+/// One for each argument or result. `std::nullopt` leaves that one alone.
+using OptionalPlacements = std::vector<std::optional<Placement>>;
+
+namespace detail {
+
+struct LayerOptions {
+  std::string describe(std::string_view style) const;
+
+  std::optional<Placement> input;
+  std::optional<Placement> output;
+  bool local_input = false;
+  bool local_output = false;
+  ShardOptions cut;
+};
+
+template <typename Style>
+class LayerStyle : public ParallelStyle {
+ public:
+  Style& input_layouts(Placement placement) { return set(options_.input, placement); }
+  Style& output_layouts(Placement placement) { return set(options_.output, placement); }
+  Style& use_local_input(bool enabled = true) { return set(options_.local_input, enabled); }
+  Style& use_local_output(bool enabled = true) { return set(options_.local_output, enabled); }
+  /// Where the weight may be cut, for fused projections and to keep heads whole.
+  Style& shard_options(ShardOptions options) { return set(options_.cut, options); }
+
+ protected:
+  LayerOptions options_;
+
+ private:
+  template <typename Field, typename Value>
+  Style& set(Field& field, Value value) {
+    field = value;
+    return static_cast<Style&>(*this);
+  }
+};
+
+}  // namespace detail
+
+/// Shards a Linear by output features, or an Embedding by features. The input is replicated, and
+/// the output is Shard(-1) by default. Any module with a 2-D "weight" counts as a Linear.
+class ColwiseParallel final : public detail::LayerStyle<ColwiseParallel> {
+ public:
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+};
+
+/// Shards a Linear by input features, or an Embedding by vocabulary. The partial outputs are
+/// reduced at once, to Replicate by default.
+class RowwiseParallel final : public detail::LayerStyle<RowwiseParallel> {
+ public:
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+};
+
+/// Runs a module with replicated parameters, such as a norm, on a shard of the sequence.
+class SequenceParallel final : public ParallelStyle {
+ public:
+  SequenceParallel& sequence_dim(int64_t dim);
+  SequenceParallel& use_local_input(bool enabled = true);
+  SequenceParallel& use_local_output(bool enabled = true);
+
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+
+ private:
+  detail::LayerOptions options_{.input = Shard(1)};
+};
+
+/// Moves a module's arguments. Lists may name more arguments than a call passes.
+class PrepareModuleInput final : public ParallelStyle {
+ public:
+  PrepareModuleInput(OptionalPlacements input_layouts, OptionalPlacements desired_input_layouts);
+  PrepareModuleInput& use_local_input(bool enabled = true);
+  /// The module gets plain parts.
+  PrepareModuleInput& use_local_output(bool enabled = true);
+  /// Where a shard is to become Replicate, only the shard is saved, and backward gathers it again.
+  PrepareModuleInput& recompute_gather(bool enabled = true);
+
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+
+ private:
+  OptionalPlacements given_;
+  OptionalPlacements desired_;
+  detail::LayerOptions options_;
+  bool recomputes_ = false;
+};
+
+/// Moves a module's results.
+class PrepareModuleOutput final : public ParallelStyle {
+ public:
+  PrepareModuleOutput(OptionalPlacements output_layouts, OptionalPlacements desired_output_layouts);
+  /// The module returns plain parts.
+  PrepareModuleOutput& use_local_input(bool enabled = true);
+  PrepareModuleOutput& use_local_output(bool enabled = true);
+
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+
+ private:
+  OptionalPlacements given_;
+  OptionalPlacements desired_;
+  detail::LayerOptions options_;
+};
+
+/// Shards dim 0 of the weight of each named Linear or Embedding: its outputs, or its vocabulary.
+void column_parallel(torch::nn::Module& root, const std::vector<std::string>& names,
+                     const DeviceMesh& mesh, ShardOptions options = {});
+/// Shards dim 1: a Linear's inputs, or an Embedding's features.
+void row_parallel(torch::nn::Module& root, const std::vector<std::string>& names,
+                  const DeviceMesh& mesh, ShardOptions options = {});
+
+}  // namespace tessera

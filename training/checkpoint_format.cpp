@@ -1,0 +1,160 @@
+#include <nlohmann/json.hpp>
+
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/pieces.h>
+#include <tessera/training/checkpoint_format.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace tessera::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+const char* const kManifest = "checkpoint.json";
+
+std::string checksum_of(std::string_view bytes) {
+  return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+Path rank_file(const Path& folder, int64_t rank, const char* extension) {
+  return folder / fmt::format("rank-{:05}.{}", rank, extension);
+}
+
+void write_document(const Path& path, const Json& content) {
+  const Json document{{"format_version", kFormatVersion},
+                      {"checksum", checksum_of(content.dump())},
+                      {"content", content}};
+  write_synced(path, document.dump() + "\n");
+}
+
+Json read_document(const Path& path) {
+  auto document = read_json(path);
+  TESSERA_CHECK(document["format_version"] == kFormatVersion,
+                "{}: the format version is {}, but this Tessera reads version {}.", path.string(),
+                document["format_version"].dump(), kFormatVersion);
+  TESSERA_CHECK(document["checksum"] == checksum_of(document["content"].dump()),
+                "{} does not match its checksum.", path.string());
+  return document["content"];
+}
+
+Json to_json(const Region& region) {
+  auto dims = Json::array();
+  for (const auto& set : region) {
+    auto& intervals = dims.emplace_back(Json::array());
+    for (const auto& interval : set) {
+      intervals.push_back({interval.begin, interval.end});
+    }
+  }
+  return dims;
+}
+
+Region region_from(const Json& dims) {
+  Region region;
+  for (const auto& intervals : dims) {
+    auto& set = region.emplace_back();
+    for (const auto& interval : intervals) {
+      const Interval next{interval.at(0), interval.at(1)};
+      TESSERA_CHECK(next.begin >= (set.empty() ? 0 : set.back().end),
+                    "a region's intervals are out of order.");
+      append(set, next);
+    }
+  }
+  return region;
+}
+
+}  // namespace
+
+void write_manifest(const Path& folder, const Manifest& manifest) {
+  const auto& random = manifest.random;
+  write_document(
+      folder / kManifest,
+      {{"step", manifest.info.step},
+       {"notes", manifest.info.notes},
+       {"ranks", manifest.ranks},
+       {"random", {{"seed", random.seed}, {"stream", random.stream}, {"calls", random.calls}}},
+       {"shapes", manifest.shapes}});
+}
+
+void write_pieces(const Path& folder, int64_t rank, const std::map<std::string, Piece>& pieces) {
+  std::vector<SafetensorsWriter::Entry> entries;
+  auto index = Json::object();
+  for (const auto& [name, piece] : pieces) {
+    entries.push_back({name, piece.values.scalar_type(), piece.values.sizes().vec()});
+    index[name] = {{"region", to_json(piece.region)},
+                   {"dtype", c10::toString(piece.values.scalar_type())},
+                   {"checksum", checksum_of(bytes_of(piece.values))}};
+  }
+  SafetensorsWriter writer(rank_file(folder, rank, "safetensors"), entries);
+  for (const auto& [name, piece] : pieces) {
+    writer.write(piece.values);
+  }
+  writer.sync();
+  write_document(rank_file(folder, rank, "json"), index);
+}
+
+CheckpointReader::CheckpointReader(Path folder) : folder_(std::move(folder)) {
+  const auto content = read_document(folder_ / kManifest);
+  const auto& random = content.at("random");
+  manifest_ = {{content.at("step"), content.at("notes")},
+               content.at("ranks"),
+               {random.at("seed"), random.at("stream"), random.at("calls")},
+               content.at("shapes")};
+  for (int64_t rank = 0; rank < manifest_.ranks; ++rank) {
+    add_rank(rank);
+  }
+}
+
+void CheckpointReader::add_rank(int64_t rank) {
+  const auto index = read_document(rank_file(folder_, rank, "json"));
+  const auto path = rank_file(folder_, rank, "safetensors");
+  const auto& file = files_.emplace_back(path);
+  for (const auto& [name, entry] : index.items()) {
+    const auto& piece = pieces_[name].emplace_back(region_from(entry.at("region")),
+                                                   entry.at("checksum"), path, &file);
+    const auto stored = file.tensors.find(name);
+    TESSERA_CHECK(stored != file.tensors.end() && stored->second.sizes == sizes_of(piece.region) &&
+                      entry.at("dtype") == c10::toString(stored->second.dtype) &&
+                      piece.region.size() == manifest_.shapes.at(name).size(),
+                  "{}: {} is missing, or has the wrong shape or dtype.", path.string(), name);
+  }
+}
+
+void CheckpointReader::verify(const std::string& name, const Region& region) const {
+  int64_t covered = 0;
+  const auto found = pieces_.find(name);
+  for (const auto& piece :
+       found != pieces_.end() ? std::span(found->second) : std::span<const StoredPiece>()) {
+    if (const int64_t shared = product(sizes_of(intersect(piece.region, region))); shared > 0) {
+      TESSERA_CHECK(checksum_of(piece.file->tensors.at(name).bytes) == piece.checksum,
+                    "{}: {} does not match its checksum.", piece.path.string(), name);
+      piece.file->file.drop_pages();
+      covered += shared;
+    }
+  }
+  TESSERA_CHECK(covered == product(sizes_of(region)), "{}: a part of {} is in no file.",
+                folder_.string(), name);
+}
+
+at::Tensor CheckpointReader::read(const std::string& name, const Region& region) const {
+  if (product(sizes_of(region)) == 0) {
+    return at::empty({0});
+  }
+  const auto& pieces = pieces_.at(name);
+  auto values = at::empty(sizes_of(region), pieces[0].file->tensors.at(name).dtype);
+  for (const auto& piece : pieces) {
+    if (const auto shared = intersect(piece.region, region); product(sizes_of(shared)) > 0) {
+      PieceWriter writer;
+      const auto target = writer.target(values, locate(shared, region));
+      target.copy_(
+          piece.file->tensors.at(name).read(locate(shared, piece.region)).view(target.sizes()));
+      writer.finish();
+      piece.file->file.drop_pages();
+    }
+  }
+  return values;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,110 @@
+#include <unordered_set>
+
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/io/shards.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/training/gradients.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+constexpr double kInitialScale = 65536;
+constexpr int64_t kStepsBeforeGrowth = 2000;
+
+std::vector<at::Tensor> distinct_gradients(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> gradients;
+  std::unordered_set<const void*> seen;
+  for (const auto& parameter : parameters) {
+    if (parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
+      gradients.push_back(parameter.grad());
+    }
+  }
+  return gradients;
+}
+
+/// Rows are summed in double, since one long sum in fp32 loses digits.
+at::Tensor sum_of_squares(const at::Tensor& values) {
+  const auto dtype = values.element_size() < 4 ? std::optional(at::kFloat) : std::nullopt;
+  return at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false, dtype)
+      .to(at::kDouble)
+      .square()
+      .sum();
+}
+
+void multiply(const std::vector<at::Tensor>& gradients, const at::Tensor& factor) {
+  if (factor.is_cpu() && factor.item<double>() == 1) {
+    return;
+  }
+  for (const auto& gradient : gradients) {
+    local_values(gradient).mul_(factor);
+    mark_written(gradient);
+  }
+}
+
+}  // namespace
+
+at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  TESSERA_CHECK(max_norm > 0, "clip_grad_norm: max_norm must be positive, not {}.", max_norm);
+  const at::NoGradGuard no_grad;
+  const ScopedValue<std::string_view> op(Recording::op, "clip_grad_norm");
+  const auto gradients = distinct_gradients(parameters);
+  auto total = at::zeros({}, at::kDouble);
+  std::map<uint64_t, std::pair<const Grid*, at::Tensor>> by_grid;
+  for (const auto& gradient : gradients) {
+    const auto* state = state_of(gradient);
+    if (state == nullptr) {
+      total = total + sum_of_squares(gradient);
+      continue;
+    }
+    const auto& spec = *state->spec;
+    const auto& grid = spec.grid();
+    const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
+    const auto whole =
+        is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
+    const int64_t replicas =
+        grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group->size();
+    const auto share = sum_of_squares(local_values(whole)) / replicas;
+    auto& [known, sum] = by_grid[grid.id];
+    sum = known != nullptr ? sum + share : share;
+    known = &grid;
+  }
+  for (const auto& [id, entry] : by_grid) {
+    const auto& [grid, sum] = entry;
+    if (const auto& line = grid->line(grid->all_axes()); line.group->size() > 1) {
+      line.group->all_reduce({.axis = line.name}, {sum.clone()}, {sum})();
+    }
+    total = total + sum;
+  }
+  const auto norm = total.sqrt();
+  multiply(gradients, at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
+  return norm.to(at::kFloat);
+}
+
+LossScaler::LossScaler(bool enabled)
+    : enabled_(enabled),
+      scale_(at::full({}, kInitialScale, at::kDouble)),
+      good_steps_(at::zeros({}, at::kLong)) {}
+
+void LossScaler::unscale(const std::vector<at::Tensor>& parameters) const {
+  multiply(distinct_gradients(parameters), at::full({}, 1 / scale(), at::kDouble));
+}
+
+bool LossScaler::overflowed(double gradient_norm) {
+  if (!std::isfinite(gradient_norm) && scale() > 1) {
+    scale_.div_(2);
+    good_steps_.zero_();
+    return true;
+  }
+  if (enabled_ && good_steps_.add_(1).item<int64_t>() >= kStepsBeforeGrowth) {
+    scale_.mul_(2);
+    good_steps_.zero_();
+  }
+  return false;
+}
+
+}  // namespace tessera

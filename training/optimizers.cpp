@@ -1,0 +1,147 @@
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/io/shards.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/plans/parameters.h>
+#include <tessera/training/optimizers.h>
+
+namespace tessera::optim {
+
+using namespace detail;
+
+namespace {
+
+at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
+  const auto* state = state_of(parameter);
+  return state != nullptr ? conform(tensor, state->spec, "optimizer") : full_tensor(tensor);
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate)
+    : learning_rate(learning_rate) {
+  TESSERA_CHECK(learning_rate >= 0, "the learning rate must not be negative, but is {}.",
+                learning_rate);
+  for (const auto& [name, tensor] : distinct_parameters(module)) {
+    slots_.push_back({name, tensor});
+  }
+}
+
+void Optimizer::prepare(Slot& slot) const {
+  for (const auto& kind : state_kinds(slot)) {
+    auto& tensor = slot.state[kind];
+    if (kind == "step") {
+      tensor = tensor.defined()
+                   ? tensor
+                   : at::zeros({}, at::dtype(at::kFloat).device(slot.parameter.device()));
+    } else if (tensor.defined()) {
+      tensor = laid_out_as(tensor, slot.parameter);
+    } else if (const auto* state = state_of(slot.parameter)) {
+      // `zeros_like` would make a deferred parameter draw values that a checkpoint may replace.
+      tensor = allocate(state->spec, slot.parameter.options()).zero_();
+    } else {
+      tensor = at::zeros_like(slot.parameter);
+    }
+  }
+}
+
+void Optimizer::step() {
+  const at::NoGradGuard no_grad;
+  std::vector<Slot*> active;
+  for (auto& slot : slots_) {
+    if (slot.parameter.grad().defined()) {
+      prepare(slot);
+      slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter);
+      active.push_back(&slot);
+    }
+  }
+  update(active);
+  for (auto* slot : active) {
+    slot->gradient.reset();
+    mark_written(slot->parameter);
+  }
+}
+
+void Optimizer::zero_grad() {
+  for (auto& slot : slots_) {
+    slot.parameter.mutable_grad().reset();
+  }
+}
+
+StateDict Optimizer::state_dict() {
+  const at::NoGradGuard no_grad;
+  StateDict all;
+  for (auto& slot : slots_) {
+    if (slot.parameter.requires_grad() || !slot.state.empty()) {
+      prepare(slot);
+    }
+    for (const auto& [kind, tensor] : slot.state) {
+      all[slot.name + "." + kind] = tensor;
+    }
+  }
+  return all;
+}
+
+Adam::Adam(const torch::nn::Module& module, const AdamOptions& options, bool decouples_decay)
+    : Optimizer(module, options.lr), options_(options), decouples_decay_(decouples_decay) {
+  TESSERA_CHECK(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1,
+                "Adam: the betas must be in [0, 1), but are {} and {}.", options.beta1,
+                options.beta2);
+}
+
+std::vector<std::string> Adam::state_kinds(const Slot& /*slot*/) const {
+  return {"exp_avg", "exp_avg_sq", "step"};
+}
+
+void Adam::update(const std::vector<Slot*>& slots) {
+  struct Lists {
+    std::vector<at::Tensor> parameters, gradients, averages, squares, steps;
+  };
+  std::map<std::pair<at::ScalarType, bool>, Lists> batches;
+  for (auto* slot : slots) {
+    const auto parameter = local_values(slot->parameter);
+    auto gradient = local_values(slot->gradient);
+    // The kernel walks all its tensors' memory in step.
+    if (gradient.strides() != parameter.strides()) {
+      gradient = at::empty_like(parameter).copy_(gradient);
+    }
+    auto& lists = batches[{parameter.scalar_type(), parameter.is_cpu()}];
+    lists.parameters.push_back(parameter);
+    lists.gradients.push_back(gradient);
+    lists.averages.push_back(local_values(slot->state["exp_avg"]));
+    lists.squares.push_back(local_values(slot->state["exp_avg_sq"]));
+    lists.steps.push_back(slot->state["step"]);
+  }
+  for (const auto& [key, lists] : batches) {
+    at::_foreach_add_(lists.steps, 1);
+    const auto kernel =
+        decouples_decay_ ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
+    kernel(lists.parameters, lists.gradients, lists.averages, lists.squares, {}, lists.steps,
+           learning_rate, options_.beta1, options_.beta2, options_.weight_decay, options_.eps,
+           /*amsgrad=*/false,
+           /*maximize=*/false, std::nullopt, std::nullopt);
+  }
+}
+
+SGD::SGD(const torch::nn::Module& module, const SgdOptions& options)
+    : Optimizer(module, options.lr), options_(options) {}
+
+std::vector<std::string> SGD::state_kinds(const Slot& /*slot*/) const {
+  return options_.momentum != 0 ? std::vector<std::string>{"momentum"} : std::vector<std::string>{};
+}
+
+void SGD::update(const std::vector<Slot*>& slots) {
+  for (auto* slot : slots) {
+    const auto parameter = local_values(slot->parameter);
+    auto change = local_values(slot->gradient);
+    if (options_.weight_decay != 0) {
+      change = change.add(parameter, options_.weight_decay);
+    }
+    if (options_.momentum != 0) {
+      change = local_values(slot->state["momentum"]).mul_(options_.momentum).add_(change);
+    }
+    parameter.sub_(change, learning_rate);
+  }
+}
+
+}  // namespace tessera::optim

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <tessera/plans/state_dict.h>
+
+// These work on each rank's shards with no communication, and name their state, so that it can be
+// saved on one mesh and loaded on another. LibTorch's own optimizers work too, but more slowly.
+namespace tessera::optim {
+
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  /// Updates the parameters that have a gradient.
+  void step();
+  void zero_grad();
+  /// The state tensors themselves, as "<parameter>.<kind>", laid out as their parameters are.
+  /// Reading it changes no later step, and writing to it restores the optimizer.
+  StateDict state_dict();
+
+  double learning_rate;
+
+ protected:
+  struct Slot {
+    std::string name;
+    at::Tensor parameter;
+    /// Made when first needed, since a plan may be applied after the optimizer is built.
+    std::map<std::string, at::Tensor> state;
+    /// During `update`, the gradient in the parameter's layout.
+    at::Tensor gradient;
+  };
+
+  Optimizer(const torch::nn::Module& module, double learning_rate);
+
+  /// The kinds of state that a parameter has. "step" is a plain count, and the rest start as zeros.
+  virtual std::vector<std::string> state_kinds(const Slot& slot) const = 0;
+  virtual void update(const std::vector<Slot*>& slots) = 0;
+
+ private:
+  void prepare(Slot& slot) const;
+
+  std::vector<Slot> slots_;
+};
+
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  double weight_decay = 0;
+};
+
+/// Adam in one fused kernel. Weight decay is added to the gradient.
+class Adam : public Optimizer {
+ public:
+  explicit Adam(const torch::nn::Module& module, const AdamOptions& options = {})
+      : Adam(module, options, /*decouples_decay=*/false) {}
+
+ protected:
+  Adam(const torch::nn::Module& module, const AdamOptions& options, bool decouples_decay);
+
+ private:
+  std::vector<std::string> state_kinds(const Slot& slot) const override;
+  void update(const std::vector<Slot*>& slots) override;
+
+  AdamOptions options_;
+  bool decouples_decay_;
+};
+
+/// The same, with weight decay applied to the parameter.
+class AdamW final : public Adam {
+ public:
+  explicit AdamW(const torch::nn::Module& module, const AdamOptions& options = {})
+      : Adam(module, options, /*decouples_decay=*/true) {}
+};
+
+struct SgdOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;
+};
+
+class SGD final : public Optimizer {
+ public:
+  explicit SGD(const torch::nn::Module& module, const SgdOptions& options = {});
+
+ private:
+  std::vector<std::string> state_kinds(const Slot& slot) const override;
+  void update(const std::vector<Slot*>& slots) override;
+
+  SgdOptions options_;
+};
+
+}  // namespace tessera::optim

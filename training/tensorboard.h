@@ -1,0 +1,19 @@
+#pragma once
+
+#include <tessera/dtensor/io/file.h>
+
+namespace tessera::detail {
+
+/// Writes scalars to a new event file in a folder, flushed as they come.
+class TensorBoardWriter {
+ public:
+  explicit TensorBoardWriter(const Path& folder);
+  void add_scalar(std::string_view tag, double value, int64_t step);
+
+ private:
+  void write_event(const std::string& fields);
+
+  OutputFile file_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tessera/dtensor/io/file.h>
+#include <tessera/dtensor/io/npy.h>
+
+namespace tessera {
+
+struct TokenDataOptions {
+  int64_t sequence_length = 128;
+  /// A token outside it is an error.
+  int64_t vocab_size = INT64_MAX;
+  /// Each pass over the data has an order of its own, set by this alone. Without it, file order.
+  std::optional<uint64_t> shuffle_seed;
+};
+
+struct TokenBatch {
+  /// Both are [sequences, length]. `targets` is `inputs` one token on.
+  at::Tensor inputs;
+  at::Tensor targets;
+};
+
+/// Training sequences from a memory-mapped file: a 1-D .npy of integers, or anything else as bytes.
+/// Sequence i is tokens i * length to (i + 1) * length, the last being only a target.
+/// The token -100 is padding: it is never a target, and as an input it reads as 0.
+class TokenData {
+ public:
+  TokenData(const std::filesystem::path& path, const TokenDataOptions& options);
+
+  int64_t sequences() const { return (tokens_.size() - 1) / options_.sequence_length; }
+  /// `count` sequences from place `position` of the endless order. It is the same on every rank.
+  TokenBatch batch(int64_t position, int64_t count) const;
+
+ private:
+  int64_t sequence_at(int64_t position) const;
+
+  std::string name_;
+  TokenDataOptions options_;
+  detail::MappedFile file_;
+  detail::IntegerArray tokens_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,362 @@
+#include <csignal>
+#include <numbers>
+
+#include <c10/util/ScopeExit.h>
+#include <sys/resource.h>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/cross_entropy.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/random.h>
+#include <tessera/models/hugging_face.h>
+#include <tessera/plans/autocast.h>
+#include <tessera/plans/gradient_sync.h>
+#include <tessera/training/checkpoint.h>
+#include <tessera/training/gradients.h>
+#include <tessera/training/muon.h>
+#include <tessera/training/reporter.h>
+#include <tessera/training/token_data.h>
+#include <tessera/training/trace.h>
+#include <tessera/training/trainer.h>
+
+namespace tessera {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::atomic<int> stop_signal = 0;
+
+TokenData open_data(const std::filesystem::path& path, const TrainOptions& options,
+                    int64_t vocab_size, bool shuffles) {
+  return {
+      path,
+      {options.sequence_length, vocab_size, shuffles ? std::optional(options.seed) : std::nullopt}};
+}
+
+std::unique_ptr<optim::Optimizer> make_optimizer(const torch::nn::Module& model,
+                                                 const TrainOptions& options) {
+  const double decay = options.weight_decay;
+  switch (options.optimizer) {
+    case OptimizerKind::Adam:
+      return std::make_unique<optim::Adam>(model, optim::AdamOptions{.weight_decay = decay});
+    case OptimizerKind::Sgd:
+      return std::make_unique<optim::SGD>(model, optim::SgdOptions{.weight_decay = decay});
+    case OptimizerKind::Muon:
+      return std::make_unique<optim::Muon>(model, optim::MuonOptions{.weight_decay = decay});
+    default:
+      return std::make_unique<optim::AdamW>(model, optim::AdamOptions{.weight_decay = decay});
+  }
+}
+
+/// The flags that decide the numbers, by their names.
+std::map<std::string, std::string> settings(const TrainOptions& options) {
+  const auto& schedule = options.learning_rate;
+  constexpr std::array kOptimizers{"adamw", "adam", "sgd", "muon"};
+  constexpr std::array kDecays{"constant", "cosine", "linear"};
+  return {{"batch", fmt::to_string(options.batch)},
+          {"seq", fmt::to_string(options.sequence_length)},
+          {"no-shuffle", fmt::to_string(!options.shuffle)},
+          {"seed", fmt::to_string(options.seed)},
+          {"optimizer", kOptimizers.at(static_cast<size_t>(options.optimizer))},
+          {"lr", fmt::to_string(schedule.peak)},
+          {"warmup", fmt::to_string(schedule.warmup)},
+          {"lr-schedule", kDecays.at(static_cast<size_t>(schedule.decay))},
+          {"steps", schedule.decay == Decay::Constant ? "any" : fmt::to_string(options.steps)},
+          {"weight-decay", fmt::to_string(options.weight_decay)},
+          {"clip", fmt::to_string(options.clip)}};
+}
+
+int64_t count_targets(const TokenBatch& batch) {
+  return batch.targets.ge(0).sum().item<int64_t>();
+}
+
+class Trainer {
+ public:
+  Trainer(const World& world, const TrainOptions& options)
+      : world_(world),
+        options_(options),
+        reporter_(options, world.rank()),
+        mesh_(options.dims.build_mesh(world)),
+        model_(models::load(options.model, mesh_, options.plan)),
+        parameters_(model_->parameters()),
+        data_(open_data(options.data, options, model_->vocab_size(), options.shuffle)),
+        optimizer_(make_optimizer(*model_, options)),
+        scaler_(options.dtype == at::kHalf) {
+    if (options.optimizer == OptimizerKind::Muon && options.qk_clip > 0) {
+      clipped_ = model_->as<models::DecoderImpl>();
+    }
+    if (clipped_ != nullptr) {
+      clipped_->tracks_qk_logits = true;
+    }
+    if (!options.checkpoint.empty()) {
+      checkpointer_.emplace(world, options.checkpoint,
+                            CheckpointOptions{options.keep, /*background=*/true});
+    }
+    if (!options.trace.empty()) {
+      trace_.emplace();
+    }
+    // Better to learn now than after the last step.
+    if (!options.export_folder.empty() && world.rank() == 0) {
+      detail::make_folder(options.export_folder);
+    }
+  }
+
+  void run() {
+    introduce();
+    resume();
+    int signal = 0;
+    while (step_ < options_.steps && signal == 0) {
+      signal = advance();
+    }
+    save();
+    if (checkpointer_) {
+      checkpointer_->wait();
+    }
+    if (trace_) {
+      trace_->write(world_, options_.trace);
+    }
+    if (step_ < options_.steps) {
+      TESSERA_CHECK(checkpointer_,
+                    "stopped by signal {} after step {}. Without --checkpoint, nothing was saved.",
+                    signal, step_);
+      reporter_.say(fmt::format(
+          "Stopped by signal {}. Step {} is saved, and the same command goes on from it.", signal,
+          step_));
+    } else if (!options_.export_folder.empty()) {
+      models::export_model(*model_, world_, options_.export_folder, options_.model);
+      reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+    }
+  }
+
+ private:
+  void introduce() {
+    int64_t count = 0;
+    for (const auto& parameter : parameters_) {
+      count += parameter.numel();
+    }
+    reporter_.say(
+        fmt::format("{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens",
+                    model_->name(), count, mesh_.to_string(), world_.device().str(),
+                    world_.backend(), data_.sequences(), options_.sequence_length));
+  }
+
+  StateDict state() {
+    auto all = with_prefix("model", state_dict(*model_));
+    all.merge(with_prefix("optimizer", optimizer_->state_dict()));
+    all.merge(with_prefix("loss_scaler", scaler_.state_dict()));
+    all["data.position"] = position_;
+    return all;
+  }
+
+  void resume() {
+    const auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
+    if (!info) {
+      return;
+    }
+    step_ = saved_step_ = info->step;
+    reporter_.say(
+        fmt::format("Resumed after step {} from {}", step_, options_.checkpoint.string()));
+    for (const auto& [flag, value] : settings(options_)) {
+      if (const auto saved = info->notes.find(flag);
+          saved != info->notes.end() && saved->second != value) {
+        reporter_.say(fmt::format("Note: --{} was {}, and is now {}.", flag, saved->second, value));
+      }
+    }
+    // The flags govern from here on, as the note says.
+    detail::random_state().seed = options_.seed;
+  }
+
+  void save() {
+    if (checkpointer_ && std::exchange(saved_step_, step_) != step_) {
+      checkpointer_->save(state(), {step_, settings(options_)});
+    }
+  }
+
+  /// Calls `use` with the summed loss of each micro-batch in turn, and whether it is the last.
+  void for_each_loss(const TokenBatch& batch,
+                     const std::function<void(const at::Tensor&, bool)>& use) {
+    const auto dp = mesh_[{"dp_replicate", "dp_shard"}];
+    const int64_t rows = batch.inputs.size(0);
+    const int64_t parts = std::min(options_.micro_batches, rows);
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t first = rows * part / parts;
+      const int64_t count = rows * (part + 1) / parts - first;
+      const auto loss = [&] {
+        const RandomStream stream("step", step_, {first, count});
+        const Autocast autocast(world_.device(), options_.dtype);
+        const auto logits = model_(shard_batch(batch.inputs.narrow(0, first, count), dp));
+        return cross_entropy(logits, shard_batch(batch.targets.narrow(0, first, count), dp),
+                             {.reduction = at::Reduction::Sum});
+      }();
+      use(loss, part + 1 == parts);
+    }
+  }
+
+  /// Leaves clipped gradients, and returns the loss and the norm before clipping.
+  std::pair<double, double> differentiate(const TokenBatch& batch) {
+    const auto targets = static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
+    const bool holds_whole_gradients = options_.dims.dp_shard == 1;
+    at::Tensor total = at::zeros({}, at::kDouble);
+    optimizer_->zero_grad();
+    for_each_loss(batch, [&](const at::Tensor& loss, bool is_last) {
+      std::optional<NoGradientSync> no_sync;
+      if (!is_last && holds_whole_gradients) {
+        no_sync.emplace();
+      }
+      (loss * (scaler_.scale() / targets)).backward();
+      total = total + loss.detach();
+    });
+    scaler_.unscale(parameters_);
+    const auto norm = clip_grad_norm(parameters_, options_.clip > 0 ? options_.clip : INFINITY);
+    return {total.item<double>() / targets, norm.item<double>()};
+  }
+
+  double evaluate() {
+    const at::NoGradGuard no_grad;
+    const auto data =
+        open_data(options_.eval_data, options_, model_->vocab_size(), /*shuffles=*/false);
+    const int64_t sequences = std::min(data.sequences(), options_.eval_batches * options_.batch);
+    double total = 0;
+    int64_t targets = 0;
+    model_->eval();
+    for (int64_t first = 0; first < sequences; first += options_.batch) {
+      const auto batch = data.batch(first, std::min(options_.batch, sequences - first));
+      for_each_loss(
+          batch, [&](const at::Tensor& loss, bool /*is_last*/) { total += loss.item<double>(); });
+      targets += count_targets(batch);
+    }
+    model_->train();
+    return total / static_cast<double>(targets);
+  }
+
+  /// Takes one step. Returns the signal that asks the run to stop, if any rank has had one.
+  int advance() {
+    const auto start = Clock::now();
+    const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
+    ++step_;
+    if (trace_) {
+      trace_->record(std::ranges::count(options_.trace_steps, step_) > 0);
+    }
+    const auto batch = data_.batch(position_.item<int64_t>(), options_.batch);
+    auto [loss, norm] = differentiate(batch);
+    while (std::isfinite(loss) && scaler_.overflowed(norm)) {
+      std::tie(loss, norm) = differentiate(batch);
+    }
+    if (!std::isfinite(loss) || !std::isfinite(norm)) {
+      if (checkpointer_) {
+        checkpointer_->wait();
+      }
+      detail::fail(
+          "step {}: the loss or the gradient is not finite (loss {}, gradient norm {}). The "
+          "weights were not updated. Try a lower --lr.",
+          step_, loss, norm);
+    }
+    optimizer_->learning_rate = options_.learning_rate.at(step_, options_.steps);
+    optimizer_->step();
+    if (clipped_ != nullptr) {
+      optim::qk_clip(*clipped_, options_.qk_clip);
+    }
+    position_.add_(options_.batch);
+
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    int64_t signal = 0;
+    int64_t peak_kib = 0;
+    for (const auto& other : world_.everyone().share({stop_signal, usage.ru_maxrss})) {
+      signal = std::max(signal, other[0]);
+      peak_kib = std::max(peak_kib, other[1]);
+    }
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const bool evaluates =
+        !options_.eval_data.empty() && (is_due(options_.eval_every) || step_ == options_.steps);
+    reporter_.report({step_, loss, norm, optimizer_->learning_rate, 1000 * seconds,
+                      static_cast<double>(batch.inputs.numel()) / seconds,
+                      static_cast<double>(peak_kib) / 1024,
+                      evaluates ? std::optional(evaluate()) : std::nullopt});
+    if (is_due(options_.save_every)) {
+      save();
+    }
+    return static_cast<int>(signal);
+  }
+
+  const World& world_;
+  const TrainOptions& options_;
+  detail::Reporter reporter_;
+  DeviceMesh mesh_;
+  models::LanguageModel model_;
+  std::vector<at::Tensor> parameters_;
+  TokenData data_;
+  std::unique_ptr<optim::Optimizer> optimizer_;
+  LossScaler scaler_;
+  models::DecoderImpl* clipped_ = nullptr;
+  std::optional<Checkpointer> checkpointer_;
+  std::optional<Trace> trace_;
+  int64_t step_ = 0;
+  int64_t saved_step_ = 0;
+  /// How many sequences have been used.
+  at::Tensor position_ = at::zeros({}, at::kLong);
+};
+
+}  // namespace
+
+double LearningRateSchedule::at(int64_t step, int64_t last_step) const {
+  if (step <= warmup) {
+    return peak * static_cast<double>(step) / static_cast<double>(warmup);
+  }
+  const double done =
+      static_cast<double>(step - 1 - warmup) / static_cast<double>(last_step - warmup);
+  if (decay == Decay::Cosine) {
+    return peak * (1 + std::cos(std::numbers::pi * done)) / 2;
+  }
+  return decay == Decay::Linear ? peak * (1 - done) : peak;
+}
+
+void check_options(const TrainOptions& options) {
+  TESSERA_CHECK(
+      options.batch > 0 && options.micro_batches > 0 && options.micro_batches <= options.batch,
+      "--micro-batches ({}) must be between 1 and --batch ({}).", options.micro_batches,
+      options.batch);
+  TESSERA_CHECK(options.save_every == 0 || !options.checkpoint.empty(),
+                "--save-every needs --checkpoint.");
+  TESSERA_CHECK(options.eval_every == 0 || !options.eval_data.empty(),
+                "--eval-every needs --eval-data.");
+  TESSERA_CHECK(!options.data.empty(),
+                "--data is required: a text file, or token ids in a .npy file.");
+  const auto config = models::read_config(options.model);
+  const int64_t vocab_size = std::visit([](const auto& known) { return known.vocab_size; }, config);
+  if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);
+      gpt2 != nullptr && gpt2->n_positions > 0) {
+    TESSERA_CHECK(options.sequence_length <= gpt2->n_positions,
+                  "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
+                  gpt2->n_positions);
+  }
+  for (const auto& path : {options.data, options.eval_data}) {
+    if (!path.empty()) {
+      open_data(path, options, vocab_size, /*shuffles=*/false).batch(0, 1);
+    }
+  }
+}
+
+void train(const World& world, const TrainOptions& options) {
+  check_options(options);
+  const auto own = fmt::format("{} --steps {} --micro-batches {} --dtype {}", settings(options),
+                               options.steps, options.micro_batches, c10::toString(options.dtype));
+  const auto all = world.everyone().exchange("start training", own);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    TESSERA_CHECK(all[rank] == all[0],
+                  "ranks were given different flags:\n  rank 0: {}\n  rank {}: {}", all[0], rank,
+                  all[rank]);
+  }
+  manual_seed(options.seed);
+  Trainer trainer(world, options);
+  stop_signal = 0;
+  const auto on_signal = [](int number) { stop_signal = number; };
+  const auto restore = c10::make_scope_exit(
+      [interrupt = std::signal(SIGINT, on_signal), terminate = std::signal(SIGTERM, on_signal)] {
+        std::signal(SIGINT, interrupt);
+        std::signal(SIGTERM, terminate);
+      });
+  trainer.run();
+}
+
+}  // namespace tessera
