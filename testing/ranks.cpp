@@ -87,7 +87,7 @@ void run_as_rank(void (*body)(const World& world)) {
     const auto world =
         World::from_environment({.backend = uses_gloo ? BackendKind::Gloo : BackendKind::Auto,
                                  .device = c10::kCPU,
-                                 .timeout = std::chrono::minutes(2),
+                                 .timeout = std::chrono::seconds(60),
                                  .threads = 1});
     manual_seed(0);
     body(world);

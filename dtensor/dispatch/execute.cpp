@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
 #include <c10/util/ScopeExit.h>
 
 #include <tessera/dtensor/comm/recording.h>
@@ -119,7 +120,11 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
                           ? stack[0].toTensor()
                           : at::Tensor();
   OpCall call(entry.op, stack, plan.layouts);
-  if (const auto results = plan.composite(call, reduced); !results.empty()) {
+  auto results = plan.composite(call, reduced);
+  for (auto& result : results) {
+    result = result.defined() && !plan.order ? result.contiguous() : result;
+  }
+  if (!results.empty()) {
     call.finish(target.defined() ? Tensors{target.copy_(results[0])} : results);
   }
 }
@@ -165,6 +170,16 @@ void finish_mutation(const Mutation& mutation) {
   }
 }
 
+/// Some kernels rely on strides, so a shard that has moved keeps its tensor's order in memory.
+at::Tensor in_order_of(const at::Tensor& tensor, const at::Tensor& shard) {
+  if (tensor.dim() == 0 || !tensor.is_non_overlapping_and_dense()) {
+    return shard;
+  }
+  const auto strides = at::infer_dense_strides(shard.sizes(), tensor.strides());
+  return shard.strides() == strides ? shard
+                                    : shard.new_empty_strided(shard.sizes(), strides).copy_(shard);
+}
+
 void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
   c10::SmallVector<Mutation, 1> mutations;
   const auto& returns = entry.op.schema().returns();
@@ -173,7 +188,7 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
     auto* state = state_of(tensor);
     auto shard = state != nullptr ? current_shard(*state) : tensor;
     if (input.move) {
-      shard = move_shard(shard, input.move);
+      shard = in_order_of(tensor, move_shard(shard, input.move));
     }
     if (input.is_mutated) {
       // The op may resize what it is given, which must not change a shard under its spec.

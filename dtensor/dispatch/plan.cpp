@@ -122,6 +122,7 @@ class Planner {
     if (signature.composite) {
       plan_->mode = Mode::Composite;
       plan_->composite = signature.composite;
+      plan_->order = memory_order(signature, call);
       return;
     }
     auto solution = solve(signature, plan_->layouts, is_weight_);

@@ -37,8 +37,10 @@ void assign(const OpEntry& entry, const at::Tensor& out, const at::Tensor& resul
   TESSERA_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()),
                 "{}: a result of type {} cannot be written to an output of type {}.", entry.name,
                 c10::toString(result.scalar_type()), c10::toString(out.scalar_type()));
-  if (state_of(out) != nullptr && out.numel() == 0 && state_of(result) != nullptr) {
-    rebind(out, result.to(out.scalar_type()));
+  // An output of another shape gets new memory, unless it is a view, whose base would not follow.
+  if (const auto* state = state_of(out);
+      state != nullptr && !state->base && out.sizes() != result.sizes()) {
+    rebind(out, moved_to(result, spec_on(result, state->spec->mesh)).to(out.scalar_type()));
   } else {
     out.resize_(result.sizes()).copy_(result);
   }
@@ -90,7 +92,7 @@ Stack element_of(const OpEntry& entry, const Stack& stack, int64_t element) {
 
 /// Each element of the lists has a layout of its own, so each is planned by itself.
 void run_for_each(const OpEntry& entry, Stack& stack) {
-  const auto length = stack[0].toListRef().size();
+  const auto length = std::ranges::find_if(stack, &c10::IValue::isList)->toListRef().size();
   for (const auto& value : stack) {
     TESSERA_CHECK(
         !value.isList() || value.toListRef().empty() || value.toListRef().size() == length,
@@ -129,6 +131,9 @@ RuleFunction rule_for_lists(const std::string& name) {
   }
   if (name == "mm" || name == "powsum") {
     return nullptr;
+  }
+  if (name == "addcmul" || name == "addcdiv") {
+    return [](const OpCall&) { return Rule::elementwise().input("scalars", {}); };
   }
   const auto* single = RuleTable::builtin().find(name);
   if (name == "add" || name == "sub") {

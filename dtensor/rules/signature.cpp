@@ -95,7 +95,8 @@ void Signature::label_operands(const Rule& rule, const OpCall& call,
     const auto& operand = operands[index];
     const int64_t ndim = call.tensor(operand).dim();
     auto& labels = inputs[index].labels;
-    std::string_view pattern = rule.elementwise_ ? "*" : "";
+    const auto named = rule.named_labels_.find(arguments[operand.argument].name());
+    std::string_view pattern = rule.elementwise_ && named == rule.named_labels_.end() ? "*" : "";
     if (!rule.input_patterns_.empty()) {
       const size_t position =
           std::ranges::count_if(std::span(arguments).first(operand.argument),
@@ -107,8 +108,7 @@ void Signature::label_operands(const Rule& rule, const OpCall& call,
     const int64_t star_dims = pattern.starts_with('*') ? ndim + 1 - std::ssize(pattern) : 0;
     widest_star = std::max(widest_star, star_dims);
     labels = parse(pattern, star_dims);
-    if (const auto named = rule.named_labels_.find(arguments[operand.argument].name());
-        named != rule.named_labels_.end()) {
+    if (named != rule.named_labels_.end()) {
       labels = named->second;
     }
     for (const auto& [which, given] : rule.operand_labels_) {

@@ -56,6 +56,10 @@ at::Tensor wrap(StatePtr state) {
                                                    c10::DispatchKeySet({backend, kDispatchKey}),
                                                    local.dtype());
   impl->set_sizes_and_strides(state->spec->layout.sizes, state->spec->strides);
+  if (local.is_conj() || local.is_neg()) {
+    impl->_set_conj(local.is_conj());
+    impl->_set_neg(local.is_neg());
+  }
   impl->set_backend_meta(std::move(state));
   return at::Tensor(std::move(impl));
 }

@@ -8,17 +8,21 @@ namespace {
 
 bool is_elementwise(const c10::OperatorHandle& op) {
   static const auto untagged = detail::split(
-      "__irshift__ _add_relu polar elu_backward floor_divide hardshrink_backward hardsigmoid_backward "
-      "hardswish hardswish_backward hardtanh_backward leaky_relu_backward mish_backward softplus_backward "
+      "__irshift__ _add_relu polar elu_backward floor_divide hardshrink_backward "
+      "hardsigmoid_backward "
+      "hardswish hardswish_backward hardtanh_backward leaky_relu_backward mish_backward "
+      "softplus_backward "
       "softshrink_backward");
   const auto name = detail::base_name(op.schema().name());
-  return op.hasTag(at::Tag::pointwise) || name.starts_with("_foreach_") || std::ranges::count(untagged, name) > 0;
+  return op.hasTag(at::Tag::pointwise) || name.starts_with("_foreach_") ||
+         std::ranges::count(untagged, name) > 0;
 }
 
 c10::IValue number_for(const c10::Argument& argument) {
   const auto type = argument.type()->str();
   if (argument.default_value() || type.ends_with('?')) {
-    return argument.name() == "min" ? c10::IValue(0.5) : argument.default_value().value_or(c10::IValue());
+    return argument.name() == "min" ? c10::IValue(0.5)
+                                    : argument.default_value().value_or(c10::IValue());
   }
   if (type == "Scalar[]") {
     return c10::List<at::Scalar>({2, 3});
@@ -30,9 +34,9 @@ OpCase elementwise_case(const c10::OperatorHandle& op, Draw& draw) {
   const auto& schema = op.schema();
   const bool takes_lists = schema.name().starts_with("aten::_foreach_");
   const bool has_out = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
-  const bool needs_integers = std::ranges::any_of(std::array{"bitwise", "shift", "gcd", "lcm"}, [&](auto* word) {
-    return schema.name().find(word) != std::string::npos;
-  });
+  const bool needs_integers = std::ranges::any_of(
+      std::array{"bitwise", "shift", "gcd", "lcm"},
+      [&](auto* word) { return schema.name().find(word) != std::string::npos; });
   const bool differentiates = !has_out && draw.flag();
   const std::array shapes{draw.shape(draw.below(4)), draw.shape(2)};
   const auto operand = [&](const c10::Argument& argument, std::vector<int64_t> sizes) {
@@ -63,13 +67,16 @@ OpCase elementwise_case(const c10::OperatorHandle& op, Draw& draw) {
       arguments.push_back(number_for(argument));
     }
   }
-  detail::for_each_operand(arguments, [&](Operand, const at::Tensor& tensor) { inputs.push_back(tensor); });
+  detail::for_each_operand(arguments,
+                           [&](Operand, const at::Tensor& tensor) { inputs.push_back(tensor); });
   return {c10::toString(op.operator_name()), inputs, [op, arguments](const Tensors& given) {
             auto stack = arguments;
-            detail::transform_operands(stack, [&](size_t index, const at::Tensor&) { return given[index]; });
+            detail::transform_operands(
+                stack, [&](size_t index, const at::Tensor&) { return given[index]; });
             op.callBoxed(&stack);
             Tensors results;
-            detail::for_each_operand(stack, [&](Operand, const at::Tensor& result) { results.push_back(result); });
+            detail::for_each_operand(
+                stack, [&](Operand, const at::Tensor& result) { results.push_back(result); });
             return results;
           }};
 }

@@ -23,8 +23,10 @@ Tensors listed(const std::tuple<Parts...>& tuple) {
 Tensors make_inputs(std::string_view patterns, Draw& draw) {
   std::map<char, int64_t> letters;
   const auto size_of = [&](char letter) -> int64_t {
-    return isdigit(letter) ? letter - '0'
-                           : letters.try_emplace(letter, isupper(letter) ? draw.between(1, 5) : draw.size()).first->second;
+    return isdigit(letter)
+               ? letter - '0'
+               : letters.try_emplace(letter, isupper(letter) ? draw.between(1, 5) : draw.size())
+                     .first->second;
   };
   const auto star = draw.shape(draw.one_of<int64_t>({0, 1, 2, 2, 3, 3}));
   Tensors inputs;
@@ -36,24 +38,27 @@ Tensors make_inputs(std::string_view patterns, Draw& draw) {
       }
     }
     sizes = pattern.starts_with('~') ? draw.broadcastable(sizes) : sizes;
-    inputs.push_back(pattern.ends_with('?')                   ? draw.integers(sizes, 0, 1).to(at::kBool)
-                     : pattern.find(':') != std::string::npos ? draw.integers(sizes, 0, size_of(pattern.back()) - 1)
-                                                              : draw.reals(sizes).requires_grad_());
+    inputs.push_back(pattern.ends_with('?') ? draw.integers(sizes, 0, 1).to(at::kBool)
+                     : pattern.find(':') != std::string::npos
+                         ? draw.integers(sizes, 0, size_of(pattern.back()) - 1)
+                         : draw.reals(sizes).requires_grad_());
   }
   return inputs;
 }
 
 OpSampler sampler(const char* patterns, const char* text, Call call) {
   return [=](Draw& draw) {
-    return OpCase{text, make_inputs(patterns, draw), [call, seed = draw.below(INT32_MAX)](const Tensors& inputs) {
+    return OpCase{text, make_inputs(patterns, draw),
+                  [call, seed = draw.below(INT32_MAX)](const Tensors& inputs) {
                     Draw choices(seed);
                     return call(inputs, choices);
                   }};
   };
 }
 
-#define OP(patterns, ...) \
-  sampler(patterns, #__VA_ARGS__, [](const Tensors& x, [[maybe_unused]] Draw& draw) { return listed(__VA_ARGS__); })
+#define OP(patterns, ...)         \
+  sampler(patterns, #__VA_ARGS__, \
+          [](const Tensors& x, [[maybe_unused]] Draw& draw) { return listed(__VA_ARGS__); })
 
 at::Tensor constant(const at::Tensor& tensor) {
   return tensor.detach();
@@ -65,12 +70,14 @@ int64_t reduction(Draw& draw) {
 
 at::Tensor attention(const Tensors& x, int64_t group, std::optional<at::Tensor> mask, bool causal) {
   const auto query = x[0].narrow(2, 0, group).flatten(1, 2).contiguous();
-  return at::scaled_dot_product_attention(query, x[1].contiguous(), x[2].contiguous(), mask, 0, causal, {}, group > 1);
+  return at::scaled_dot_product_attention(query, x[1].contiguous(), x[2].contiguous(), mask, 0,
+                                          causal, {}, group > 1);
 }
 
 Tensors fused_step(const Tensors& inputs, int64_t kind) {
   Tensors x;
-  std::ranges::transform(inputs, std::back_inserter(x), [](auto& input) { return constant(input).contiguous().abs(); });
+  std::ranges::transform(inputs, std::back_inserter(x),
+                         [](auto& input) { return constant(input).contiguous().abs(); });
   const Tensors steps{at::full({}, 3.0)};
   if (kind < 2) {
     (kind == 0 ? at::_ops::_fused_adam_::call : at::_ops::_fused_adamw_::call)(

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <filesystem>
+#include <fstream>
+
+#include <torch/torch.h>
+
 #include <tessera/tessera.h>
 #include <tessera/testing/assertions.h>
 #include <tessera/testing/check_rule.h>
 #include <tessera/testing/ranks.h>
-#include <torch/torch.h>
-
-#include <filesystem>
-#include <fstream>
 
 namespace tessera::testing {
 

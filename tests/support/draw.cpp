@@ -61,7 +61,8 @@ DeviceMesh Draw::mesh(const World& world) {
   std::vector<MeshAxis> axes;
   int64_t rest = world.size();
   for (const char* name : {"a", "b"}) {
-    if (const int64_t size = one_of<int64_t>({1, 2, 2, 2, 3}); rest % size == 0 && rest > 1 && below(4) > 0) {
+    if (const int64_t size = one_of<int64_t>({1, 2, 2, 2, 3});
+        rest % size == 0 && rest > 1 && below(4) > 0) {
       axes.push_back({name, size});
       rest /= size;
     }

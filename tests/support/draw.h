@@ -11,7 +11,9 @@ class Draw {
  public:
   explicit Draw(uint64_t seed) : engine_(seed) {}
 
-  int64_t below(int64_t limit) { return static_cast<int64_t>(engine_() % std::max<int64_t>(limit, 1)); }
+  int64_t below(int64_t limit) {
+    return static_cast<int64_t>(engine_() % std::max<int64_t>(limit, 1));
+  }
   int64_t between(int64_t least, int64_t most) { return least + below(most - least + 1); }
   bool flag() { return below(2) == 0; }
   template <typename Value>
@@ -26,7 +28,9 @@ class Draw {
   std::vector<int64_t> broadcastable(std::vector<int64_t> sizes);
   /// Some shape with as many elements as `tensor`.
   std::vector<int64_t> reshaping(const at::Tensor& tensor);
-  int64_t dim(const at::Tensor& tensor) { return below(tensor.dim()) - (flag() ? tensor.dim() : 0); }
+  int64_t dim(const at::Tensor& tensor) {
+    return below(tensor.dim()) - (flag() ? tensor.dim() : 0);
+  }
   /// At least one, if there is any.
   std::vector<int64_t> dims(const at::Tensor& tensor);
   std::vector<int64_t> permutation(int64_t size);

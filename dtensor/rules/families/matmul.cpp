@@ -20,6 +20,7 @@ RuleFunction plus_self(const char* equation, Labels result) {
     return Rule(equation)
         .input("self", broadcast_labels(call.tensor(), result, sizes))
         .adds("self")
+        .needs_elements()
         .linear_in_each();
   };
 }

@@ -140,7 +140,8 @@ Rule batch_norm(const OpCall& call) {
   const auto dims = BatchDims(input).dims;
   if (trains && input.numel() > 0 &&
       (call.is_cut("input", dims) || call.is_cut("grad_out", dims))) {
-    return Rule::composed(is_backward ? batch_norm_backward_over_ranks : batch_norm_over_ranks);
+    return Rule::composed(is_backward ? batch_norm_backward_over_ranks : batch_norm_over_ranks)
+        .keeps_memory_order();
   }
   // In evaluation the saved statistics are empty on some devices, so channels stay whole.
   const auto labels = label_dims(input.dim(), trains ? dims : Sizes{1});

@@ -98,7 +98,8 @@ RuleFunction sampling(Distribution distribution) {
 RuleFunction drawing(Tensors (*draw)(const OpCall& call)) {
   return [draw](const OpCall& call) {
     refuse_generator(call);
-    return Rule::composed([draw](OpCall& global, Rule::Reduce) { return draw(global); });
+    return Rule::composed([draw](OpCall& global, Rule::Reduce) { return draw(global); })
+        .keeps_memory_order();
   };
 }
 
