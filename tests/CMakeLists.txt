@@ -1,19 +1,40 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS main.cpp *_test.cpp *_samples.cpp support/*.cpp)
-tessera_program(tessera_tests SOURCES ${sources} USES tessera_testing)
-target_include_directories(tessera_tests PRIVATE .)
-target_compile_definitions(tessera_tests PRIVATE
-  TESSERA_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" TESSERA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Each folder with a *_test.cpp becomes the program <folder>_tests.
 
 # Optimising tests would cost more time than it saves.
 tessera_precompiled_header(tessera_tests_pch)
 target_compile_options(tessera_tests_pch PRIVATE -O0)
-target_compile_options(tessera_tests PRIVATE -O0)
-set_target_properties(tessera_tests PROPERTIES PRECOMPILE_HEADERS_REUSE_FROM tessera_tests_pch)
+function(tessera_leave_unoptimised target)
+  target_compile_options(${target} PRIVATE -O0)
+  set_target_properties(${target} PROPERTIES PRECOMPILE_HEADERS_REUSE_FROM tessera_tests_pch)
+endfunction()
+
+file(GLOB support CONFIGURE_DEPENDS main.cpp support/*.cpp)
+add_library(test_support STATIC ${support})
+tessera_configure(test_support)
+tessera_leave_unoptimised(test_support)
+target_link_libraries(test_support PUBLIC tessera::tessera tessera_testing)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PUBLIC
+  TESSERA_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" TESSERA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include("${doctest_DIR}/doctest.cmake")
-doctest_discover_tests(tessera_tests)
-add_test(NAME "the comm, fsdp and checkpoint suites pass over Gloo"
-  COMMAND tessera_tests --test-suite=comm,fsdp,checkpoints)
-set_tests_properties("the comm, fsdp and checkpoint suites pass over Gloo" PROPERTIES
-  ENVIRONMENT TESSERA_TEST_BACKEND=gloo)
+foreach(folder comm dtensor io plans fsdp pipeline models training cli)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    tessera_program(${folder}_tests SOURCES ${sources} USES test_support)
+    tessera_leave_unoptimised(${folder}_tests)
+    doctest_discover_tests(${folder}_tests TEST_PREFIX "${folder}: ")
+  endif()
+endforeach()
+
+# tessera_test_over_gloo(<folder> [<doctest filter>...]) runs those tests again, over Gloo.
+function(tessera_test_over_gloo folder)
+  if(TARGET ${folder}_tests)
+    add_test(NAME "${folder}: over Gloo" COMMAND ${folder}_tests ${ARGN})
+    set_tests_properties("${folder}: over Gloo" PROPERTIES ENVIRONMENT TESSERA_TEST_BACKEND=gloo)
+  endif()
+endfunction()
+foreach(folder comm fsdp pipeline training)
+  tessera_test_over_gloo(${folder} --test-suite=*gloo*)
+endforeach()
