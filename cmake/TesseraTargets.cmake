@@ -47,3 +47,11 @@ function(tessera_program target)
   tessera_configure(${target})
   target_link_libraries(${target} PRIVATE tessera::tessera ${arg_USES})
 endfunction()
+
+# Optimising tests and examples would cost more time than it saves.
+tessera_precompiled_header(tessera_unoptimised_pch)
+target_compile_options(tessera_unoptimised_pch PRIVATE -O0)
+function(tessera_leave_unoptimised target)
+  target_compile_options(${target} PRIVATE -O0)
+  set_target_properties(${target} PROPERTIES PRECOMPILE_HEADERS_REUSE_FROM tessera_unoptimised_pch)
+endfunction()

@@ -1,13 +1,5 @@
 # Each folder with a *_test.cpp becomes the program <folder>_tests.
 
-# Optimising tests would cost more time than it saves.
-tessera_precompiled_header(tessera_tests_pch)
-target_compile_options(tessera_tests_pch PRIVATE -O0)
-function(tessera_leave_unoptimised target)
-  target_compile_options(${target} PRIVATE -O0)
-  set_target_properties(${target} PROPERTIES PRECOMPILE_HEADERS_REUSE_FROM tessera_tests_pch)
-endfunction()
-
 file(GLOB support CONFIGURE_DEPENDS main.cpp support/*.cpp)
 add_library(test_support STATIC ${support})
 tessera_configure(test_support)
