@@ -42,6 +42,8 @@ void check(const RopeConfig& rope) {
 
 void check(const LlamaConfig& config) {
   check_size("vocab_size", config.vocab_size);
+  check_size("pad_token_id", config.pad_token_id.value_or(0), config.vocab_size - 1,
+             -config.vocab_size);
   check_size("hidden_size", config.hidden_size);
   check_size("intermediate_size", config.intermediate_size);
   check_size("num_hidden_layers", config.num_hidden_layers, kMostLayers);

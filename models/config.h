@@ -45,6 +45,8 @@ struct LlamaConfig {
   double attention_dropout = 0;
   double initializer_range = 0.02;
   RopeConfig rope;
+  /// Looking this token up gives its embedding no gradient. A negative one counts from the end.
+  std::optional<int64_t> pad_token_id;
 };
 
 struct MotifConfig : LlamaConfig {

@@ -44,6 +44,7 @@ void for_each_field(LlamaConfig& config, Visit& visit) {
   FIELD(attention_bias);
   FIELD(mlp_bias);
   FIELD(attention_dropout);
+  FIELD(pad_token_id);
   FIELD(initializer_range);
 }
 

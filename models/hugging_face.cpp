@@ -105,11 +105,13 @@ class Weights {
   std::list<SafetensorsFile> files_;
 };
 
-bool is_tokenizer_file(const std::string& name) {
+/// The tokenizer's files, and the code of a model that `transformers` itself lacks.
+bool is_carried_over(const std::string& name) {
   constexpr std::array kStarts{"tokenizer",           "vocab.",        "merges.",
                                "special_tokens_map.", "added_tokens.", "chat_template.",
                                "generation_config."};
-  return std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); });
+  return name.ends_with(".py") ||
+         std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); });
 }
 
 /// Files appear under their names only when they are whole.
@@ -193,7 +195,7 @@ void export_model(const LanguageModelImpl& model, const World& world, const fs::
     replace_file(folder / "config.json", config_json(model.config(), original));
     for (const auto& entry :
          is_directory(original) ? fs::directory_iterator(original) : fs::directory_iterator()) {
-      if (entry.is_regular_file() && is_tokenizer_file(entry.path().filename()) &&
+      if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
           !equivalent(original, folder)) {
         replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
       }

@@ -103,6 +103,7 @@ DecoderImpl::DecoderImpl(std::string name, ModelConfig config, const LlamaConfig
   const auto body = register_module("model", std::make_shared<Module>("Model"));
   embed_tokens_ =
       body->register_module("embed_tokens", nn::Embedding(shape.vocab_size, shape.hidden_size));
+  embed_tokens_->options.padding_idx(shape.pad_token_id);
   const auto list = body->register_module("layers", std::make_shared<Module>("Layers"));
   for (int64_t index = 0; index < shape.num_hidden_layers; ++index) {
     blocks.emplace_back(list->register_module(std::to_string(index), make_layer(index)));

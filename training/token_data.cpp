@@ -28,16 +28,44 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
   return index;
 }
 
+IntegerArray tokens_in(const MappedFile& file, const Path& path) {
+  const auto bytes = file.bytes();
+  // Any of these would pass for text, and the model would learn noise.
+  constexpr std::array<std::string_view, 6> kPacked{"PK\x03\x04",
+                                                    "\x1f\x8b",
+                                                    "\x28\xb5\x2f\xfd",
+                                                    "\xfd"
+                                                    "7zXZ",
+                                                    "PAR1\x15",
+                                                    "ARROW1"};
+  TESSERA_CHECK(std::ranges::none_of(kPacked, [&](auto start) { return bytes.starts_with(start); }),
+                "{} is an archive or a table. Unpack its text, or write token ids with numpy.save.",
+                path.string());
+  if (is_npy(bytes) || path.extension() == ".npy") {
+    return parse_npy(bytes, path.string());
+  }
+  TESSERA_CHECK(path.extension() != ".bin",
+                "{}: a .bin file does not say how wide its token ids are. Convert it with "
+                "numpy.save(\"ids.npy\", numpy.fromfile(FILE, DTYPE)).",
+                path.string());
+  return {bytes};
+}
+
 }  // namespace
 
+at::Tensor read_tokens(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  const auto tokens = tokens_in(file, path);
+  TESSERA_CHECK(tokens.size() > 0, "{} has no tokens.", path.string());
+  auto result = at::empty({tokens.size()}, at::kLong);
+  std::generate_n(result.data_ptr<int64_t>(), tokens.size(),
+                  [&, index = int64_t{0}]() mutable { return tokens[index++]; });
+  return result;
+}
+
 TokenData::TokenData(const std::filesystem::path& path, const TokenDataOptions& options)
-    : name_(path.string()), options_(options), file_(path), tokens_{file_.bytes()} {
+    : name_(path.string()), options_(options), file_(path), tokens_(tokens_in(file_, path)) {
   TESSERA_CHECK(options.sequence_length > 0, "TokenData: the sequence length must be positive.");
-  if (is_npy(file_.bytes()) || path.extension() == ".npy") {
-    tokens_ = parse_npy(file_.bytes(), name_);
-  }
-  TESSERA_CHECK(!file_.bytes().starts_with("PK\x03\x04") && !file_.bytes().starts_with("\x1f\x8b"),
-                "{} is an archive. Unpack it, or write the token ids with numpy.save.", name_);
   TESSERA_CHECK(tokens_.size() > options.sequence_length,
                 "{} has {} tokens, but one sequence of {} needs {}.", name_, tokens_.size(),
                 options.sequence_length, options.sequence_length + 1);
@@ -53,6 +81,9 @@ int64_t TokenData::sequence_at(int64_t position) const {
 }
 
 TokenBatch TokenData::batch(int64_t position, int64_t count) const {
+  TESSERA_CHECK(position >= 0 && count >= 0,
+                "TokenData: the position ({}) and the count ({}) must not be negative.", position,
+                count);
   const int64_t length = options_.sequence_length;
   const auto tokens = at::empty({count, length + 1}, at::kLong);
   auto* next = tokens.data_ptr<int64_t>();

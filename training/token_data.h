@@ -41,4 +41,7 @@ class TokenData {
   detail::IntegerArray tokens_;
 };
 
+/// All the tokens of such a file, such as a prompt, as a 1-D tensor.
+at::Tensor read_tokens(const std::filesystem::path& path);
+
 }  // namespace tessera

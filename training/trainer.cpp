@@ -99,6 +99,9 @@ class Trainer {
     if (!options.export_folder.empty() && world.rank() == 0) {
       detail::make_folder(options.export_folder);
     }
+    if (trace_ && world.rank() == 0) {
+      const detail::OutputFile writable(options.trace, /*append=*/true);
+    }
   }
 
   void run() {
@@ -320,6 +323,10 @@ void check_options(const TrainOptions& options) {
                 "--save-every needs --checkpoint.");
   TESSERA_CHECK(options.eval_every == 0 || !options.eval_data.empty(),
                 "--eval-every needs --eval-data.");
+  for (const int64_t step : options.trace_steps) {
+    TESSERA_CHECK(options.trace.empty() || (step >= 1 && step <= options.steps),
+                  "--trace-steps ({}) must be between 1 and --steps ({}).", step, options.steps);
+  }
   TESSERA_CHECK(!options.data.empty(),
                 "--data is required: a text file, or token ids in a .npy file.");
   const auto config = models::read_config(options.model);
