@@ -65,6 +65,7 @@ void install() {
   [[maybe_unused]] static const bool installed = [] {
     install_kernels();
     install_embedding_gradient();
+    install_memory_readers();
     return true;
   }();
 }

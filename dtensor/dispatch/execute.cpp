@@ -129,7 +129,7 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
   }
 }
 
-/// LibTorch's generators may differ by rank, so a random op with no rule borrows them for a moment.
+/// LibTorch's generators may differ by rank, so a kernel that uses them borrows them for a moment.
 void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device) {
   refuse_generator(OpCall(entry.op, stack));
   auto generator = at::globalContext().defaultGenerator(device);
@@ -146,7 +146,7 @@ void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
   }
   if (plan.kernel) {
     plan.kernel(call);
-  } else if (plan.is_fallback && entry.op.hasTag(at::Tag::nondeterministic_seeded)) {
+  } else if (plan.uses_generator) {
     call_with_shared_seed(entry, stack, call.tensor(call.operands()[0]).device());
   } else {
     entry.op.callBoxed(&stack);

@@ -1,5 +1,7 @@
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
 
 #include <tessera/dtensor/dispatch/plan.h>
 #include <tessera/dtensor/rules/solver.h>
@@ -165,10 +167,10 @@ class Planner {
     if (solution.inputs[0] == layout) {
       return false;
     }
-    const auto& base = operands_[0].tensor;
     plan_->mode = Mode::CopyBase;
+    // The copy keeps the strides, gaps included, since they decide whether `reshape` aliases.
     plan_->inputs[0].replacement = make_spec(plan_->mesh, solution.inputs[0], plan_->marks,
-                                             at::infer_dense_strides(base.sizes(), base.strides()));
+                                             operands_[0].tensor.strides().vec());
     note_move(layout, solution.inputs[0]);
     return true;
   }
@@ -203,6 +205,9 @@ class Planner {
   void plan_local_call(const Signature& signature) {
     const auto& coordinates = grid_of(plan_->mesh).coordinates();
     plan_->kernel = signature.kernel;
+    const OpCall call(entry_.op, stack_);
+    plan_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
+                            (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
     plan_->reduction = signature.reduction;
     plan_->size_argument = signature.size_argument;
     if (signature.kernel || signature.needs_elements || !signature.size_argument.empty()) {
@@ -255,7 +260,18 @@ class Planner {
     }
   }
 
-  /// As LibTorch does, follows the memory format, or else the first of the largest operands.
+  /// The strides that LibTorch gives the result of an elementwise op.
+  Sizes elementwise_strides() const {
+    at::TensorIteratorConfig config;
+    config.set_check_mem_overlap(false).add_owned_output(at::Tensor());
+    for (const auto& operand : operands_) {
+      config.add_owned_const_input(at::detail::empty_strided_meta(
+          operand.tensor.sizes(), operand.tensor.strides(), at::kFloat));
+    }
+    return config.build().output().strides().vec();
+  }
+
+  /// As LibTorch does, follows the memory format, or else the operands.
   std::optional<Sizes> memory_order(const Signature& signature, const OpCall& call) const {
     const auto format = call.has("memory_format") ? call["memory_format"].toMemoryFormat()
                                                   : at::MemoryFormat::Preserve;
@@ -267,6 +283,13 @@ class Planner {
     }
     if (!signature.keeps_memory_order) {
       return std::nullopt;
+    }
+    const auto is_contiguous = [](const Argument& operand) {
+      return operand.tensor.is_contiguous();
+    };
+    if (signature.is_elementwise && operands_.size() > 1 &&
+        !std::ranges::all_of(operands_, is_contiguous)) {
+      return elementwise_strides();
     }
     const auto& largest = *std::ranges::max_element(operands_, {}, [](const Argument& operand) {
       return std::tuple(operand.tensor.dim(), operand.tensor.numel(),

@@ -54,6 +54,8 @@ struct Plan {
   /// The communication that the op needs, for strict mode. Empty if there is none.
   std::string unplanned;
   bool is_fallback = false;
+  /// The op's own kernel draws from LibTorch's generator.
+  bool uses_generator = false;
   bool mixes_weight_and_plain = false;
 };
 

@@ -88,10 +88,32 @@ void set_from_tensor(const OpEntry& entry, Stack& stack) {
 void as_strided(const OpEntry& entry, Stack& stack) {
   auto& state = *state_of(stack[0].toTensor());
   const auto& owner = *state.owner().spec;
-  if (state.spec->layout.sizes != owner.layout.sizes || state.spec->strides != owner.strides) {
+  if (state.spec->layout.sizes != owner.layout.sizes || state.spec->strides != owner.strides ||
+      state.owner().original) {
     refuse(entry, stack);
   }
   run_by_rule(entry, stack);
+}
+
+/// Right where only the strides of dims of size 1 change, as in pooling a channels-last tensor.
+void restride(const OpEntry& entry, Stack& stack) {
+  const auto self = stack[0].toTensor();
+  const auto strides = stack[2].toIntVector();
+  bool moves_elements = self.sizes() != stack[1].toIntVector() ||
+                        std::ssize(strides) != self.dim() || !stack[3].isNone();
+  for (int64_t dim = 0; dim < self.dim() && !moves_elements; ++dim) {
+    moves_elements = self.size(dim) > 1 && self.stride(dim) != strides[dim];
+  }
+  if (moves_elements) {
+    refuse(entry, stack);
+  }
+  auto& state = *state_of(self);
+  const auto& spec = *state.spec;
+  auto view = c10::make_intrusive<TensorState>(
+      current_shard(state), make_spec(spec.mesh, spec.layout, spec.marks, strides));
+  view->base = state.owner().retained();
+  rebind(self, wrap(std::move(view)));
+  stack = {self};
 }
 
 }  // namespace
@@ -109,7 +131,7 @@ bool choose_special_handler(OpEntry& entry) {
         {"set_.source_Tensor", set_from_tensor},
         {"is_set_to", refuse},
         {"_has_same_storage_numel", refuse},
-        {"as_strided_", refuse},
+        {"as_strided_", restride},
         {"as_strided_copy", refuse},
         {"as_strided_scatter", refuse},
     };

@@ -41,6 +41,7 @@ Signature::Signature(const Rule& rule, const OpCall& call)
     : reduction(rule.reduction_),
       copies(rule.copies_),
       needs_elements(rule.needs_elements_),
+      is_elementwise(rule.elementwise_),
       keeps_memory_order(rule.keeps_memory_order_),
       size_argument(rule.size_argument_),
       sizes(rule.sizes_),

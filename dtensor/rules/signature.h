@@ -33,6 +33,7 @@ struct Signature {
   ReduceOp reduction;
   bool copies;
   bool needs_elements;
+  bool is_elementwise;
   bool keeps_memory_order;
   std::string size_argument;
   detail::Sizes sizes;

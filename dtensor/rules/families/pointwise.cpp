@@ -40,6 +40,17 @@ Rule cast(const OpCall& call) {
   return at::isFloatingType(dtype) ? Rule::elementwise().linear_in("self") : Rule::elementwise();
 }
 
+Rule copy(const OpCall& call) {
+  const auto dtype_of = [&](const char* name) {
+    return (call[name].isList() ? call[name].toTensorList().get(0) : call.tensor(name))
+        .scalar_type();
+  };
+  // Rounding the parts of a sum to integers would change it.
+  const bool rounds =
+      at::isIntegralType(dtype_of("self"), true) && dtype_of("self") != dtype_of("src");
+  return rounds ? Rule::elementwise() : Rule::elementwise().linear_in("self src");
+}
+
 /// `new_zeros` and its kin take the layout of `self` when they take its shape.
 Rule new_tensor(const OpCall& call) {
   const auto sizes = call.integers("size");
@@ -66,7 +77,8 @@ void add_pointwise_rules(RuleTable& rule) {
   rule("neg conj_physical _conj_physical", Rule::elementwise()).linear_in("self");
   rule("zero", Rule::elementwise()).linear_in("self");
   rule("clone", Rule::elementwise()).copies();
-  rule("copy", Rule::elementwise()).linear_in("self src");
+  rule("copy", copy);
+  rule("masked_fill", "*,*,*->*");
   rule("_to_copy", cast);
   rule("empty_like zeros_like ones_like full_like", Rule::elementwise()).shape_only("self");
   rule("new_empty new_zeros new_ones new_full new_empty_strided", new_tensor);

@@ -219,7 +219,14 @@ void add_view_rules(RuleTable& rule) {
   rule("alias detach lift_fresh", "*->*").copies();
   rule("_conj _neg_view view_as_real", "*->*").linear_in("self");
   rule("view_as_complex", "*_->*");
-  rule("as_strided", "->");
+  rule("as_strided", "->").locally([](OpCall& local) {
+    // A shard need not start where its memory does.
+    if (local.has("storage_offset")) {
+      local.set("storage_offset",
+                local["storage_offset"].toInt() + local.tensor().storage_offset());
+    }
+    local.run();
+  });
   rule("view _unsafe_view _reshape_alias", view);
   rule("squeeze", squeeze);
   rule("unsqueeze", unsqueeze);
