@@ -1,0 +1,105 @@
+"""Published models, fetched by name, against `transformers`. It downloads about 800 MB."""
+
+import unittest
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from harness import BIN, ParityTest, edit_config, load, run
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+TEXT = (
+    "Four score and seven years ago our fathers brought forth on this continent, a new nation, "
+    "conceived in Liberty, and dedicated to the proposition that all men are created equal. Now we "
+    "are engaged in a great civil war, testing whether that nation, or any nation so conceived and "
+    "so dedicated, can long endure. We are met on a great battle-field of that war. We have come "
+    "to dedicate a portion of that field, as a final resting place for those who here gave their "
+    "lives that that nation might live. It is altogether fitting and proper that we should do this."
+)
+PROMPT = "The capital of France is"
+NEW_TOKENS = 12
+# (dp_shard, tp)
+MESHES = [(1, 2), (1, 3), (2, 2)]
+
+
+def logit_error(ours, theirs):
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item()
+
+
+class RealWeights(ParityTest):
+    def fetch(self, name):
+        """Links to the hub's files, with dropout off, since no two libraries draw the same."""
+        patterns = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]
+        cached = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        folder = self.folder / "model"
+        folder.mkdir()
+        (folder / "config.json").write_bytes((cached / "config.json").read_bytes())
+        edit_config(folder, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+        for file in cached.iterdir():
+            if file.name != "config.json":
+                (folder / file.name).symlink_to(file)
+        return folder
+
+    def our_logits(self, folder, tokens, shards, tp):
+        files = self.folder / "tokens.safetensors", self.folder / "logits.safetensors"
+        save_file({"tokens": tokens.contiguous()}, files[0])
+        run(BIN / "tessera", "run", "-n", shards * tp, BIN / "write_logits", folder, tp, *files)
+        return load_file(files[1])["logits"]
+
+    def check_generation(self, folder, model, tokenizer):
+        prompt = torch.tensor([tokenizer.encode(PROMPT)])
+        np.save(self.folder / "prompt.npy", prompt[0].numpy())
+        theirs = model.generate(prompt, max_new_tokens=NEW_TOKENS, eos_token_id=None)
+        theirs = theirs[0, -NEW_TOKENS:].tolist()
+        for tp in (2, 3):
+            ours = run(
+                *(BIN / "tessera", "run", "-n", tp),
+                *(BIN / "generate", folder, self.folder / "prompt.npy", NEW_TOKENS),
+            )
+            self.assertEqual(list(map(int, ours.split())), theirs)
+        print(f"  greedy at tp 2 and 3: {PROMPT + tokenizer.decode(theirs)!r}")
+
+    def check(self, name):
+        print(f"\n{name}")
+        folder = self.fetch(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        np.save(self.job.data, tokenizer.encode(TEXT))
+        self.job.batch, self.job.length, self.job.rate = 2, 16, 2e-5
+        tokens = self.job.rows(0)
+
+        model = load(folder)
+        self.check_generation(folder, model, tokenizer)
+        before = model(tokens).logits.detach()
+        steps = self.job.theirs(model)
+        after = model.eval()(tokens).logits.detach()
+        del model
+        # Or an export of the untrained weights would pass.
+        self.assertGreater(logit_error(before, after), 1e-2)
+
+        for shards, tp in MESHES:
+            with self.subTest(dp_shard=shards, tp=tp):
+                logits = logit_error(self.our_logits(folder, tokens, shards, tp), before)
+                exported = self.folder / "exported"
+                ours = self.job.ours(folder, f"1x{shards}x{tp}", "--export", exported)
+                training = self.assert_same_steps(ours, steps)
+                export = logit_error(load(exported)(tokens).logits.detach(), after)
+                print(
+                    f"  dp_shard {shards} x tp {tp}: logits {logits:.1e}, steps {training:.1e}, "
+                    f"exported logits {export:.1e}, peak {ours[-1]['peak_rss_mb']:.0f} MB a rank"
+                )
+                self.assertLess(logits, 1e-4)
+                self.assertLess(export, 1e-4)
+                carried = transformers.AutoTokenizer.from_pretrained(exported)
+                self.assertEqual(carried.encode(TEXT), tokenizer.encode(TEXT))
+
+    def test_smollm2(self):
+        self.check("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    def test_gpt2(self):
+        self.check("openai-community/gpt2")
+
+
+if __name__ == "__main__":
+    unittest.main()
