@@ -14,7 +14,7 @@ endif
 RUN := env
 BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
-.PHONY: tessera demo test parity bench lint format clean
+.PHONY: tessera demo test parity real-weights fuzz bench lint format clean
 .NOTPARALLEL:
 
 tessera: build/build.ninja
@@ -28,8 +28,22 @@ test: build/build.ninja
 	$(BUILD) all
 	$(RUN) ctest --preset $(PRESET)
 
-parity: tessera
-	$(RUN) python tests/parity/training.py build/bin/tessera
+parity: build/build.ninja
+	$(BUILD) tessera_cli generate
+	$(RUN) python -m unittest discover --verbose -s tests/parity -p '*_test.py'
+
+real-weights: build/build.ninja
+	$(BUILD) tessera_cli generate write_logits
+	$(RUN) python tests/parity/real_weights.py
+
+FUZZ_SECONDS ?= 20
+fuzz: build/build.ninja
+	$(BUILD) npy_fuzzer safetensors_fuzzer
+	for format in npy safetensors; do \
+	  mkdir -p build/corpus/$$format && \
+	  build/bin/$${format}_fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
+	    build/corpus/$$format tests/fuzz/$${format}_seeds || exit; \
+	done
 
 bench: build/build.ninja
 	$(BUILD) tessera_benchmarks

@@ -169,7 +169,10 @@ void TrainFlags::finish() {
     const detail::MappedFile file(config_);
     TESSERA_CHECK(file.bytes().size() <= kLargestConfig, "{}: a config may have {} bytes at most.",
                   config_.string(), kLargestConfig);
-    std::istringstream text(detail::as_utf8(file.bytes()));
+    auto lines = detail::as_utf8(file.bytes());
+    std::ranges::replace(lines, '\r', '\n');
+    std::istringstream text(lines);
+    std::set<std::string> seen;
     try {
       for (const auto& item : CLI::ConfigTOML().from_config(text)) {
         // These two mark where a table begins and ends. Tables only group keys.
@@ -182,6 +185,8 @@ void TrainFlags::finish() {
         TESSERA_CHECK(option != nullptr && flag != "--config" && flag != "--help",
                       "{}: unknown key \"{}\". The keys are the flags of `tessera train --help`.",
                       config_.string(), item.fullname());
+        TESSERA_CHECK(seen.insert(flag).second, "{}: \"{}\" appears twice.", config_.string(),
+                      item.name);
         if (option->empty()) {
           TESSERA_CHECK(item.inputs.size() == 1 || flag == "--trace-steps",
                         "{}: \"{}\" takes one value.", config_.string(), item.fullname());

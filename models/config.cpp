@@ -34,6 +34,8 @@ void check(const RopeConfig& rope) {
   TESSERA_CHECK(rope.factor || rope.rope_type == "default" || rope.rope_type == "yarn",
                 "rope_type \"{}\" needs a factor.", rope.rope_type);
   check_positive("factor", rope.factor.value_or(1));
+  check_positive("beta_fast", rope.beta_fast.value_or(1));
+  check_positive("beta_slow", rope.beta_slow.value_or(1));
   check_size("original_max_position_embeddings", rope.original_max_position_embeddings.value_or(1));
   TESSERA_CHECK(rope.rope_type != "llama3" ||
                     (rope.low_freq_factor && rope.low_freq_factor < rope.high_freq_factor),

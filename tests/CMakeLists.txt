@@ -10,6 +10,9 @@ target_compile_definitions(test_support PUBLIC
   TESSERA_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" TESSERA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+add_subdirectory(fuzz)
+add_subdirectory(parity)
+
 include("${doctest_DIR}/doctest.cmake")
 foreach(folder comm dtensor io plans fsdp pipeline models training cli)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)

@@ -44,10 +44,11 @@ IntegerArray tokens_in(const MappedFile& file, const Path& path) {
   if (is_npy(bytes) || path.extension() == ".npy") {
     return parse_npy(bytes, path.string());
   }
-  TESSERA_CHECK(path.extension() != ".bin",
-                "{}: a .bin file does not say how wide its token ids are. Convert it with "
-                "numpy.save(\"ids.npy\", numpy.fromfile(FILE, DTYPE)).",
-                path.string());
+  TESSERA_CHECK(
+      path.extension() != ".bin" || bytes.substr(0, 1 << 16).find('\0') == std::string_view::npos,
+      "{}: a .bin file does not say how wide its token ids are. Convert it with "
+      "numpy.save(\"ids.npy\", numpy.fromfile(FILE, DTYPE)).",
+      path.string());
   return {bytes};
 }
 

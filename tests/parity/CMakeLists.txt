@@ -1,0 +1,3 @@
+tessera_program(write_logits SOURCES write_logits.cpp)
+tessera_leave_unoptimised(write_logits)
+set_target_properties(write_logits PROPERTIES EXCLUDE_FROM_ALL ON)

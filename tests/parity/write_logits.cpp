@@ -1,0 +1,28 @@
+// Writes a folder's logits for real_weights.py to compare: write_logits FOLDER TP INPUT OUTPUT.
+// Both files are safetensors. The ranks that TP leaves over shard the weights and the batch.
+
+#include <tessera/dtensor/io/safetensors.h>
+#include <tessera/tessera.h>
+
+using namespace tessera;
+
+int main(int count, char** arguments) {
+  return run_main([&] {
+    TORCH_CHECK(count == 5, "usage: write_logits FOLDER TP INPUT OUTPUT");
+    const auto world = World::from_environment();
+    const int64_t tp = std::stoll(arguments[2]);
+    const auto mesh = ParallelDims{.dp_shard = world.size() / tp, .tp = tp}.build_mesh(world);
+    auto model = models::load(arguments[1], mesh);
+    model->eval();
+
+    const at::NoGradGuard no_grad;
+    const detail::SafetensorsFile input(arguments[3]);
+    const auto& stored = input.tensors.at("tokens");
+    const auto tokens = stored.read(detail::whole_region(stored.sizes));
+    const auto logits = full_tensor(model(shard_batch(tokens, mesh[{"dp_replicate", "dp_shard"}])));
+    if (world.rank() == 0) {
+      detail::SafetensorsWriter(arguments[4], {{"logits", at::kFloat, logits.sizes().vec()}})
+          .write(logits);
+    }
+  });
+}
