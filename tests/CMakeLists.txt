@@ -8,6 +8,8 @@ target_link_libraries(test_support PUBLIC tessera::tessera tessera_testing)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
   TESSERA_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" TESSERA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# Under Clang 22 doctest names cases by line, and such names collide in a unity build.
+target_compile_definitions(test_support PUBLIC DOCTEST_COUNTER=__COUNTER__)
 set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(fuzz)
