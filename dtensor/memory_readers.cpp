@@ -1,26 +1,41 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/scoped_value.h>
 
 // LibTorch makes some ops of other ops, above autograd, and yet reads their arguments' memory.
 // These kernels take their place.
 namespace tessera::detail {
 namespace {
 
-constexpr std::string_view kReadingSizes =
+constexpr std::string_view kReadingMemory =
     "tensor_split.tensor_indices_or_sections ctc_loss.Tensor lstm.data gru.data rnn_tanh.data "
-    "rnn_relu.data _pad_packed_sequence _pack_padded_sequence_backward";
+    "rnn_relu.data _pad_packed_sequence _pack_padded_sequence_backward quantile quantile.scalar "
+    "nanquantile nanquantile.scalar";
 
-/// Arguments that hold sizes steer the op, so every rank needs them whole.
-void with_plain_sizes(const c10::OperatorHandle& op, Stack* stack) {
-  const auto& arguments = op.schema().arguments();
+/// Most of these ops read only the arguments that hold sizes.
+bool is_read(const c10::FunctionSchema& schema, const std::string& argument) {
+  return schema.name().ends_with("quantile") || argument == "batch_sizes" ||
+         argument.ends_with("_lengths") || argument.ends_with("_sections");
+}
+
+void gather_what_is_read(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const auto& arguments = schema.arguments();
   for (size_t index = 0; index < arguments.size(); ++index) {
-    const auto& name = arguments[index].name();
     auto& value = torch::jit::peek(*stack, index, arguments.size());
-    if (name.ends_with("_lengths") || name == "batch_sizes" || name.ends_with("_sections")) {
+    const auto* state = value.isTensor() ? state_of(value.toTensor()) : nullptr;
+    if (state != nullptr && is_read(schema, arguments[index].name())) {
+      const ScopedValue<std::string_view> name(
+          Recording::op, std::string_view(schema.name()).substr(std::strlen("aten::")));
+      if (!state->spec->layout.is_replicated()) {
+        refuse_if_strict([&] { return fmt::format("to gather {}", state->spec->to_string()); });
+      }
       value = full_tensor(value.toTensor());
     }
   }
@@ -43,8 +58,9 @@ void install_memory_readers() {
        {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA, kDispatchKey}) {
     // Never destroyed, so that the kernels stay registered.
     auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-    for (const auto& name : split(kReadingSizes)) {
-      library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&with_plain_sizes>());
+    for (const auto& name : split(kReadingMemory)) {
+      library->impl(name.c_str(),
+                    torch::CppFunction::makeFromBoxedFunction<&gather_what_is_read>());
     }
     library->impl("max_pool1d", pool_1d);
   }

@@ -149,8 +149,12 @@ class Planner {
     const at::AutoDispatchBelowADInplaceOrView guard;
     Stack copy = stack_;
     transform_operands(copy, [](size_t, const at::Tensor& tensor) {
-      return at::empty_strided(tensor.sizes(), tensor.strides(),
-                               tensor.options().device(at::kMeta));
+      auto meta =
+          at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kMeta));
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        meta.unsafeGetTensorImpl()->set_wrapped_number(true);
+      }
+      return meta;
     });
     entry_.op.callBoxed(&copy);
     Tensors views;
@@ -260,6 +264,20 @@ class Planner {
     }
   }
 
+  /// Those of the first result, if the op can tell without any values.
+  std::optional<Sizes> strides_on_meta() const {
+    if (entry_.op.schema().is_mutable() ||
+        !entry_.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+      return std::nullopt;
+    }
+    try {
+      return run_on_meta().at(0).strides().vec();
+    } catch (const std::exception&) {
+      // The op needs values after all, or will itself report its arguments.
+      return std::nullopt;
+    }
+  }
+
   /// The strides that LibTorch gives the result of an elementwise op.
   Sizes elementwise_strides() const {
     at::TensorIteratorConfig config;
@@ -281,21 +299,26 @@ class Planner {
     if (signature.size_argument == "size" && call.has("stride")) {
       return call.integers("stride");
     }
-    if (!signature.keeps_memory_order) {
-      return std::nullopt;
-    }
     const auto is_contiguous = [](const Argument& operand) {
       return operand.tensor.is_contiguous();
     };
-    if (signature.is_elementwise && operands_.size() > 1 &&
-        !std::ranges::all_of(operands_, is_contiguous)) {
-      return elementwise_strides();
+    const bool all_contiguous = std::ranges::all_of(operands_, is_contiguous);
+    if (!all_contiguous && !signature.composite) {
+      if (auto strides = strides_on_meta()) {
+        return strides;
+      }
     }
-    const auto& largest = *std::ranges::max_element(operands_, {}, [](const Argument& operand) {
-      return std::tuple(operand.tensor.dim(), operand.tensor.numel(),
-                        std::ranges::count(operand.tensor.strides(), 0) == 0);
+    if (!signature.keeps_memory_order) {
+      return std::nullopt;
+    }
+    if (signature.is_elementwise && operands_.size() > 1) {
+      return all_contiguous ? std::nullopt : std::optional(elementwise_strides());
+    }
+    const auto& first = *std::ranges::max_element(operands_, {}, [&](const Argument& operand) {
+      return operand.tensor.dim() == operands_[0].tensor.dim() &&
+             std::ranges::count(operand.tensor.strides(), 0) == 0;
     });
-    return largest.tensor.strides().vec();
+    return first.tensor.strides().vec();
   }
 
   const OpEntry& entry_;

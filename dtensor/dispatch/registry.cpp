@@ -4,6 +4,7 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/rules/signature.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/scoped_value.h>
@@ -155,7 +156,11 @@ void register_rule(std::string_view op, const Rule& rule) {
 
 void register_rule(std::string_view op, RuleFunction rule) {
   auto& entry = detail::Registry::get().entry_for(detail::find_op(op));
-  entry.rule = std::move(rule);
+  entry.rule = [rule = std::move(rule)](const OpCall& call) {
+    auto made = rule(call);
+    Signature::check_names(made, call.schema());
+    return made;
+  };
   entry.handler = detail::run_by_rule;
   entry.reads_numbers = true;
   entry.id = detail::mix(entry.id, 1);

@@ -11,7 +11,7 @@ namespace {
 
 /// Ops whose generic kernels only call other ops, and never touch memory.
 constexpr std::string_view kDecomposed =
-    "allclose dist rot90 is_same_size diag_embed diagonal_scatter alias_copy detach_copy "
+    "allclose dist rot90 is_same_size diag_embed alias_copy detach_copy "
     "diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy "
     "split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy "
     "unsqueeze_copy view_copy _reshape_copy _native_batch_norm_legit_no_training "

@@ -135,6 +135,12 @@ RuleFunction rule_for_lists(const std::string& name) {
   if (name == "addcmul" || name == "addcdiv") {
     return [](const OpCall&) { return Rule::elementwise().input("scalars", {}); };
   }
+  if (name == "pow") {
+    // With a number for its base, the result is contiguous.
+    return [](const OpCall& call) {
+      return call["self"].isList() ? Rule::elementwise() : Rule("*->*");
+    };
+  }
   const auto* single = RuleTable::builtin().find(name);
   if (name == "add" || name == "sub") {
     // The second operand has another name where it is a number.

@@ -1,6 +1,8 @@
+#include <ranges>
 #include <set>
 
 #include <tessera/dtensor/rules/signature.h>
+#include <tessera/dtensor/support/error.h>
 
 namespace tessera {
 namespace {
@@ -85,6 +87,18 @@ Signature::Signature(const Rule& rule, const OpCall& call)
   drop_inconsistent_labels(tensors);
   for (const auto& [output, label] : rule.independent_) {
     outputs.at(output).independent_of.push_back(label);
+  }
+}
+
+void Signature::check_names(const Rule& rule, const c10::FunctionSchema& schema) {
+  std::vector<std::string> names{rule.addend_, rule.size_argument_};
+  std::ranges::copy(std::views::keys(rule.named_labels_), std::back_inserter(names));
+  auto lists = rule.linear_;
+  lists.insert(lists.end(), {rule.shape_only_, rule.mutated_});
+  std::ranges::copy(std::views::join(lists), std::back_inserter(names));
+  for (const auto& name : names) {
+    TESSERA_CHECK(name.empty() || schema.argumentIndexWithName(name),
+                  "a rule names \"{}\", which is no argument of {}.", name, c10::toString(schema));
   }
 }
 

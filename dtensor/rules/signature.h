@@ -23,6 +23,8 @@ struct Signature {
   };
 
   Signature(const Rule& rule, const OpCall& call);
+  /// Throws if the rule names an argument that the op lacks. Built-in rules do, to serve several.
+  static void check_names(const Rule& rule, const c10::FunctionSchema& schema);
 
   std::vector<Input> inputs;
   /// Any further results are the same on every rank.

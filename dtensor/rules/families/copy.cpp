@@ -59,6 +59,7 @@ Rule flip(const OpCall& call) {
   const auto dims = call.dims("dims", call.tensor().dim());
   return alike_except("self", call.tensor().dim(), dims)
       .copies()
+      .keeps_memory_order()
       .carries(changing_cuts(dims, 0, [](const AxisState& cut) { return cut.owners.reversed(); }));
 }
 

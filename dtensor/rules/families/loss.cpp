@@ -13,7 +13,7 @@ using at::Reduction::Sum;
 Rule elementwise_loss(const OpCall& call) {
   const int64_t reduction = call["reduction"].toInt();
   if (reduction == None) {
-    return Rule::elementwise();
+    return Rule("*,*,*,*->*");
   }
   return Rule::composed([reduction](OpCall& global, Rule::Reduce /*reduced*/) {
     global.set("reduction", static_cast<int64_t>(None));

@@ -138,15 +138,19 @@ Rule batch_norm(const OpCall& call) {
   const bool is_backward = call.has("grad_out");
   const bool trains = call.flag(is_backward ? "train" : "training");
   const auto dims = BatchDims(input).dims;
+  const auto in_order = [&](Rule rule) {
+    const bool is_channels_last = input.suggest_memory_format() != at::MemoryFormat::Contiguous;
+    return is_channels_last ? rule.keeps_memory_order() : rule;
+  };
   if (trains && input.numel() > 0 &&
       (call.is_cut("input", dims) || call.is_cut("grad_out", dims))) {
-    return Rule::composed(is_backward ? batch_norm_backward_over_ranks : batch_norm_over_ranks)
-        .keeps_memory_order();
+    return in_order(
+        Rule::composed(is_backward ? batch_norm_backward_over_ranks : batch_norm_over_ranks));
   }
   // In evaluation the saved statistics are empty on some devices, so channels stay whole.
   const auto labels = label_dims(input.dim(), trains ? dims : Sizes{1});
   const Labels channel{labels[1]};
-  Rule rule = Rule().input("input grad_out", labels).output(labels).keeps_memory_order();
+  Rule rule = in_order(Rule().input("input grad_out", labels).output(labels));
   rule.input("weight bias running_mean running_var save_mean save_invstd", channel);
   if (trains || is_backward) {
     rule.output(channel).output(channel);
