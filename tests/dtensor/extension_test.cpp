@@ -1,0 +1,101 @@
+#include <torch/library.h>
+
+#include "support/common.h"
+
+namespace tessera::testing {
+namespace {
+
+/// Reads raw memory, as a user's kernel does.
+at::Tensor weighted_row_sums(const at::Tensor& matrix, const at::Tensor& weights) {
+  const auto rows = matrix.accessor<float, 2>();
+  auto sums = matrix.new_zeros({matrix.size(0)});
+  for (int64_t row = 0; row < matrix.size(0); ++row) {
+    for (int64_t column = 0; column < matrix.size(1); ++column) {
+      sums.data_ptr<float>()[row] += rows[row][column] * weights.accessor<float, 1>()[column];
+    }
+  }
+  return sums;
+}
+
+Tensors call_row_sums(const Tensors& inputs) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("user::row_sums", "")
+                             .typed<decltype(weighted_row_sums)>();
+  return {op.call(inputs[0], inputs[1])};
+}
+
+}  // namespace
+
+TORCH_LIBRARY(user, library) {
+  library.def("row_sums(Tensor matrix, Tensor weights) -> Tensor");
+  library.impl("row_sums", c10::kCPU, weighted_row_sums);
+}
+
+TEST_SUITE_BEGIN("extensions");
+
+TEST_CASE_RANKS("a user's op takes the fallback until it has a rule, which can be checked", 4) {
+  const auto mesh = plane_mesh(world);
+  const Tensors inputs{counting({5, 3}), counting({3}) + 1};
+  const Tensors cut{distribute_tensor(inputs[0], mesh, {Shard(0), Shard(1)}), inputs[1]};
+  CollectiveRecorder recorder;
+  assert_close(call_row_sums(cut)[0], inputs[0].mv(inputs[1]), kExact);
+  CHECK(recorder.fallbacks() == std::vector<std::string>{"user::row_sums"});
+
+  register_rule("user::row_sums", Rule("rc,c->r").linear_in_each());
+  recorder.clear();
+  const auto result = call_row_sums(cut)[0];
+  CHECK_EQ(recorder.to_string(), std::string());
+  CHECK_EQ(placements_of(result), Placements{Shard(0), Partial()});
+  CHECK_EQ(check_rule(call_row_sums, inputs, mesh), std::string());
+  CHECK_EQ(std::ranges::count(ops_with_rules(), "user::row_sums"), 1);
+
+  for (const auto& wrong :
+       {Rule("rc,c->r").reduces(ReduceOp::Max), Rule("rc,c->r").linear_in("matrix weights")}) {
+    register_rule("user::row_sums", wrong);
+    CHECK(check_rule(call_row_sums, inputs, mesh).starts_with("with inputs ["));
+  }
+  assert_throws([] { register_rule("user::missing", Rule()); }, {"no op \"user::missing\""});
+  assert_throws([] { Rule("rc,c"); }, {"has no \"->\""});
+  register_rule("user::row_sums", Rule("rc,c->r").linear_in("matrx"));
+  assert_throws([&] { call_row_sums(cut); }, {"user::row_sums", "\"matrx\""});
+
+  // An op may be defined after the first distributed tensor was made.
+  torch::Library late(torch::Library::DEF, "late", std::nullopt, __FILE__, __LINE__);
+  late.def("row_sums(Tensor matrix, Tensor weights) -> Tensor");
+  late.impl("row_sums", c10::kCPU, weighted_row_sums);
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("late::row_sums", "");
+  assert_close(op.typed<decltype(weighted_row_sums)>().call(cut[0], cut[1]),
+               inputs[0].mv(inputs[1]), kExact);
+}
+
+TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one process", 2, 4) {
+  const auto mesh = plane_mesh(world);
+  const auto kernel = [](const Tensors& x) {
+    CHECK(std::ranges::none_of(x, is_distributed_tensor));
+    return Tensors{x[0].tanh().mm(x[1]), x[2].square(), x[0] * x[2].sum()};
+  };
+  const auto mapped = [&](const Tensors& x) {
+    if (!is_distributed_tensor(x[0])) {
+      return kernel(x);
+    }
+    return local_map(kernel, x, mesh,
+                     {{Shard(0), Shard(1)}, {Replicate(), Shard(0)}, {Replicate(), Replicate()}},
+                     {{Shard(0), Partial()}, {Replicate(), Replicate()}, {Shard(0), Shard(1)}});
+  };
+  for (const int64_t rows : {1, 5}) {
+    const Tensors inputs{at::randn({rows, 3}, at::kDouble).requires_grad_(),
+                         at::randn({3, 4}, at::kDouble).requires_grad_(),
+                         at::randn({2}, at::kDouble).requires_grad_()};
+    CHECK_EQ(check_rule(mapped, inputs, mesh, {1e-9, 1e-10}, /*most_cases=*/16), std::string());
+  }
+
+  const auto same = [](const Tensors& x) { return x; };
+  assert_throws([&] { local_map(same, {at::ones({2})}, mesh, {}, {}); },
+                {"1 inputs", "placements for 0"});
+  assert_throws([&] { local_map(same, {at::ones({2})}, mesh["tp"], {{Shard(0)}}, {}); },
+                {"returned 1 results"});
+}
+
+TEST_SUITE_END();
+
+}  // namespace tessera::testing

@@ -1,0 +1,166 @@
+#include "support/common.h"
+
+// Small cases, with closed forms, in which a rank's part is easily mistaken for the whole.
+namespace tessera::testing {
+
+TEST_SUITE_BEGIN("known values");
+
+TEST_CASE_RANKS("reductions and writes act on the value and not on each part", 2) {
+  const auto mesh = line_mesh(world);
+  const auto rows = [&](const at::Tensor& whole) {
+    return distribute_tensor(whole, mesh, {Shard(0)});
+  };
+
+  const auto total = rows(counting({6})).sum();
+  CHECK_EQ(total.item<float>(), 15);
+  CHECK_EQ((total + 3).item<float>(), 18);
+  auto raised = total.clone();
+  raised += 3;
+  CHECK_EQ(raised.item<float>(), 18);
+
+  const CollectiveRecorder recorder;
+  if (world.rank() == 0) {
+    CHECK_EQ(total.item<float>(), 15);
+  }
+  CHECK(recorder.collectives().empty());
+
+  const auto part = world.rank() == 0 ? at::tensor({3.F, 0.F}) : at::tensor({0.F, 4.F});
+  const auto partial = DistributedTensor::from_local(part, mesh, {Partial()});
+  CHECK_EQ(partial.norm().item<float>(), 5);
+  assert_close(partial + 3, at::tensor({6.F, 7.F}), kExact);
+  assert_close(partial.clone().add_(3), at::tensor({6.F, 7.F}), kExact);
+  assert_close(partial.fill_(5), at::full({2}, 5.0), kExact);
+
+  CHECK_EQ(rows(counting({3, 5})).mean().item<float>(), 7);
+  CHECK_EQ(rows(counting({1, 5})).mean().item<float>(), 2);
+  assert_close(rows(counting({3, 4})).view({12}), counting({12}), kExact);
+
+  const auto written = rows(at::ones({4, 2}));
+  written.slice(0, 0, 1).zero_();
+  assert_close(written, counting({4, 2}).ge(2).to(at::kFloat), kExact);
+
+  // Halves that are each rounded would add up to 0.
+  const auto halves = DistributedTensor::from_local(at::full({2}, 0.5), mesh, {Partial()});
+  assert_close(zeros({2}, mesh, {Partial()}, at::kLong).copy_(halves), at::ones({2}, at::kLong),
+               kExact);
+}
+
+TEST_CASE_RANKS("extremes and norms are right across empty shards and unlike meshes", 4) {
+  const auto values = distribute_tensor(counting({5}), line_mesh(world), {Shard(0)});
+  CHECK_EQ(values.to_local().numel() == 0, world.rank() == 3);
+  CHECK_EQ(values.max().item<float>(), 4);
+  CHECK_EQ((-values - 1).max().item<float>(), -1);
+  CHECK_EQ(values.argmax().item<int64_t>(), 4);
+  CHECK_EQ(at::linalg_vector_norm(values, INFINITY).item<float>(), 4);
+
+  const auto mesh = plane_mesh(world);
+  const auto with_gradient = [](const at::Tensor& gradient) {
+    auto parameter = at::zeros_like(gradient).requires_grad_();
+    parameter.mutable_grad() = gradient.clone();
+    return parameter;
+  };
+  const auto stock_clip = [](const Tensors& parameters) {
+    return torch::nn::utils::clip_grad_norm_(parameters, 1);
+  };
+  const auto our_clip = [](const Tensors& parameters) {
+    return clip_grad_norm(parameters, 1).item<double>();
+  };
+  for (const auto& clip : {+stock_clip, +our_clip}) {
+    for (const auto& other : Tensors{ones({4}, mesh, {Shard(0), Shard(0)}), at::ones({4})}) {
+      const Tensors parameters{with_gradient(ones({4}, mesh["dp"], {Shard(0)})),
+                               with_gradient(other)};
+      CHECK_EQ(clip(parameters), doctest::Approx(std::sqrt(8.0)));
+      for (const auto& parameter : parameters) {
+        assert_close(parameter.grad(), at::full({4}, 1 / std::sqrt(8.0)));
+      }
+    }
+    const auto replicated = distribute_tensor(at::tensor({3.F, 4.F}), mesh["tp"], {Replicate()});
+    CHECK_EQ(clip({with_gradient(replicated)}), doctest::Approx(5));
+  }
+}
+
+TEST_CASE_RANKS("a table cut by vocabulary is never whole, and nor is its gradient", 2, 4) {
+  const auto mesh = plane_mesh(world);
+  const auto tokens = at::tensor({0, 6, 3, 3, 1, 6, 2, 0}, at::kLong).view({4, 2});
+  const auto table = at::randn({7, 3}).requires_grad_();
+  const auto expected = at::embedding(table, tokens, /*padding_idx=*/1);
+  backward_from(expected);
+
+  const auto cut = distribute_tensor(table.detach(), mesh["tp"], {Shard(0)}).requires_grad_();
+  const CollectiveRecorder recorder;
+  const auto rows = at::embedding(cut, shard_batch(tokens, mesh["dp"]), /*padding_idx=*/1);
+  CHECK(recorder.collectives().empty());
+  backward_from(rows);
+  CHECK_EQ(recorder.count(Collective::AllGather), 0);
+  CHECK_EQ(local_part(cut.grad()).sizes(), local_part(cut).sizes());
+  assert_close(rows, expected, kExact);
+  assert_close(cut.grad(), table.grad());
+
+  const auto eight = ones({8, 2}, mesh["tp"], {Shard(0)});
+  for (const int64_t token : {99, 8, -1}) {
+    CHECK_THROWS_AS(at::embedding(eight, at::tensor({token})), c10::IndexError);
+  }
+}
+
+TEST_CASE_RANKS("cross entropy over sharded classes equals one process", 2, 4) {
+  const auto plane = plane_mesh(world);
+  const std::vector<std::pair<DeviceMesh, Placements>> layouts{{line_mesh(world), {Shard(1)}},
+                                                               {plane, {Shard(0), Shard(1)}}};
+  const auto targets = at::tensor({4, -100, 0, 2, 3}, at::kLong);
+  for (const auto& [mesh, placements] : layouts) {
+    for (const double smoothing : {0.0, 0.1}) {
+      const auto options = F::CrossEntropyFuncOptions().label_smoothing(smoothing);
+      const auto logits = (at::randn({5, 5}) * 3).requires_grad_();
+      const auto expected = F::cross_entropy(logits, targets, options);
+      expected.backward();
+      for (const bool is_stock : {false, true}) {
+        INFO(to_string(placements), ", smoothing ", smoothing, ", stock ", is_stock);
+        const auto cut = distribute_tensor(logits.detach(), mesh, placements).requires_grad_();
+        const auto loss = is_stock ? F::cross_entropy(cut, targets, options)
+                                   : cross_entropy(cut, targets, {.label_smoothing = smoothing});
+        loss.backward();
+        assert_close(loss, expected);
+        assert_close(cut.grad(), logits.grad());
+        CHECK((is_stock || placements_of(cut.grad()) == placements_of(cut)));
+      }
+    }
+  }
+
+  const auto wide = randn({3, 1000}, line_mesh(world), {Shard(1)}).requires_grad_();
+  const CollectiveRecorder recorder;
+  cross_entropy(wide, at::tensor({1, 999, 500}, at::kLong)).backward();
+  REQUIRE_EQ(recorder.collectives().size(), 1);
+  CHECK_EQ(recorder.collectives()[0].bytes, world.size() * 3 * 3 * 4);
+
+  const auto six = zeros({1, 6}, line_mesh(world), {Shard(1)});
+  CHECK_THROWS_AS(cross_entropy(six, at::tensor({99}, at::kLong)), c10::IndexError);
+  CHECK_THROWS_AS(F::cross_entropy(six, at::tensor({99}, at::kLong)), c10::IndexError);
+}
+
+TEST_CASE_RANKS("attention is right where heads do not divide among ranks", 2, 4) {
+  const auto mesh = line_mesh(world);
+  const auto attend = [](const Tensors& x) {
+    return Tensors{
+        at::scaled_dot_product_attention(x[0], x[1], x[2], {}, 0, true, {}, /*enable_gqa=*/true)};
+  };
+  for (const auto& [heads, kv_heads] : {std::pair(12, 3), {3, 3}, {4, 2}, {9, 3}}) {
+    Tensors inputs;
+    Tensors cut;
+    for (const int count : {heads, kv_heads, kv_heads}) {
+      inputs.push_back(at::randn({2, count, 5, 4}, at::kDouble).requires_grad_());
+      cut.push_back(distribute_tensor(inputs.back().detach(), mesh, {Shard(1)}));
+    }
+    CHECK_EQ(compare_with_unsharded(attend, inputs, cut, {1e-9, 1e-10}), std::string());
+  }
+
+  // A rank with one head has a contiguous shard, but all ranks must take one branch of `reshape`.
+  const auto whole = counting({2, 3, 4, 5});
+  const auto result = distribute_tensor(whole, mesh, {Shard(1)}).transpose(1, 2) * 2;
+  const auto expected = whole.transpose(1, 2) * 2;
+  CHECK_EQ(result.strides(), expected.strides());
+  assert_close(result.reshape({2, 4, 15}), expected.reshape({2, 4, 15}), kExact);
+}
+
+TEST_SUITE_END();
+
+}  // namespace tessera::testing
