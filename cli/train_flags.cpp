@@ -13,8 +13,9 @@ constexpr size_t kLargestConfig = 1 << 20;
 CLI::Validator between(double least, double most, bool whole) {
   return {[=](std::string& text) -> std::string {
             double value = NAN;
-            if (CLI::detail::lexical_cast(text, value) && value >= least && value <= most &&
-                (!whole || value == std::floor(value))) {
+            // CLI11 would skip a decimal comma, and read 0,001 as 1.
+            if (text.find(',') == std::string::npos && CLI::detail::lexical_cast(text, value) &&
+                value >= least && value <= most && (!whole || value == std::floor(value))) {
               // CLI11 would read a leading zero as octal.
               text = whole ? fmt::format("{:.0f}", value) : text;
               return "";

@@ -44,9 +44,12 @@ void end_span(const at::RecordFunction& function, at::ObserverContext* context) 
   const auto& span = *static_cast<Span*>(context);
   open_ops -= span.is_op ? 1 : 0;
   if (span.start) {
+    // Viewers cut long names short, which would leave all of backward with the same.
+    constexpr std::string_view kBackward = "autograd::engine::evaluate_function: ";
+    const std::string name = function.name();
     const std::scoped_lock lock(events_mutex);
-    events.push_back(
-        {function.name(), *span.start, microseconds() - *span.start, function.threadId()});
+    events.push_back({name.substr(name.starts_with(kBackward) ? kBackward.size() : 0), *span.start,
+                      microseconds() - *span.start, function.threadId()});
   }
 }
 
