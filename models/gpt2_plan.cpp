@@ -1,4 +1,5 @@
 #include <tessera/models/plans.h>
+#include <tessera/plans/recompute.h>
 #include <tessera/plans/styles.h>
 
 namespace tessera::models {
@@ -26,6 +27,10 @@ ParallelPlan gpt2_plan(const Gpt2Config& config, const PlanOptions& options) {
   };
   if (config.n_positions > 0) {
     plan.emplace_back("transformer.wpe", ColwiseParallel().output_layouts(Partial()));
+  }
+  if (options.recompute == RecomputeMode::Gather) {
+    plan.emplace_back("transformer.h.*.attn", Recompute());
+    plan.emplace_back("transformer.h.*.mlp", Recompute());
   }
   if (options.sequence_parallel) {
     plan.emplace_back("transformer.h.*.ln_?", SequenceParallel().sequence_dim(0));

@@ -1,4 +1,5 @@
 #include <tessera/models/plans.h>
+#include <tessera/plans/recompute.h>
 #include <tessera/plans/styles.h>
 
 namespace tessera::models {
@@ -30,6 +31,10 @@ ParallelPlan decoder_plan(const LlamaConfig& config, int64_t together, int64_t d
   };
   if (shards_kv) {
     plan.emplace_back("model.layers.*.self_attn.[kv]_proj", ColwiseParallel().shard_options(keys));
+  }
+  if (options.recompute == RecomputeMode::Gather) {
+    plan.emplace_back("model.layers.*.self_attn", Recompute());
+    plan.emplace_back("model.layers.*.mlp", Recompute());
   }
   if (options.sequence_parallel) {
     plan.emplace_back("model.layers.*.*_layernorm", SequenceParallel());

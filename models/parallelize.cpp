@@ -20,7 +20,7 @@ ParallelPlan plan_for(const ModelConfig& config, int64_t degree, const PlanOptio
 void parallelize(LanguageModelImpl& model, const DeviceMesh& mesh, const PlanOptions& options) {
   const auto tp = mesh["tp"];
   const auto dp = mesh[{"dp_replicate", "dp_shard"}];
-  if (tp.size() > 1) {
+  if (tp.size() > 1 || options.recompute == RecomputeMode::Gather) {
     parallelize_module(model, tp, plan_for(model.config(), tp.size(), options));
   }
   if (options.recompute == RecomputeMode::Block) {

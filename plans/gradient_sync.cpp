@@ -66,6 +66,15 @@ class Reduction {
   std::optional<Transfer> transfer_;
 };
 
+/// A frozen or unused parameter, for which its bucket must not wait.
+bool is_outside_this_pass(const std::weak_ptr<ParameterSlot>& member) {
+  const auto slot = member.lock();
+  const auto parameter = slot ? slot->tensor() : at::Tensor();
+  return !parameter.defined() ||
+         !torch::autograd::get_current_graph_task_nodes_in_graph()->contains(
+             torch::autograd::impl::try_get_grad_accumulator(parameter).get());
+}
+
 class GradientSync {
  public:
   static GradientSync& get() {
@@ -103,17 +112,21 @@ class GradientSync {
     if (!slot.bucket || slot.bucket->axes == 0 || sync_pauses > 0) {
       return;
     }
-    Slots trainable;
-    for (const auto& member : slot.bucket->members) {
-      if (auto other = member.lock(); other && other->tensor().requires_grad()) {
-        trainable.push_back(std::move(other));
-      }
+    auto& bucket = *slot.bucket;
+    if (bucket.arrived == 0) {
+      bucket.arrived = std::ranges::count_if(bucket.members, is_outside_this_pass);
     }
-    if (++slot.bucket->arrived == trainable.size()) {
+    if (++bucket.arrived == bucket.members.size()) {
+      Slots members;
+      for (const auto& member : bucket.members) {
+        if (auto alive = member.lock()) {
+          members.push_back(std::move(alive));
+        }
+      }
       // It runs while backward computes the next bucket.
       const ScopedValue op(Recording::op, kOperation);
       finish_running();
-      running_.emplace(trainable, slot.bucket->axes);
+      running_.emplace(members, bucket.axes);
     }
   }
 

@@ -43,6 +43,12 @@ std::map<int64_t, Path> list_steps(const Path& folder, std::string_view prefix) 
   return steps;
 }
 
+void remove_unfinished(const Path& folder) {
+  for (const auto& [step, path] : list_steps(folder, kUnfinished)) {
+    remove_all(path);
+  }
+}
+
 /// Runs `action`, and throws on every rank if it threw on any. Returns rank 0's result.
 std::string together(const World& world, std::string_view purpose,
                      const std::function<std::string()>& action) {
@@ -127,9 +133,7 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   const auto unfinished = step_folder(folder_, kUnfinished, info.step);
   together(world_, "save a checkpoint", [&] {
     if (world_.rank() == 0) {
-      for (const auto& [step, path] : list_steps(folder_, kUnfinished)) {
-        remove_all(path);
-      }
+      remove_unfinished(folder_);
       make_folder(unfinished);
     }
     return fmt::format("step {} with {} tensors", info.step, state.size());
@@ -159,11 +163,26 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
 }
 
 void Checkpointer::wait() {
-  if (writing_.valid()) {
-    together(world_, "finish a checkpoint", [&] {
-      writing_.get();
-      return "";
-    });
+  if (!writing_.valid()) {
+    return;
+  }
+  std::string failure;
+  try {
+    writing_.get();
+  } catch (const std::exception& error) {
+    failure = "the checkpoint was not saved: " + message_of(error);
+  }
+  for (const auto& reported : world_.everyone().exchange("finish a checkpoint", failure)) {
+    if (!reported.empty()) {
+      // Every rank has stopped writing. On a full disk, the user needs that space back.
+      together(world_, "remove a failed checkpoint", [&] {
+        if (world_.rank() == 0) {
+          remove_unfinished(folder_);
+        }
+        return "";
+      });
+      fail("{}", reported);
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/tensor/transfer.h>
@@ -161,9 +162,14 @@ void Muon::update(const std::vector<Slot*>& slots) {
 }
 
 void qk_clip(models::DecoderImpl& model, double threshold) {
+  TESSERA_CHECK(threshold > 0, "qk_clip: the threshold must be positive, not {}.", threshold);
   const at::NoGradGuard no_grad;
-  const auto scale_heads = [](const at::Tensor& weight, const at::Tensor& scales) {
-    weight.mul_(scales.repeat_interleave(weight.size(0) / scales.size(0)).unsqueeze(1));
+  const auto scale_heads = [](const nn::Linear& layer, const at::Tensor& scales) {
+    const auto rows = scales.repeat_interleave(layer->weight.size(0) / scales.size(0));
+    layer->weight.mul_(rows.unsqueeze(1));
+    if (layer->bias.defined()) {
+      layer->bias.mul_(rows);
+    }
   };
   for (auto& block : model.blocks) {
     auto& attention = *block->self_attn;
@@ -175,8 +181,8 @@ void qk_clip(models::DecoderImpl& model, double threshold) {
       const auto key_scales =
           scales.new_ones({keys.back() + 1})
               .scatter_reduce(0, at::tensor(keys).to(scales.device()), scales, "amin");
-      scale_heads(attention.q_proj->weight, scales);
-      scale_heads(attention.k_proj->weight, key_scales);
+      scale_heads(attention.q_proj, scales);
+      scale_heads(attention.k_proj, key_scales);
     }
   }
 }

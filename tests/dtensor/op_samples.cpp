@@ -4,22 +4,7 @@ namespace tessera::testing {
 namespace {
 
 using Sizes = std::vector<int64_t>;
-using Call = Tensors (*)(const Tensors& x, Draw& draw);
 
-Tensors listed(const at::Tensor& tensor) {
-  return {tensor};
-}
-Tensors listed(Tensors tensors) {
-  return tensors;
-}
-template <typename... Parts>
-Tensors listed(const std::tuple<Parts...>& tuple) {
-  return std::apply([](const auto&... tensors) { return Tensors{tensors...}; }, tuple);
-}
-
-/// A pattern for each input. A letter is a size, which may be 0 unless it is a capital, and a digit
-/// is itself. "*" is one shape of up to three dims, and a leading "~" broadcasts to the rest.
-/// Inputs are real, or end in "?" for booleans or in ":n" for indices below n.
 Tensors make_inputs(std::string_view patterns, Draw& draw) {
   std::map<char, int64_t> letters;
   const auto size_of = [&](char letter) -> int64_t {
@@ -44,24 +29,6 @@ Tensors make_inputs(std::string_view patterns, Draw& draw) {
                          : draw.reals(sizes).requires_grad_());
   }
   return inputs;
-}
-
-OpSampler sampler(const char* patterns, const char* text, Call call) {
-  return [=](Draw& draw) {
-    return OpCase{text, make_inputs(patterns, draw),
-                  [call, seed = draw.below(INT32_MAX)](const Tensors& inputs) {
-                    Draw choices(seed);
-                    return call(inputs, choices);
-                  }};
-  };
-}
-
-#define OP(patterns, ...)         \
-  sampler(patterns, #__VA_ARGS__, \
-          [](const Tensors& x, [[maybe_unused]] Draw& draw) { return listed(__VA_ARGS__); })
-
-at::Tensor constant(const at::Tensor& tensor) {
-  return tensor.detach();
 }
 
 int64_t reduction(Draw& draw) {
@@ -96,12 +63,14 @@ std::vector<OpSampler> arithmetic() {
       OP("~*,~*", x[0] + x[1]), OP("~*,~*", x[0] * x[1]), OP("~*,~*", x[0] / x[1]), OP("*", x[0] * 3 + 1),
       OP("*,~*", x[0].add_(x[1])), OP("*,~*", x[0].mul_(x[1])), OP("*,~*", x[0].copy_(x[1])),
       OP("*", x[0].fill_(5)), OP("*", x[0].zero_()), OP("*", x[0].relu_()), OP("*", x[0].to(at::kFloat)),
+      OP("ab:5,ab", x[0].sum(0).copy_(constant(x[1]).sum(0))), OP("ab:5", x[0].sum(0).div(2) + x[0].sum(0).add(0.5)),
       OP("*", x[0].mul(4).to(at::kLong)), OP("~*?,~*,~*", at::where(x[0], x[1], x[2])),
       OP("*", at::zeros_like(x[0]) + at::ones_like(x[0]) + at::full_like(x[0], 2)),
       OP("*", at::empty_like(x[0]).fill_(1)), OP("*", x[0].new_zeros(draw.shape(2))),
       OP("*", x[0].new_ones(x[0].sizes()) + x[0].new_full(x[0].sizes(), 2)),
       OP("*", x[0].new_empty(x[0].sizes()).fill_(1)),
       OP("*", x[0].new_empty_strided(x[0].sizes(), x[0].strides()).fill_(1)),
+      OP("*,~*?", x[0].masked_fill(x[1], 2)),
       OP("*", at::log_sigmoid(x[0])), OP("aB,B", at::prelu(x[0], x[1])),
       OP("*,*", at::view_as_real(at::complex(x[0], x[1]).conj() * 2)),
       OP("*2", at::imag(at::view_as_complex(x[0].contiguous()).conj()) * 1),
@@ -223,13 +192,22 @@ std::vector<OpSampler> layers() {
 }
 // clang-format on
 
-#undef OP
-
 }  // namespace
+
+OpSampler sampler(const char* patterns, const char* text, Call call) {
+  return [=](Draw& draw) {
+    return OpCase{text, make_inputs(patterns, draw),
+                  [call, seed = draw.below(INT32_MAX)](const Tensors& inputs) {
+                    Draw choices(seed);
+                    return call(inputs, choices);
+                  }};
+  };
+}
 
 std::vector<OpSampler> written_samplers() {
   std::vector<OpSampler> all;
-  for (const auto& family : {arithmetic(), reductions(), rearrangements(), layers()}) {
+  for (const auto& family :
+       {arithmetic(), reductions(), rearrangements(), layers(), other_samplers()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

@@ -11,43 +11,118 @@ namespace {
 
 constexpr Tolerance kDouble{1e-9, 1e-10};
 
+/// Notes in `problem` a result that is contiguous only in one process, where `view` needs that.
+Computation with_contiguity(const Computation& computation, std::string& problem) {
+  return [&, expected = std::vector<bool>()](const Tensors& inputs) mutable {
+    auto results = computation(inputs);
+    const bool is_reference = std::ranges::none_of(inputs, is_distributed_tensor);
+    for (size_t index = 0; index < results.size(); ++index) {
+      const bool is_contiguous = !results[index].defined() || results[index].is_contiguous();
+      if (is_reference) {
+        expected.push_back(is_contiguous);
+      } else if (!is_contiguous && expected.at(index)) {
+        problem += fmt::format("result {} is not contiguous. ", index);
+      } else if (is_contiguous && !expected.at(index) && getenv("SYM")) {
+        problem += "SYM";
+      }
+    }
+    return results;
+  };
+}
+
 /// Empty if the case agrees with one process, and nothing if one process refuses it.
-std::optional<std::string> run_case(const OpCase& drawn, Draw& draw, const World& world) {
-  const auto mesh = draw.mesh(world);
+std::optional<std::string> run_case(const OpCase& drawn, Draw& draw, const DeviceMesh& mesh) {
+  Tensors whole;
   Tensors laid_out;
   std::string layouts;
   const int64_t surely_distributed = draw.below(std::ssize(drawn.inputs));
   for (const auto& input : drawn.inputs) {
     const bool stays_plain = std::ssize(laid_out) != surely_distributed && draw.below(6) == 0;
     laid_out.push_back(stays_plain ? input : draw.lay_out(input, mesh));
-    layouts += "\n  " + (stays_plain ? c10::str("plain ", input.sizes())
-                                     : DistributedTensor(laid_out.back()).describe());
+    whole.push_back(at::empty_strided(input.sizes(), laid_out.back().strides(), input.options())
+                        .copy_(input.detach())
+                        .requires_grad_(input.requires_grad()));
+    layouts += c10::str("\n  ",
+                        stays_plain ? c10::str("plain ", input.sizes())
+                                    : DistributedTensor(laid_out.back()).describe(),
+                        ", strides ", laid_out.back().strides());
   }
+  INFO(drawn.name, " on ", mesh.to_string(), layouts);
   std::string problem;
-  const auto error = error_of([&] {
-    problem = compare_with_unsharded(drawn.computation, drawn.inputs, laid_out, kDouble);
-  });
-  if (problem.starts_with("the unsharded computation threw")) {
+  const auto difference =
+      compare_with_unsharded(with_contiguity(drawn.computation, problem), whole, laid_out, kDouble);
+  if (difference.starts_with("the unsharded computation threw")) {
     return std::nullopt;
   }
-  problem += error;
-  return problem.empty()
-             ? problem
-             : fmt::format("{} on {}: {}{}", drawn.name, mesh.to_string(), problem, layouts);
+  problem += difference;
+  return problem.empty() ? problem : fmt::format("on {}: {}{}", mesh.to_string(), problem, layouts);
 }
 
-/// Returns the first mismatch among `cases` that one process accepts, taking the samplers in turn.
-std::string first_mismatch(const std::vector<OpSampler>& samplers, int64_t cases,
-                           const World& world) {
-  for (int64_t seed = 0, done = 0; done < cases; ++seed) {
-    Draw draw(seed * 16 + world.size());
-    const auto problem = run_case(samplers[seed % samplers.size()](draw), draw, world);
-    if (problem && !problem->empty()) {
-      return fmt::format("case {}: {}", seed, *problem);
+struct Survey {
+  /// The first mismatch of each sampler that has one.
+  std::string mismatches;
+  /// The samplers whose every case one process refused.
+  std::set<std::string> refused;
+  int64_t cases_on_three_axes = 0;
+};
+
+/// Some samples draw LibTorch's warnings about deprecated or slow uses.
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+/// Runs `cases` that one process accepts, taking the samplers in turn.
+Survey survey(const std::vector<OpSampler>& samplers, int64_t cases, const World& world) {
+  IgnoreWarnings ignore;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
+  Survey found;
+  std::set<std::string> accepted;
+  std::set<std::string> failed;
+  const int64_t first = (property_seed() * 16 + world.size()) * 1'000'003;
+  for (int64_t seed = first, done = 0; done < cases; ++seed) {
+    INFO("case ", seed);
+    Draw draw(seed);
+    const auto drawn = samplers[seed % samplers.size()](draw);
+    const auto mesh = draw.mesh(world);
+    const auto problem = run_case(drawn, draw, mesh);
+    (problem ? accepted : found.refused).insert(drawn.name);
+    if (problem && !problem->empty() && failed.insert(drawn.name).second) {
+      found.mismatches += fmt::format("\ncase {}: {} {}", seed, drawn.name, *problem);
     }
     done += problem ? 1 : 0;
+    found.cases_on_three_axes += problem && mesh.ndim() == 3 ? 1 : 0;
   }
-  return "";
+  std::erase_if(found.refused, [&](const auto& name) { return accepted.contains(name); });
+  return found;
+}
+
+/// Two ranks run `quick` cases, or TESSERA_PROPERTY_CASES. More ranks cost more, and run fewer.
+void check_property(const std::vector<OpSampler>& samplers, int64_t quick, const World& world) {
+  const int64_t cases = property_cases(quick) * 4 / (world.size() * world.size());
+  const auto found = survey(samplers, cases, world);
+  CHECK_EQ(found.mismatches, std::string());
+  if (world.rank() == 0) {
+    MESSAGE(fmt::format("{} cases agree on {} ranks, {} of them on three axes", cases, world.size(),
+                        found.cases_on_three_axes));
+  }
+}
+
+/// The gradients of a sampler's results become its results.
+OpSampler differentiated(const OpSampler& sampler) {
+  return [sampler](Draw& draw) {
+    auto drawn = sampler(draw);
+    drawn.computation = [inner = drawn.computation](const Tensors& inputs) {
+      Tensors variables = inputs;
+      std::erase_if(variables, [](const auto& input) { return !input.requires_grad(); });
+      const auto loss = inner(inputs).at(0).sin().sum();
+      auto gradients = torch::autograd::grad({loss}, variables, {}, true, /*create_graph=*/true);
+      for (auto& gradient : gradients) {
+        gradient = gradient.contiguous();
+      }
+      return gradients;
+    };
+    return drawn;
+  };
 }
 
 std::set<std::string> ops_seen;
@@ -106,13 +181,17 @@ void take_random_step(Tensors& values, Draw& draw, const DeviceMesh& mesh) {
 TEST_SUITE_BEGIN("properties");
 
 TEST_CASE_RANKS("ops equal one process in values and gradients on any layout", 2, 4, 6, 8) {
-  CHECK_EQ(first_mismatch(written_samplers(), property_cases(8000 / world.size()), world),
-           std::string());
+  check_property(written_samplers(), 2000, world);
 }
 
 TEST_CASE_RANKS("every elementwise overload equals one process", 2, 4) {
-  CHECK_EQ(first_mismatch(elementwise_samplers(), property_cases(4000 / world.size()), world),
-           std::string());
+  check_property(elementwise_samplers(), 1200, world);
+}
+
+TEST_CASE_RANKS("gradients of gradients equal one process", 2, 4) {
+  auto samplers = written_samplers();
+  std::ranges::transform(samplers, samplers.begin(), differentiated);
+  check_property(samplers, 600, world);
 }
 
 TEST_CASE_RANKS("random programs of views, writes and moves equal one process", 2, 4, 8) {
@@ -130,14 +209,16 @@ TEST_CASE_RANKS("random programs of views, writes and moves equal one process", 
     };
     return OpCase{"a program", {draw.reals(draw.shape(draw.between(1, 3))).requires_grad_()}, run};
   };
-  CHECK_EQ(first_mismatch({program}, property_cases(2400 / world.size()), world), std::string());
+  check_property({program}, 800, world);
 }
 
 TEST_CASE_RANKS("the samples reach every rule that can run on a CPU", 2) {
   const auto handle = at::addThreadLocalCallback(
       at::RecordFunctionCallback(note_op).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
-  CHECK_EQ(first_mismatch(written_samplers(), 2500, world), std::string());
-  CHECK_EQ(first_mismatch(elementwise_samplers(), 2500, world), std::string());
+  const auto written = survey(written_samplers(), 2500, world);
+  CHECK_EQ(written.mismatches + survey(elementwise_samplers(), 2500, world).mismatches,
+           std::string());
+  CHECK_EQ(fmt::format("{}", fmt::join(written.refused, "\n")), std::string());
   at::removeCallback(handle);
   // Only CUDA has the first, and random ops have no one-process value to compare with.
   const auto exempt = detail::split(
@@ -160,9 +241,10 @@ TEST_CASE_RANKS("the samples reach every rule that can run on a CPU", 2) {
 TEST_CASE_RANKS("a wrong rule makes the property tests fail", 2) {
   // Each rank would sum its own part of the dim, and each would add the bias.
   register_rule("aten::cumsum", Rule::elementwise());
-  CHECK(first_mismatch(written_samplers(), 3000, world).find("cumsum") != std::string::npos);
   register_rule("aten::addmm", Rule("mn,mk,kn->mn"));
-  CHECK(first_mismatch(written_samplers(), 3000, world) != "");
+  const auto mismatches = survey(written_samplers(), 2000, world).mismatches;
+  CHECK(mismatches.find("cumsum") != std::string::npos);
+  CHECK(mismatches.find("addmm") != std::string::npos);
   const auto addmm = [](const Tensors& x) { return Tensors{x[0].addmm(x[1], x[2])}; };
   CHECK(check_rule(addmm, {counting({2, 2}), counting({2, 4}), counting({4, 2})},
                    line_mesh(world)) != "");

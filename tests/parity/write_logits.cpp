@@ -16,12 +16,13 @@ int main(int count, char** arguments) {
     model->eval();
 
     const at::NoGradGuard no_grad;
-    const detail::SafetensorsFile input(arguments[3]);
+    const tessera::detail::SafetensorsFile input(arguments[3]);
     const auto& stored = input.tensors.at("tokens");
-    const auto tokens = stored.read(detail::whole_region(stored.sizes));
+    const auto tokens = stored.read(tessera::detail::whole_region(stored.sizes));
     const auto logits = full_tensor(model(shard_batch(tokens, mesh[{"dp_replicate", "dp_shard"}])));
     if (world.rank() == 0) {
-      detail::SafetensorsWriter(arguments[4], {{"logits", at::kFloat, logits.sizes().vec()}})
+      tessera::detail::SafetensorsWriter(arguments[4],
+                                         {{"logits", at::kFloat, logits.sizes().vec()}})
           .write(logits);
     }
   });

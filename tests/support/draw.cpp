@@ -107,4 +107,9 @@ int64_t property_cases(int64_t quick) {
   return given != nullptr ? std::stoll(given) : quick;
 }
 
+int64_t property_seed() {
+  const char* given = std::getenv("TESSERA_PROPERTY_SEED");
+  return given != nullptr ? std::stoll(given) : 0;
+}
+
 }  // namespace tessera::testing

@@ -51,5 +51,7 @@ class Draw {
 
 /// `quick`, or TESSERA_PROPERTY_CASES if that is set.
 int64_t property_cases(int64_t quick);
+/// TESSERA_PROPERTY_SEED, or 0.
+int64_t property_seed();
 
 }  // namespace tessera::testing

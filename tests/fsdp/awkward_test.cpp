@@ -1,0 +1,170 @@
+#include "fsdp/network.h"
+#include "support/common.h"
+
+namespace tessera::testing {
+namespace {
+
+/// Runs `check` under `fully_shard` and under `replicate`, each with a bucket for about a block.
+void under_both(const World& world, const std::function<void(Network&)>& change,
+                const std::function<void(const Twins&)>& check) {
+  for (const bool shards : {true, false}) {
+    INFO("fully_shard: ", shards);
+    const Twins pair(line_mesh(world), change);
+    if (shards) {
+      shard_blocks(*pair.model, pair.mesh);
+    } else {
+      replicate(*pair.model, pair.mesh, {.bucket_bytes = 300});
+    }
+    check(pair);
+  }
+}
+
+void set_trainable(const torch::nn::Module& module, bool is_trainable) {
+  for (const auto& parameter : module.parameters()) {
+    parameter.requires_grad_(is_trainable);
+  }
+}
+
+}  // namespace
+
+TEST_SUITE("awkward parameters, also over gloo") {
+  TEST_CASE_RANKS("frozen parameters stay still and train once they are unfrozen", 2) {
+    const auto freeze = [](Network& network) {
+      set_trainable(*network.blocks[0], false);
+      set_trainable(*network.blocks[2]->up, false);
+    };
+    under_both(world, freeze, [](const Twins& pair) {
+      pair.train();
+      for (const auto& network : {pair.model, pair.reference}) {
+        set_trainable(*network, true);
+        set_trainable(*network->blocks[3], false);
+      }
+      pair.train();
+    });
+  }
+
+  TEST_CASE_RANKS("an unused parameter gets no gradient and does not hold up its unit", 2) {
+    const auto add_unused = [](Network& network) {
+      for (const auto& block : network.blocks) {
+        block->register_parameter("unused", torch::ones({3}));
+      }
+    };
+    under_both(world, add_unused, [](const Twins& pair) {
+      const CollectiveRecorder recorder;
+      size_t summed_early = 0;
+      pair.backward([&](Network& network, const at::Tensor& input) {
+        const auto hidden = network.blocks[0]->forward(input);
+        if (is_distributed_tensor(hidden)) {
+          hidden.register_hook([&](const at::Tensor& /*gradient*/) {
+            summed_early = gradient_sums(recorder).size();
+          });
+        }
+        return network.blocks[3]->forward(network.blocks[2]->forward(hidden));
+      });
+      CHECK(summed_early >= 2);
+      pair.update();
+      pair.train();
+    });
+  }
+
+  TEST_CASE_RANKS("blocks may be called twice or in a new order or changed in place", 2, 3) {
+    under_both(world, nullptr, [](const Twins& pair) {
+      for (const auto& order : std::vector<std::vector<int>>{{0, 1, 0, 2, 2, 3, 1}, {3, 1}, {2}}) {
+        pair.train([&](Network& network, at::Tensor hidden) {
+          for (const int index : order) {
+            hidden = network.blocks[index]->forward(hidden);
+            hidden.mul_(0.5).select(1, 0).add_(1);
+          }
+          return hidden;
+        });
+      }
+    });
+  }
+
+  TEST_CASE_RANKS("a weight tied under two units has one owner and a summed gradient", 2) {
+    const auto tie = [](Network& network) {
+      auto& block = *network.blocks[2];
+      block.up->weight = block.register_parameter("tied", network.blocks[0]->up->weight);
+    };
+    under_both(world, tie, [](const Twins& pair) {
+      pair.train();
+      CHECK(pair.model->blocks[2]->up->weight.is_same(pair.model->blocks[0]->up->weight));
+    });
+  }
+
+  TEST_CASE_RANKS("0-dim and one-element and mixed-dtype parameters share a unit", 3) {
+    const auto add_odd_ones = [](Network& network) {
+      auto& block = *network.blocks[1];
+      block.register_parameter("scale", torch::tensor(0.5F));
+      block.register_parameter("offset", torch::ones({1}, at::kDouble));
+      block.register_parameter("narrow", torch::ones({5}, at::kBFloat16));
+      block.register_parameter("order", torch::arange(5).flip(0), /*requires_grad=*/false);
+    };
+    under_both(world, add_odd_ones, [](const Twins& pair) {
+      const auto compute = [](Network& network, const at::Tensor& input) {
+        const auto own = network.blocks[1]->named_parameters();
+        return network.forward(input * own["narrow"]).index_select(1, own["order"]) * own["scale"] +
+               own["offset"];
+      };
+      // Each rank rounds its part of the bf16 gradient.
+      pair.train(compute, {0x1p-6, 0x1p-8});
+    });
+  }
+
+  TEST_CASE_RANKS("forward passes without backward leave training as it was", 2) {
+    under_both(world, nullptr, [](const Twins& pair) {
+      const auto batch = torch::randn({3, 5});
+      const auto evaluate = [&] {
+        assert_close(pair.model->forward(shard_batch(batch, pair.mesh)),
+                     pair.reference->forward(batch));
+      };
+      for (int round = 0; round < 2; ++round) {
+        {
+          const c10::InferenceMode inference;
+          evaluate();
+        }
+        // Its optimizer is built after the evaluation.
+        pair.train();
+        evaluate();
+        pair.backward();
+        {
+          const at::NoGradGuard no_grad;
+          evaluate();
+        }
+        pair.update();
+      }
+    });
+  }
+
+  TEST_CASE_RANKS("penalties on weights and on gradients and a cast of the model work", 2) {
+    under_both(world, nullptr, [](const Twins& pair) {
+      pair.train([](Network& network, const at::Tensor& input) {
+        return network.forward(input) + 0.1 * network.blocks[1]->up->weight.square().sum();
+      });
+      pair.train([](Network& network, const at::Tensor& input) {
+        const auto leaf = input.detach().requires_grad_();
+        return torch::autograd::grad({network.forward(leaf).sum()}, {leaf}, {}, true, true)[0];
+      });
+      pair.model->to(at::kDouble);
+      pair.reference->to(at::kDouble);
+      pair.train([](Network& network, const at::Tensor& input) {
+        return network.forward(input.to(at::kDouble));
+      });
+    });
+  }
+
+  TEST_CASE_RANKS("training goes on after a backward pass that threw", 2) {
+    under_both(world, nullptr, [](const Twins& pair) {
+      const auto input = shard_batch(torch::randn({4, 5}), pair.mesh);
+      const auto hidden = pair.model->blocks[0]->forward(input);
+      hidden.register_hook([](const at::Tensor& /*gradient*/) { TORCH_CHECK(false, "given up"); });
+      const auto loss =
+          pair.model->blocks[3]->forward(pair.model->blocks[2]->forward(hidden)).sum();
+      assert_throws([&] { loss.backward(); }, {"given up"});
+      pair.model->zero_grad();
+      pair.train();
+    });
+  }
+}
+
+}  // namespace tessera::testing

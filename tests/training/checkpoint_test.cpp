@@ -1,0 +1,175 @@
+#include <tessera/dtensor/io/safetensors.h>
+
+#include "support/common.h"
+#include "support/training_step.h"
+
+namespace tessera::testing {
+namespace {
+
+/// A tied Llama with dropout, so that the random state matters, and its optimizer.
+struct Run {
+  Run(const World& world, const ParallelDims& dims, bool uses_muon, uint64_t seed)
+      : mesh(dims.build_mesh(world)) {
+    manual_seed(seed);
+    auto config = tiny_llama();
+    config.num_hidden_layers = 1;
+    config.tie_word_embeddings = true;
+    config.attention_dropout = 0.2;
+    model = models::build(config);
+    models::parallelize(*model, mesh);
+    if (uses_muon) {
+      optimizer = std::make_unique<optim::Muon>(*model, optim::MuonOptions{.eps = 1e-4});
+    } else {
+      optimizer =
+          std::make_unique<optim::AdamW>(*model, optim::AdamOptions{.lr = 0.01, .eps = 1e-4});
+    }
+  }
+
+  /// Its batch comes from LibTorch's own generator.
+  at::Tensor step() const {
+    optimizer->zero_grad();
+    const auto loss = backpropagate(*model.ptr(), Text::random(37, 4, 5).split_over(mesh));
+    optimizer->step();
+    return full_tensor(loss);
+  }
+
+  StateDict state() const {
+    auto all = with_prefix("model", state_dict(*model));
+    all.merge(with_prefix("optimizer", optimizer->state_dict()));
+    return all;
+  }
+
+  DeviceMesh mesh;
+  models::LanguageModel model{nullptr};
+  std::unique_ptr<optim::Optimizer> optimizer;
+};
+
+std::string entries_of(const fs::path& folder) {
+  std::set<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    names.insert(entry.path().filename());
+  }
+  return fmt::format("{}", fmt::join(names, " "));
+}
+
+/// The tensors of tests/fixtures/checkpoint-v1, which two ranks saved.
+StateDict fixture_state(const DeviceMesh& mesh) {
+  return {{"rows", distribute_tensor(counting({5, 3}), mesh, {Shard(0)})},
+          {"fused", distribute_tensor(counting({2, 12}).to(at::kBFloat16), mesh,
+                                      {Shard(1, {.blocks = 3, .unit = 2})})},
+          {"lone", distribute_tensor(torch::tensor({true}), mesh, {Shard(0)})},
+          {"replicated", distribute_tensor(torch::arange(4), mesh, {Replicate()})},
+          {"empty", torch::zeros({0, 2})},
+          {"scalar", torch::tensor(0.25, at::kDouble)}};
+}
+
+const fs::path kFixture = TESSERA_SOURCE_DIR "/tests/fixtures/checkpoint-v1";
+
+}  // namespace
+
+TEST_SUITE("checkpoints, also over gloo") {
+  TEST_CASE_RANKS("a run that resumes on another mesh at every step equals an unbroken one", 4) {
+    const auto meshes = all_dims(world);
+    const Run unbroken(world, {4, 1, 1}, false, 0);
+    Tensors losses;
+    for (size_t step = 0; step < meshes.size(); ++step) {
+      losses.push_back(unbroken.step());
+    }
+    const TemporaryFolder folder(world);
+    for (int64_t step = 0; step < std::ssize(meshes); ++step) {
+      INFO(describe(meshes[step]));
+      // Later runs start from other weights and another random state.
+      const Run run(world, meshes[step], false, step);
+      Checkpointer checkpointer(world, folder.path, {.keep = 2, .background = step % 2 == 1});
+      const auto loaded = checkpointer.load(run.state());
+      CHECK(loaded.value_or(CheckpointInfo{}).step == step);
+      assert_close(run.step(), losses[step]);
+      checkpointer.save(run.state(), {.step = step + 1});
+      checkpointer.wait();
+      if (step + 1 == std::ssize(meshes)) {
+        assert_params_equal(*run.model, *unbroken.model, kReordered);
+      }
+    }
+    CHECK(entries_of(folder.path) == "step-00000005 step-00000006");
+  }
+
+  TEST_CASE_RANKS("state is read without side effect and restored while gradients exist", 2) {
+    for (const bool uses_muon : {false, true}) {
+      const Run unread(world, {1, 1, 2}, uses_muon, 0);
+      const Tensors losses{unread.step(), unread.step(), unread.step()};
+      const Run run(world, {1, 1, 2}, uses_muon, 0);
+      const TemporaryFolder folder(world);
+      Checkpointer checkpointer(world, folder.path, {.background = true});
+      for (int64_t step = 0; step < 2; ++step) {
+        // The step changes the tensors while they are being written.
+        checkpointer.save(run.state(), {.step = step});
+        assert_close(run.step(), losses[step], kExact);
+      }
+      CHECK(checkpointer.load(run.state()).value().step == 1);
+      assert_close(run.step(), losses[1], kExact);
+      assert_close(run.step(), losses[2], kExact);
+      assert_params_equal(*run.model, *unread.model);
+    }
+  }
+
+  TEST_CASE_RANKS("every element is written by one rank", 4) {
+    const TemporaryFolder folder(world);
+    const Run run(world, {2, 1, 2}, false, 0);
+    const auto state = run.state();
+    Checkpointer(world, folder.path).save(state, {});
+    std::map<std::string, size_t> written;
+    for (int rank = 0; rank < 4; ++rank) {
+      const detail::SafetensorsFile file(folder /
+                                         fmt::format("step-00000000/rank-{:05}.safetensors", rank));
+      for (const auto& [name, tensor] : file.tensors) {
+        written[name] += tensor.bytes.size();
+      }
+    }
+    for (const auto& [name, tensor] : state) {
+      INFO(name);
+      CHECK(written[name] == tensor.nbytes());
+    }
+  }
+}
+
+TEST_SUITE("checkpoint format") {
+  TEST_CASE_RANKS("the committed checkpoint of format version 1 opens on any number of ranks", 1,
+                  3) {
+    const TemporaryFolder folder(world);
+    if (world.rank() == 0) {
+      fs::copy(kFixture, folder.path, fs::copy_options::recursive);
+    }
+    const auto expected = fixture_state(line_mesh(world));
+    StateDict state;
+    for (const auto& [name, tensor] : expected) {
+      state[name] = at::zeros_like(tensor);
+    }
+    const auto info = Checkpointer(world, folder.path).load(state).value();
+    CHECK(info.step == 7);
+    CHECK(info.notes.at("purpose") == "fixture");
+    for (const auto& [name, tensor] : expected) {
+      assert_close(state[name], tensor, kExact);
+    }
+    const auto draw = [&] {
+      return tessera::rand({4}, line_mesh(world), {Shard(0)}) + torch::rand({4});
+    };
+    const auto restored = draw();
+    manual_seed(11);
+    assert_close(restored, draw(), kExact);
+  }
+
+  TEST_CASE_RANKS("a save still writes the files of format version 1", 2) {
+    const TemporaryFolder folder(world);
+    manual_seed(11);
+    Checkpointer(world, folder.path)
+        .save(fixture_state(line_mesh(world)), {.step = 7, .notes = {{"purpose", "fixture"}}});
+    const fs::path step = "step-00000007";
+    CHECK(entries_of(folder / step) == entries_of(kFixture / step));
+    // Rank 0 also saves LibTorch's generator, whose bytes are LibTorch's affair.
+    for (const char* name : {"checkpoint.json", "rank-00001.json", "rank-00001.safetensors"}) {
+      CHECK(read_file(folder / step / name) == read_file(kFixture / step / name));
+    }
+  }
+}
+
+}  // namespace tessera::testing
