@@ -15,6 +15,7 @@ RUN := env
 BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
 .PHONY: tessera demo test parity real-weights fuzz bench lint format clean
+.PHONY: test-hosts test-asan test-tsan soak
 .NOTPARALLEL:
 
 tessera: build/build.ninja
@@ -27,6 +28,26 @@ demo: tessera
 test: build/build.ninja
 	$(BUILD) all
 	$(RUN) ctest --preset $(PRESET)
+
+# Needs root, for network namespaces.
+test-hosts: build/build.ninja
+	$(BUILD) hosts_tests
+	$(RUN) build/bin/hosts_tests
+
+test-asan: $(DEPS)
+	$(RUN) cmake --preset asan
+	$(RUN) cmake --build --preset asan
+	$(RUN) ctest --preset asan
+
+test-tsan: $(DEPS)
+	$(RUN) cmake --preset tsan
+	$(RUN) cmake --build --preset tsan
+	build/tsan/bin/shm_threads
+
+soak: tessera
+	$(BUILD) soak
+	for ranks in 2 3 8; do build/bin/tessera run -n $$ranks build/bin/soak shm 1000000 || exit; done
+	build/bin/tessera run -n 2 build/bin/soak training 5000
 
 parity: build/build.ninja
 	$(BUILD) tessera_cli generate

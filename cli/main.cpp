@@ -34,6 +34,17 @@ void add_run_flags(CLI::App& run, detail::LaunchOptions& options) {
       ->capture_default_str();
   run.add_option("--master-port", options.master_port, "The store's port (default a free one)")
       ->check(CLI::Range(0, 65535));
+  run.add_option("--max-restarts", options.max_restarts,
+                 "Start all ranks again after a failure, up to this often (default 0)")
+      ->check(CLI::Range(0, 1 << 20));
+  run.add_option_function<double>(
+         "--timeout",
+         [&](double seconds) {
+           TESSERA_CHECK(!std::isnan(seconds), "--timeout must be a number.");
+           options.timeout = std::chrono::milliseconds(std::llround(1000 * seconds));
+         },
+         "Seconds to wait for the launchers of the other hosts (default 300)")
+      ->check(CLI::Range(0.001, 1e9));
   run.prefix_command()->usage("tessera run -n N [OPTIONS] PROGRAM [ARGS...]");
 }
 

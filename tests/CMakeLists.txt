@@ -25,6 +25,9 @@ foreach(folder comm dtensor io plans fsdp pipeline models training cli)
   endif()
 endforeach()
 
+add_subdirectory(comm)
+add_subdirectory(hosts)
+
 # tessera_test_over_gloo(<folder> [<doctest filter>...]) runs those tests again, over Gloo.
 function(tessera_test_over_gloo folder)
   if(TARGET ${folder}_tests)

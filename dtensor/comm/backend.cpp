@@ -1,7 +1,34 @@
+#include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/backend.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
+namespace {
+
+bool is_same_call(const Call& first, const Call& second) {
+  const auto essence = [](const Call& call) {
+    return std::tuple(call.kind, call.op, call.dtype, call.is_in_backward, call.bytes, call.tag);
+  };
+  return essence(first) == essence(second);
+}
+
+[[noreturn]] void fail_on_calls(std::span<const Call> calls, const Ranks& ranks, size_t other,
+                                std::string_view detail) {
+  const auto line = [&](size_t member) {
+    const auto alike = std::ranges::count_if(
+        calls, [&](const Call& call) { return is_same_call(call, calls[member]); });
+    const bool has_company = alike > 1 && alike < std::ssize(calls);
+    return fmt::format("\n  {}{}: {}", Activity::get().name({ranks[member]}),
+                       has_company ? fmt::format(" (and {} more)", alike - 1) : "",
+                       describe(calls[member]));
+  };
+  Activity::get().blame(
+      fmt::format("ranks disagree on a collective{}:{}{}\nEvery rank must run the same ops on the "
+                  "same distributed tensors.",
+                  detail, line(0), line(other)));
+}
+
+}  // namespace
 
 int64_t byte_size(const Message& message) {
   int64_t bytes = 0;
@@ -13,22 +40,28 @@ int64_t byte_size(const Message& message) {
 
 std::string describe(const Call& call) {
   const bool reduces = call.kind == Collective::AllReduce || call.kind == Collective::ReduceScatter;
-  return fmt::format("{}{} of {} bytes of {} in {}", to_string(call.kind),
+  const auto shown = std::span(call.sizes).first(std::min<size_t>(call.dims, call.sizes.size()));
+  return fmt::format("{}{} of {} bytes of {} [{}{}]{}{} in {}{}", to_string(call.kind),
                      reduces ? fmt::format("({})", to_string(call.op)) : "", call.bytes,
-                     c10::toString(call.dtype), call.origin.data());
+                     c10::toString(call.dtype), fmt::join(shown, ", "),
+                     std::ssize(shown) < call.dims ? ", ..." : "",
+                     call.axis[0] != '\0' ? " along " : "", call.axis.data(), call.origin.data(),
+                     call.is_in_backward ? ", during backward" : "");
 }
 
 void check_calls_agree(std::span<const Call> calls, const Ranks& ranks) {
-  const auto visible = [](const Call& call) {
-    return std::tuple(call.kind, call.op, call.dtype, call.bytes);
-  };
+  uint64_t balance = calls[0].balance;
   for (size_t member = 1; member < calls.size(); ++member) {
-    const bool look_alike = visible(calls[0]) == visible(calls[member]);
-    TESSERA_CHECK(look_alike && calls[0].tag == calls[member].tag,
-                  "ranks disagree on a collective{}:\n  rank {}: {}\n  rank {}: {}\n"
-                  "Every rank must run the same ops on the same distributed tensors.",
-                  look_alike ? ", whose tensors differ in shape, layout or name" : "", ranks[0],
-                  describe(calls[0]), ranks[member], describe(calls[member]));
+    balance += calls[member].balance;
+    if (!is_same_call(calls[0], calls[member])) {
+      const bool look_alike = describe(calls[0]) == describe(calls[member]);
+      fail_on_calls(calls, ranks, member,
+                    look_alike ? ", whose tensors differ in shape, layout or name" : "");
+    }
+  }
+  if (balance != 0) {
+    fail_on_calls(calls, ranks, calls.size() - 1,
+                  ", in which a rank expects another size than it is sent");
   }
 }
 

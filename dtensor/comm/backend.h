@@ -26,10 +26,21 @@ struct Call {
   Collective kind;
   ReduceOp op;
   at::ScalarType dtype;
+  bool is_in_backward;
   int64_t bytes;
-  /// Stands for the shapes and layouts of the tensors.
+  /// Stands for the shapes and layouts of the tensors, and for the module.
   uint64_t tag;
-  /// The op and the module, which only errors use.
+  /// Sums to zero over the members if each expects of every other the size that it is sent.
+  uint64_t balance;
+
+  // The rest is only shown.
+  /// Counts the group's collectives.
+  int64_t sequence;
+  /// Of this rank's first tensor.
+  int64_t dims;
+  std::array<int64_t, 5> sizes;
+  std::array<char, 32> axis;
+  /// The op and the module.
   std::array<char, 104> origin;
 };
 
@@ -62,9 +73,12 @@ class Backend {
                                 const std::vector<Message>& outputs) = 0;
 };
 
-/// Null, on every member, unless all of them can map the same memory.
-std::unique_ptr<Backend> make_shm_backend(const Membership& members);
+/// Null, on every member, unless all of them can map the same memory. Then `obstacle` says why, or
+/// is empty if they are simply on different hosts.
+std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle);
 std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
-std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device);
+/// NCCL checks nothing, so the members compare their calls through `host`.
+std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device,
+                                           Backend& host);
 
 }  // namespace tessera::detail

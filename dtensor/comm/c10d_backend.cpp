@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/c10d_backend.h>
 #include <tessera/dtensor/support/error.h>
 
@@ -36,7 +37,7 @@ int64_t padded_size(const Message& message) {
   return (byte_size(message) + 15) / 16 * 16;
 }
 
-/// Gloo and NCCL agree on sums of these. Their maxima drop NaN, so we take those ourselves.
+/// NCCL has sums of these. It lacks other dtypes, and its maxima may drop NaN, so we take those.
 bool is_native_reduction(const Call& call) {
   return call.op == ReduceOp::Sum &&
          (call.dtype == at::kFloat || call.dtype == at::kDouble || call.dtype == at::kHalf ||
@@ -67,11 +68,25 @@ void reduce_parts(const Call& call, const at::Tensor& buffer, int64_t members,
 
 class C10dBackend final : public Backend {
  public:
-  C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Membership members, at::Device device)
+  C10dBackend(c10::intrusive_ptr<c10d::Backend> backend, Membership members, at::Device device,
+              Backend& host)
       : backend_(std::move(backend)),
         members_(std::move(members)),
         device_(device),
+        host_(host),
         name_(backend_->getBackendName()) {}
+
+  // An orderly shutdown waits for all collectives, which after a failure never end.
+  ~C10dBackend() override {
+    try {
+      if (std::uncaught_exceptions() > 0 || Activity::get().failure()) {
+        backend_->abort();
+      } else {
+        backend_->shutdown();
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing more can be done
+    }
+  }
 
   std::string_view name() const override { return name_; }
 
@@ -103,7 +118,7 @@ class C10dBackend final : public Backend {
     });
   }
 
-  // Gloo's own reduce-scatter is an all-reduce, and neither backend's takes uneven parts.
+  // NCCL's own reduce-scatter takes only equal parts.
   Completion reduce_scatter(const Call& call, const std::vector<Message>& inputs,
                             const Message& output) override {
     agree(call);
@@ -153,16 +168,11 @@ class C10dBackend final : public Backend {
     return backend_->alltoall_base(received, sent, received_sizes, sizes);
   }
 
-  /// Gloo aborts the process on unequal sizes, and accepts most other mismatches.
-  void agree(Call call) {
-    if (!device_.is_cpu()) {
-      return;
+  /// A collective of no data among the hosts' threads. It waits for no kernel.
+  void agree(const Call& call) {
+    if (const auto finish = host_.all_gather(call, {}, std::vector<Message>(size()))) {
+      finish();
     }
-    const auto received = allocate(static_cast<int64_t>(sizeof(Call)) * size());
-    const auto sent = at::from_blob(&call, {sizeof(Call)}, at::kByte).clone();
-    then(call, gather(received, sent), [] {})();
-    check_calls_agree({static_cast<const Call*>(received.data_ptr()), members_.ranks.size()},
-                      members_.ranks);
   }
 
   Completion then(const Call& call, Work work, std::function<void()> finish) const {
@@ -172,8 +182,9 @@ class C10dBackend final : public Backend {
           work->wait();
         }
       } catch (const std::exception& error) {
-        // A lost connection is an effect. The cause, if there is one, arrives a moment later.
-        Job::get().check_alive(std::chrono::milliseconds(500));
+        if (const auto cause = Activity::get().failure()) {
+          Activity::get().blame(*cause);
+        }
         fail("{} failed among {}: {}", describe(call), name_ranks(ranks), message_of(error));
       }
       finish();
@@ -183,14 +194,15 @@ class C10dBackend final : public Backend {
   c10::intrusive_ptr<c10d::Backend> backend_;
   Membership members_;
   at::Device device_;
+  Backend& host_;
   std::string name_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> adapt_c10d(c10::intrusive_ptr<c10d::Backend> backend,
-                                    const Membership& members, at::Device device) {
-  return std::make_unique<C10dBackend>(std::move(backend), members, device);
+                                    const Membership& members, at::Device device, Backend& host) {
+  return std::make_unique<C10dBackend>(std::move(backend), members, device, host);
 }
 
 }  // namespace tessera::detail

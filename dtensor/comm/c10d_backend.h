@@ -8,9 +8,12 @@ class Backend;
 
 namespace tessera::detail {
 
-/// Runs our collectives on one of c10d's backends, through flat buffers on `device`.
-/// On the CPU, ranks compare their calls first. On a GPU that would stall the host, so they do not.
+/// Runs our collectives on one of c10d's backends, through flat buffers on `device`. The members
+/// first compare their calls through `host`, which must outlive the result.
 std::unique_ptr<Backend> adapt_c10d(c10::intrusive_ptr<c10d::Backend> backend,
-                                    const Membership& members, at::Device device);
+                                    const Membership& members, at::Device device, Backend& host);
+
+/// c10d's Gloo backend among the members. It blocks until all have called it, and never times out.
+c10::intrusive_ptr<c10d::Backend> connect_gloo(const Membership& members);
 
 }  // namespace tessera::detail

@@ -1,23 +1,50 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
 
 namespace tessera::detail {
 namespace {
 
-Call begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample, int64_t bytes) {
-  if (!purpose.axis.empty()) {
-    Recording::add_collective(kind, purpose.axis, bytes);
+/// Fills a zeroed array, as far as the texts fit.
+void write_texts(std::span<char> target, std::initializer_list<std::string_view> texts) {
+  size_t used = 0;
+  for (const auto text : texts) {
+    used += text.copy(target.data() + used, target.size() - 1 - used);
   }
-  const auto op = purpose.op == ReduceOp::Avg ? ReduceOp::Sum : purpose.op;
-  Call call{kind, op, sample.scalar_type(), bytes, purpose.tag, {}};
-  fmt::format_to_n(call.origin.data(), call.origin.size() - 1, "{}{}{}",
-                   Recording::op.empty() ? "user code" : Recording::op,
-                   Recording::module.empty() ? "" : " of ", Recording::module);
-  return call;
+}
+
+/// Before anything is sent, since a backend would find out only on ranks that have work to do.
+void check_reducible(ReduceOp op, at::ScalarType dtype) {
+  const bool is_real = at::isIntegralType(dtype, /*includeBool=*/true)
+                           ? !at::isBarebonesUnsignedType(dtype)
+                           : at::isFloatingType(dtype) && at::elementSize(dtype) > 1;
+  const bool is_complex = dtype == at::kComplexFloat || dtype == at::kComplexDouble;
+  TESSERA_CHECK(is_real || (is_complex && op != ReduceOp::Max && op != ReduceOp::Min),
+                "ranks cannot take the {} of {} tensors. Convert them to another dtype first.",
+                to_string(op), c10::toString(dtype));
+}
+
+uint64_t hash_sizes(const std::vector<Message>& messages) {
+  uint64_t hash = 0;
+  for (const auto& message : messages) {
+    hash = mix(hash, byte_size(message));
+  }
+  return hash;
+}
+
+/// Once a process, since the reason is the same for all its groups.
+void mention_fallback(const Ranks& ranks, const std::string& obstacle) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    fmt::print(stderr, "Note: {} use Gloo, which is slower than shared memory: {}.\n",
+               name_ranks(ranks), obstacle);
+  });
 }
 
 /// Backends read raw memory, and are slow on a tensor with no adjacent elements.
@@ -49,23 +76,62 @@ Completion or_nothing(Completion completion) {
 Group::Group(Membership members, BackendKind backend)
     : members_(std::move(members)), kind_(backend) {}
 
-Backend& Group::backend_for(at::Device device) {
-  if (device.is_cuda() && kind_ != BackendKind::Gloo) {
-    if (!device_backend_) {
-      device_backend_ = make_nccl_backend(members_, device);
-    }
-    return *device_backend_;
-  }
+Backend& Group::host_backend() {
   if (!host_backend_ && kind_ != BackendKind::Gloo) {
-    host_backend_ = make_shm_backend(members_);
-    TESSERA_CHECK(host_backend_ || kind_ != BackendKind::SharedMemory,
-                  "the shm backend was asked for, but {} cannot share memory. Use auto or gloo.",
-                  name_ranks(ranks()));
+    std::string obstacle;
+    host_backend_ = make_shm_backend(members_, obstacle);
+    TESSERA_CHECK(
+        host_backend_ || kind_ != BackendKind::SharedMemory,
+        "the shm backend was asked for, but {} cannot share memory: {}. Use auto or gloo.",
+        name_ranks(ranks()), obstacle.empty() ? "they are on different hosts" : obstacle);
+    if (!obstacle.empty() && index() == 0) {
+      mention_fallback(ranks(), obstacle);
+    }
   }
   if (!host_backend_) {
     host_backend_ = make_gloo_backend(members_);
   }
   return *host_backend_;
+}
+
+Backend& Group::backend_for(at::Device device) {
+  if (device.is_cuda() && kind_ != BackendKind::Gloo) {
+    if (!device_backend_) {
+      device_backend_ = make_nccl_backend(members_, device, host_backend());
+    }
+    return *device_backend_;
+  }
+  return host_backend();
+}
+
+Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample,
+                       int64_t bytes, uint64_t sizes) {
+  Call call{.kind = kind,
+            .op = purpose.op == ReduceOp::Avg ? ReduceOp::Sum : purpose.op,
+            .dtype = sample.scalar_type(),
+            .bytes = bytes,
+            .tag = mix(mix(purpose.tag, sizes), static_cast<uint64_t>(purpose.op)),
+            .sequence = ++calls_,
+            .dims = sample.dim()};
+  if (kind == Collective::AllReduce || kind == Collective::ReduceScatter) {
+    check_reducible(call.op, call.dtype);
+  }
+  // Equal tensors fill a model, so only the place shows that a rank has skipped or swapped a part.
+  // The two ends of a send, though, are in different places.
+  if (kind != Collective::AllToAll) {
+    call.is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
+    call.tag = mix_bytes(call.tag, Recording::module);
+  }
+  std::copy_n(sample.sizes().begin(), std::min<size_t>(call.dims, call.sizes.size()),
+              call.sizes.begin());
+  write_texts(call.axis, {purpose.axis});
+  write_texts(call.origin, {Recording::op.empty() ? "user code" : Recording::op,
+                            Recording::module.empty() ? "" : " of ", Recording::module});
+  if (!purpose.axis.empty()) {
+    Recording::add_collective(kind, purpose.axis, bytes);
+  }
+  Activity::get().record(call);
+  return call;
 }
 
 std::string_view Group::backend_name(at::Device device) {
@@ -89,7 +155,11 @@ Completion Group::all_reduce(const Purpose& purpose, Message input, const Messag
   RECORD_USER_SCOPE("tessera::all_reduce");
   const std::scoped_lock lock(mutex_);
   make_sendable(input);
-  const auto call = begin_call(Collective::AllReduce, purpose, input[0], byte_size(input));
+  uint64_t shapes = 0;
+  for (const auto& piece : input) {
+    shapes = mix_all(shapes, piece.sizes());
+  }
+  const auto call = begin_call(Collective::AllReduce, purpose, input[0], byte_size(input), shapes);
   return averaged(purpose, output, backend_for(input[0].device()).all_reduce(call, input, output));
 }
 
@@ -98,7 +168,8 @@ Completion Group::all_gather(const Purpose& purpose, Message input,
   RECORD_USER_SCOPE("tessera::all_gather");
   const std::scoped_lock lock(mutex_);
   make_sendable(input);
-  const auto call = begin_call(Collective::AllGather, purpose, input[0], total_size(outputs));
+  const auto call = begin_call(Collective::AllGather, purpose, input[0], total_size(outputs),
+                               hash_sizes(outputs));
   return or_nothing(backend_for(input[0].device()).all_gather(call, input, outputs));
 }
 
@@ -107,7 +178,8 @@ Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> in
   RECORD_USER_SCOPE("tessera::reduce_scatter");
   const std::scoped_lock lock(mutex_);
   std::ranges::for_each(inputs, make_sendable);
-  const auto call = begin_call(Collective::ReduceScatter, purpose, output[0], total_size(inputs));
+  const auto call = begin_call(Collective::ReduceScatter, purpose, output[0], total_size(inputs),
+                               hash_sizes(inputs));
   return averaged(purpose, output,
                   backend_for(output[0].device()).reduce_scatter(call, inputs, output));
 }
@@ -117,7 +189,11 @@ Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<
   RECORD_USER_SCOPE("tessera::all_to_all");
   const std::scoped_lock lock(mutex_);
   std::ranges::for_each(inputs, make_sendable);
-  const auto call = begin_call(Collective::AllToAll, purpose, inputs[0][0], bytes);
+  auto call = begin_call(Collective::AllToAll, purpose, inputs[0][0], bytes, 0);
+  for (int64_t member = 0; member < size(); ++member) {
+    call.balance += mix(mix(index(), member), byte_size(inputs[member])) -
+                    mix(mix(member, index()), byte_size(outputs[member]));
+  }
   return or_nothing(backend_for(inputs[0][0].device()).all_to_all(call, inputs, outputs));
 }
 
@@ -126,13 +202,16 @@ std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& value
   if (size() == 1) {
     return shared;
   }
-  const auto as_message = [](std::vector<int64_t>& list) {
-    return Message{at::from_blob(list.data(), {std::ssize(list)}, at::kLong)};
-  };
-  std::vector<int64_t> own = values;
-  std::vector<Message> outputs;
-  std::ranges::transform(shared, std::back_inserter(outputs), as_message);
-  all_gather({}, as_message(own), outputs)();
+  // Tensors that own their memory, since a backend may hold them after a timeout.
+  const auto allocate = [&] { return at::empty({std::ssize(values)}, at::kLong); };
+  const auto own = allocate();
+  std::ranges::copy(values, own.data_ptr<int64_t>());
+  std::vector<Message> outputs(size());
+  std::ranges::generate(outputs, [&] { return Message{allocate()}; });
+  all_gather({}, {own}, outputs)();
+  for (int64_t member = 0; member < size(); ++member) {
+    std::copy_n(outputs[member][0].data_ptr<int64_t>(), values.size(), shared[member].begin());
+  }
   return shared;
 }
 

@@ -42,16 +42,19 @@ class Group {
   /// The ranks whose value is not the first member's. Not recorded.
   Ranks dissenters(uint64_t value);
 
-  /// Every member's text, through the store. It is slow, but a timeout names those who did not
-  /// call.
+  /// Every member's text, through rank 0 of the job. It is slow, but needs no backend.
   std::vector<std::string> exchange(std::string_view purpose, const std::string& text);
 
  private:
   Backend& backend_for(at::Device device);
+  Backend& host_backend();
+  Call begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample, int64_t bytes,
+                  uint64_t sizes);
   Completion averaged(const Purpose& purpose, const Message& output, Completion sum) const;
 
   Membership members_;
   BackendKind kind_;
+  int64_t calls_ = 0;
   int64_t exchanges_ = 0;
   std::mutex mutex_;
   std::unique_ptr<Backend> host_backend_;

@@ -1,149 +1,199 @@
-#include <charconv>
-#include <thread>
+#include <filesystem>
+#include <fstream>
+#include <numeric>
 
-#include <netdb.h>
-#include <netinet/in.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unistd.h>
 
 #include <tessera/dtensor/comm/job.h>
+#include <tessera/dtensor/comm/lifeline.h>
+#include <tessera/dtensor/comm/rank_variables.h>
+#include <tessera/dtensor/comm/rendezvous.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
+
+struct Job::Links {
+  RankVariables variables;
+  pid_t process = getpid();
+  std::optional<StoreServer> server;
+  std::unique_ptr<Contact> contact;
+  std::optional<Watch> watch;
+};
+
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
-const char* const kFailureKey = "failure";
-const char* const kLeftKey = "left";
-Job* current_job = nullptr;
+/// How long a rank has to unwind after the job has failed.
+constexpr auto kTimeToUnwind = 1s;
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
+std::atomic<Job*> current_job = nullptr;
+std::atomic<bool> has_tried_to_connect = false;
+std::terminate_handler previous_terminate = nullptr;
+
+void print_cause(const std::string& cause) {
+  std::fputs(fmt::format("error: {}\n", cause).c_str(), stderr);
 }
 
-int64_t number_variable(const char* name, std::optional<int64_t> fallback = std::nullopt) {
-  const std::string text = variable(name);
-  if (text.empty() && fallback) {
-    return *fallback;
+[[noreturn]] void end_process() {
+  // A stuck thread may hold the lock.
+  if (ftrylockfile(stdout) == 0) {
+    std::fflush(stdout);
   }
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  TESSERA_CHECK(error == std::errc() && end == text.data() + text.size() && value >= 0,
-                "World: {} must be a whole number, but is \"{}\". Start ranks with `tessera run` "
-                "or torchrun, which set it.",
-                name, text);
-  return value;
+  std::_Exit(1);
 }
 
-/// torchrun keeps its store across restarts, so each attempt has keys of its own.
-StorePtr with_prefix(StorePtr store) {
-  const auto attempt = number_variable("TORCHELASTIC_RESTART_COUNT", 0);
-  return c10::make_intrusive<c10d::PrefixStore>(fmt::format("tessera/{}", attempt),
-                                                std::move(store));
+void start_detached(std::function<void()> body) {
+  const SignalBlock quiet;
+  std::thread(std::move(body)).detach();
 }
 
-/// TCPStore would listen on every interface, so it is handed a socket that is already bound.
-int listen_on(const std::string& address, int& port) {
-  const addrinfo hints{.ai_family = address.find(':') == std::string::npos ? AF_INET : AF_INET6,
-                       .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int status = getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &found);
-  TESSERA_CHECK(status == 0, "cannot resolve \"{}\": {}", address, gai_strerror(status));
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  const int socket = ::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int enabled = 1;
-  setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &enabled, sizeof(enabled));
-  if (bind(socket, found->ai_addr, found->ai_addrlen) != 0 || listen(socket, SOMAXCONN) != 0) {
-    const std::string reason = std::strerror(errno);
-    close(socket);
-    fail("cannot listen on {}:{}: {}", address, port, reason);
-  }
-  // The port has the same place in IPv4 and IPv6 addresses.
-  sockaddr_in6 bound{};
-  socklen_t length = sizeof(bound);
-  getsockname(socket, reinterpret_cast<sockaddr*>(&bound), &length);
-  port = ntohs(bound.sin6_port);
-  return socket;
-}
-
-/// Where rank 0 serves the store, it outlives the other ranks, which may still be reading.
-void leave_job() {
-  try {
-    auto& job = *current_job;
-    const auto deadline = Clock::now() + 2s;
-    job.store->add(kLeftKey, 1);
-    while (job.rank == 0 && job.store->add(kLeftKey, 0) < job.size && Clock::now() < deadline) {
-      std::this_thread::sleep_for(5ms);
+void when_closed(int socket, std::function<void()> action) {
+  start_detached([socket, action = std::move(action)] {
+    pollfd closed{.fd = socket, .events = POLLRDHUP};
+    while (poll(&closed, 1, -1) <= 0) {
     }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store has gone first
+    if ((closed.revents & POLLNVAL) == 0) {
+      action();
+    }
+  });
+}
+
+void write_history(int64_t rank) {
+  const std::filesystem::path folder = environment_variable("TESSERA_HISTORY_DIR");
+  if (folder.empty()) {
+    return;
   }
+  std::error_code ignored;
+  create_directories(folder, ignored);
+  std::ofstream file(folder / fmt::format("rank-{}.txt", rank));
+  for (const auto& line : Activity::get().history()) {
+    file << line << '\n';
+  }
+  for (const auto& wait : Activity::get().status().waits) {
+    file << fmt::format("waiting for {} {}\n",
+                        wait.awaited.empty() ? "others" : name_ranks(wait.awaited), wait.what);
+  }
+}
+
+void stop_rank(int64_t rank, const std::string& cause, bool speaks) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    start_detached([] {
+      std::this_thread::sleep_for(kTimeToUnwind);
+      end_process();
+    });
+    if (!Lifeline::send(cause) && speaks) {
+      print_cause(cause);
+    }
+    write_history(rank);
+    Activity::get().stop(cause);
+  });
+}
+
+/// Without it, an uncaught error would show only as an abort, and of whichever rank threw first.
+[[noreturn]] void report_uncaught() {
+  try {
+    if (const auto error = std::current_exception()) {
+      std::rethrow_exception(error);
+    }
+  } catch (const std::exception& error) {
+    Job::report(error);
+    end_process();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the previous handler describes it
+  }
+  previous_terminate();
+  std::abort();
+}
+
+Watch::Hooks hooks_of_rank(int64_t rank) {
+  return {[] { return Activity::get().status(); },
+          [rank](const std::string& cause, bool speaks) { stop_rank(rank, cause, speaks); },
+          [](int64_t serial, int64_t other, const std::string& cause) {
+            Activity::get().note_exit(serial, other, cause);
+          }};
+}
+
+RendezvousOptions rendezvous_of(const RankVariables& variables, std::chrono::milliseconds timeout) {
+  const bool is_local = variables.local_size == variables.size;
+  return {{.noun = "rank",
+           .index = variables.rank,
+           .count = variables.size,
+           .timeout = timeout,
+           .version = fmt::format("{} and a world of {}", library_versions(), variables.size),
+           .per_node = variables.node && !is_local ? variables.local_size.value_or(0) : 0},
+          variables.master,
+          "tessera/ranks/" + variables.job,
+          is_local,
+          [](const std::string& cause) {
+            if (Lifeline::inherited() < 0) {
+              print_cause(cause);
+            }
+          }};
+}
+
+std::string attribute(const std::string& message, int64_t rank) {
+  auto& activity = Activity::get();
+  return activity.blame_in(message).value_or(
+      fmt::format("rank {} on {}: {}{}", rank, host_name(), message,
+                  mention_last(activity.status().last_collective)));
 }
 
 }  // namespace
-
-StoreServer::StoreServer(const std::string& address, int port) : port(port) {
-  const int socket = listen_on(address, this->port);
-  store = with_prefix(c10::make_intrusive<c10d::TCPStore>(
-      address, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(this->port),
-                                     .isServer = true,
-                                     .waitWorkers = false,
-                                     .masterListenFd = socket}));
-}
-
-StoreServer::~StoreServer() = default;
-
-StorePtr connect_to_store(const std::string& address, int port, std::chrono::milliseconds timeout) {
-  return with_prefix(c10::make_intrusive<c10d::TCPStore>(
-      address, c10d::TCPStoreOptions{
-                   .port = static_cast<uint16_t>(port), .waitWorkers = false, .timeout = timeout}));
-}
-
-bool publish_failure(c10d::Store& store, const std::string& cause) {
-  if (store.add("failures", 1) > 1) {
-    return false;
-  }
-  store.set(kFailureKey, cause);
-  return true;
-}
-
-std::optional<std::string> published_failure(c10d::Store& store) {
-  return store.check({kFailureKey}) ? std::optional(store.get_to_str(kFailureKey)) : std::nullopt;
-}
 
 std::string name_ranks(const Ranks& ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranks, ", "));
 }
 
-Job::Job(std::chrono::milliseconds timeout) {
-  if (!is_launched()) {
+Job::Job(std::chrono::milliseconds timeout) : links_(std::make_unique<Links>()) {
+  has_tried_to_connect = true;
+  const auto& variables = links_->variables = read_rank_variables();
+  rank = variables.rank;
+  size = variables.size;
+  node = fmt::format("{}/{}", host_name(), variables.node.value_or(0));
+  if (Lifeline::inherited() >= 0) {
+    when_closed(Lifeline::inherited(), end_process);
+  }
+  if (size == 1) {
     store = c10::make_intrusive<c10d::HashStore>();
     return;
   }
-  rank = number_variable("RANK");
-  size = number_variable("WORLD_SIZE");
-  local_rank = number_variable("LOCAL_RANK", rank);
-  local_size = number_variable("LOCAL_WORLD_SIZE", size);
-  TESSERA_CHECK(rank < size, "World: RANK is {}, but WORLD_SIZE is only {}.", rank, size);
-  const std::string address = variable("MASTER_ADDR");
-  TESSERA_CHECK(!address.empty(), "World: RANK is set, but MASTER_ADDR is not.");
-  const auto port = static_cast<int>(number_variable("MASTER_PORT"));
-  const bool launcher_serves = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  store = launcher_serves || rank != 0 ? connect_to_store(address, port, timeout)
-                                       : StoreServer(address, port).store;
-  current_job = this;
-  if (!launcher_serves) {
-    std::atexit(leave_job);
+  if (rank == 0 && !variables.has_store) {
+    links_->server.emplace(variables.master);
   }
+  const auto options = rendezvous_of(variables, timeout);
+  auto& contact = links_->contact;
+  for (Rendezvous rendezvous(options); !contact;) {
+    contact = rendezvous.poll(kWaitTick);
+  }
+  store = contact->store;
+  address = contact->address;
+  auto& watch = links_->watch.emplace(options.identity, std::move(contact->hub_socket),
+                                      contact->token, hooks_of_rank(rank));
+  Activity::get().set_explain(std::bind_front(&Watch::explain, &watch));
+  if (rank == 0 && variables.has_store && Lifeline::inherited() < 0) {
+    when_closed(contact->store_socket.get(), [&watch] {
+      watch.fail(fmt::format("the launcher on {} {}.", host_name(), kVanished));
+    });
+  } else {
+    contact->store_socket = Descriptor();
+  }
+  previous_terminate = std::set_terminate(report_uncaught);
+  on_exit([](int status, void* job) { static_cast<Job*>(job)->leave(status); }, this);
 }
+
+Job::~Job() = default;
 
 Job& Job::get(std::chrono::milliseconds timeout) {
   // Never destroyed: tensors in static storage may outlive any other static.
-  static Job* const job = current_job = new Job(timeout);
+  static Job* const job = [&] {
+    if (current_job == nullptr) {
+      current_job = new Job(timeout);
+    }
+    current_job.load()->meet_all_ranks(timeout);
+    return current_job.load();
+  }();
   return *job;
 }
 
@@ -152,45 +202,89 @@ Job* Job::current() {
 }
 
 bool Job::is_launched() {
-  return !variable("RANK").empty();
+  return has_rank_variables();
+}
+
+void Job::meet_all_ranks(std::chrono::milliseconds timeout) {
+  Ranks everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  auto hosts = exchange("hosts", everyone, host_name(), timeout, "join the job");
+  local_rank = links_->variables.local_rank.value_or(
+      std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
+  local_size = links_->variables.local_size.value_or(std::ranges::count(hosts, hosts[rank]));
+  Activity::get().set_hosts(std::move(hosts));
 }
 
 std::vector<std::string> Job::exchange(const std::string& key, const Ranks& ranks,
                                        const std::string& value, std::chrono::milliseconds timeout,
                                        std::string_view purpose) {
-  const auto key_of = [&](int64_t member) { return fmt::format("{}/{}", key, member); };
-  std::vector<std::string> keys;
-  std::ranges::transform(ranks, std::back_inserter(keys), key_of);
-  store->set(key_of(rank), value);
-  // Polling, since a blocked wait would neither see a failure nor know who is missing.
-  const auto deadline = Clock::now() + timeout;
-  for (auto pause = 100us; !store->check(keys); pause = std::min(pause * 2, 20000us)) {
-    check_alive();
-    if (Clock::now() > deadline) {
-      Ranks missing = ranks;
-      std::erase_if(missing, [&](int64_t member) { return store->check({key_of(member)}); });
-      TESSERA_CHECK(missing.empty(), "timed out after {} s waiting for {} to {}.",
-                    std::chrono::duration<double>(timeout).count(), name_ranks(missing), purpose);
+  if (ranks.size() == 1) {
+    return {value};
+  }
+  const auto what = fmt::format("to {}", purpose);
+  auto reply = links_->watch->gather(key, ranks, what, value);
+  std::optional<Wait> wait;
+  while (reply.wait_for(kWaitTick) != std::future_status::ready) {
+    if (!wait) {
+      wait.emplace(WaitStatus{.what = what, .gathering = key, .is_exact = true}, timeout);
     }
-    std::this_thread::sleep_for(pause);
+    wait->check({});
   }
-  std::vector<std::string> values;
-  for (const auto& bytes : store->multiGet(keys)) {
-    values.emplace_back(bytes.begin(), bytes.end());
+  auto answer = reply.get();
+  if (answer.denial) {
+    Activity::get().blame(Activity::get().failure().value_or(*answer.denial));
   }
-  return values;
+  return std::move(answer.texts);
 }
 
-void Job::check_alive(std::chrono::milliseconds grace) const {
-  const auto deadline = Clock::now() + grace;
-  while (true) {
-    if (const auto cause = published_failure(*store)) {
-      fail("stopped by a failure on {}", *cause);
+void Job::report(const std::exception& error) {
+  std::string cause = message_of(error);
+  try {
+    if (is_launched()) {
+      cause = attribute(cause, read_rank_variables().rank);
+      // Without our launcher, only the hub can see to it that a common mistake is printed once.
+      if (!has_tried_to_connect && Lifeline::inherited() < 0) {
+        current_job = new Job(2s);
+      }
     }
-    if (Clock::now() >= deadline) {
-      return;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error matters more
+  }
+  if (auto* job = current(); job != nullptr && job->links_->watch) {
+    job->fail_with(cause);
+  } else if (!is_launched() || !Lifeline::send(cause)) {
+    print_cause(cause);
+  }
+}
+
+void Job::fail_with(const std::string& cause) {
+  std::fflush(stdout);
+  links_->watch->fail(cause);
+  if (!links_->watch->failure(1s)) {
+    stop_rank(rank, cause, /*speaks=*/true);
+  }
+  // Ranks that are still starting can learn the cause only here.
+  if (const auto& hub = links_->contact->hub) {
+    hub->wait_until_alone(kTimeToUnwind - 200ms);
+  }
+}
+
+void Job::leave(int status) {
+  if (getpid() != links_->process) {
+    return;
+  }
+  if (status != 0) {
+    if (!Activity::get().failure()) {
+      fail_with(attribute(fmt::format("exited with status {}", status), rank));
     }
-    std::this_thread::sleep_for(10ms);
+    return;
+  }
+  std::fflush(nullptr);
+  links_->watch->leave();
+  const auto& hub = links_->contact->hub;
+  while (hub && !hub->wait_until_alone(kWaitTick) && !Activity::get().failure()) {
+  }
+  if (hub && links_->watch->failure(hub->has_failed() ? 1s : 0s)) {
+    end_process();
   }
 }
 

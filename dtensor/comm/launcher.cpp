@@ -1,16 +1,8 @@
-#include <atomic>
-#include <csignal>
-#include <map>
-#include <thread>
+#include <numeric>
 
-#include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <torch/csrc/distributed/c10d/Store.hpp>
-#include <unistd.h>
-
-#include <tessera/dtensor/comm/job.h>
 #include <tessera/dtensor/comm/launcher.h>
+#include <tessera/dtensor/comm/local_ranks.h>
+#include <tessera/dtensor/comm/rendezvous.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
@@ -19,180 +11,223 @@ namespace {
 using namespace std::chrono_literals;
 using Strings = std::vector<std::string>;
 
+/// How long the ranks of a failed job get to say why, and to end by themselves.
+constexpr auto kTimeToSettle = 500ms;
+
 std::atomic<int> received_signal = 0;
+std::atomic<bool> was_signalled = false;
 
 /// Catches a signal while it lives, so that the launcher can pass it on and keep waiting.
 class SignalTrap {
  public:
-  explicit SignalTrap(int number)
-      : number_(number), previous_(std::signal(number, [](int got) { received_signal = got; })) {}
+  explicit SignalTrap(int number) : number_(number), previous_(std::signal(number, note)) {}
   ~SignalTrap() { std::signal(number_, previous_); }
 
  private:
+  static void note(int number) {
+    received_signal = number;
+    was_signalled = true;
+  }
+
   int number_;
   void (*previous_)(int);
 };
 
-std::vector<char*> pointers_to(Strings& strings) {
-  std::vector<char*> pointers;
-  for (auto& text : strings) {
-    pointers.push_back(text.data());
-  }
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-Strings with_inherited(Strings variables) {
-  const Strings own = variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view inherited(*entry);
-    const auto name = inherited.substr(0, inherited.find('=') + 1);
-    if (std::ranges::none_of(own, [&](const auto& text) { return text.starts_with(name); })) {
-      variables.emplace_back(inherited);
-    }
-  }
-  return variables;
-}
-
-pid_t spawn(Strings command, Strings environment) {
-  const auto arguments = pointers_to(command);
-  const auto variables = pointers_to(environment);
-  // The pipe closes on exec, so anything that comes through it is the reason why exec failed.
-  std::array<int, 2> pipe{};
-  TESSERA_CHECK(pipe2(pipe.data(), O_CLOEXEC) == 0, "cannot start a rank: {}", strerror(errno));
-  const pid_t parent = getpid();
-  const pid_t child = fork();
-  int error = errno;
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() == parent) {
-      execvpe(arguments[0], arguments.data(), variables.data());
-    }
-    error = errno;
-    _exit(write(pipe[1], &error, sizeof(error)) < 0 ? 126 : 127);
-  }
-  close(pipe[1]);
-  const bool started = child > 0 && read(pipe[0], &error, sizeof(error)) == 0;
-  close(pipe[0]);
-  if (!started && child > 0) {
-    waitpid(child, nullptr, 0);
-  }
-  TESSERA_CHECK(started, "cannot run \"{}\": {}", command[0], strerror(error));
-  return child;
-}
-
-/// The ranks that are still running. Whatever is left at the end is killed.
-class Children {
+/// The launchers of all nodes during one attempt. They share failures, those of programs that never
+/// join a World too, and end together. Ranks start without waiting for them to meet.
+class Nodes {
  public:
-  ~Children() {
-    signal_all(SIGKILL);
-    for (const auto& [rank, process] : running_) {
-      waitpid(process, nullptr, 0);
+  Nodes(const LaunchOptions& options, int attempt)
+      : identity_{
+            .noun = "node",
+            .index = options.node_rank,
+            .count = options.nodes,
+            .timeout = options.timeout,
+            .version = fmt::format("{} and -n {} --nnodes {} --max-restarts {}", library_versions(),
+                                   options.ranks, options.nodes, options.max_restarts)} {
+    if (options.nodes > 1) {
+      rendezvous_.emplace(RendezvousOptions{identity_,
+                                            {options.master_addr, options.master_port},
+                                            fmt::format("tessera/nodes/{}", attempt)});
     }
   }
 
-  void add(int rank, pid_t process) { running_[rank] = process; }
-  bool any() const { return !running_.empty(); }
-
-  void signal_all(int number) const {
-    for (const auto& [rank, process] : running_) {
-      kill(process, number);
+  ~Nodes() {
+    if (watch_) {
+      watch_->leave();
+      if (contact_->hub) {
+        contact_->hub->wait_until_alone(kTimeToSettle);
+      }
     }
   }
 
-  /// Forgets the ranks that have ended, up to the first that failed.
-  std::optional<LaunchFailure> reap() {
-    for (auto entry = running_.begin(); entry != running_.end();) {
-      int status = 0;
-      const auto [rank, process] = *entry;
-      if (waitpid(process, &status, WNOHANG) == 0) {
-        ++entry;
-        continue;
+  /// The job's failure, as all nodes know it.
+  std::optional<std::string> failure(std::chrono::milliseconds wait = {}) {
+    if (rendezvous_) {
+      connect(wait);
+    }
+    have_met_ = joined_.valid() && joined_.wait_for(0s) == std::future_status::ready;
+    return watch_ ? watch_->failure(wait) : unreachable_;
+  }
+
+  bool have_met() const { return have_met_; }
+
+  void fail(const std::string& cause) {
+    own_failure_ = cause;
+    if (watch_) {
+      watch_->fail(cause);
+    }
+  }
+
+  /// Waits until the ranks of all nodes have ended, or `give_up` holds. Says whether they have.
+  bool end_together(const std::function<bool()>& give_up) {
+    for (failure(); rendezvous_ && !give_up();) {
+      failure(kWaitTick);
+    }
+    if (!watch_) {
+      return identity_.count == 1;
+    }
+    auto reply = gather("ended", "to end");
+    for (RunningClock clock; reply.wait_for(kWaitTick) != std::future_status::ready;) {
+      const bool is_overdue = clock.elapsed() > identity_.timeout;
+      if (give_up() || (is_overdue && failure())) {
+        return false;
       }
-      entry = running_.erase(entry);
-      if (WIFSIGNALED(status)) {
-        const int number = WTERMSIG(status);
-        return {{128 + number, fmt::format("rank {}: killed by signal {} ({})", rank, number,
-                                           strsignal(number))}};
-      }
-      if (const int code = WEXITSTATUS(status); code != 0) {
-        return {{code, fmt::format("rank {}: exited with status {}", rank, code)}};
+      if (is_overdue && !have_met_) {
+        fail(watch_->explain(0, identity_.timeout).value_or("a node is late or missing."));
       }
     }
-    return std::nullopt;
+    return !reply.get().denial;
   }
 
  private:
-  std::map<int, pid_t> running_;
+  std::future<Watch::Answer> gather(const std::string& key, const std::string& what) {
+    Ranks everyone(identity_.count);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    return watch_->gather(key, everyone, what, "");
+  }
+
+  void connect(std::chrono::milliseconds wait) {
+    try {
+      contact_ = rendezvous_->poll(wait);
+    } catch (const std::exception& error) {
+      unreachable_ = message_of(error);
+    }
+    if (contact_ || unreachable_) {
+      rendezvous_.reset();
+    }
+    if (contact_) {
+      const WaitStatus joining{.what = "to join the job", .gathering = "joined"};
+      const auto status = [this, joining] {
+        return have_met_ ? RankStatus() : RankStatus{"", {joining}};
+      };
+      watch_.emplace(identity_, std::move(contact_->hub_socket), contact_->token,
+                     Watch::Hooks{status});
+      joined_ = gather(joining.gathering, joining.what);
+      if (own_failure_) {
+        watch_->fail(*own_failure_);
+      }
+    }
+  }
+
+  Identity identity_;
+  std::atomic<bool> have_met_ = false;
+  std::optional<Rendezvous> rendezvous_;
+  std::unique_ptr<Contact> contact_;
+  std::optional<Watch> watch_;
+  std::future<Watch::Answer> joined_;
+  std::optional<std::string> own_failure_;
+  std::optional<std::string> unreachable_;
 };
 
-std::optional<LaunchFailure> supervise(Children& children, c10d::Store& store) {
-  for (int64_t turn = 1; children.any(); ++turn) {
-    if (auto failure = children.reap()) {
-      // The rank may have said why it failed, or have been stopped by another's failure.
-      if (!publish_failure(store, failure->cause)) {
-        std::this_thread::sleep_for(published_failure(store) ? 0ms : 100ms);
-        failure->cause = published_failure(store).value_or(failure->cause);
-      }
-      return failure;
-    }
-    if (const auto cause = turn % 50 == 0 ? published_failure(store) : std::nullopt) {
-      return {{1, *cause}};
-    }
-    if (const int number = received_signal.exchange(0)) {
-      children.signal_all(number);
-    }
-    std::this_thread::sleep_for(10ms);
-  }
-  return std::nullopt;
+Strings variables_of(const LaunchOptions& options, int local, int attempt) {
+  Strings variables{fmt::format("RANK={}", options.node_rank * options.ranks + local),
+                    fmt::format("WORLD_SIZE={}", options.nodes * options.ranks),
+                    fmt::format("LOCAL_RANK={}", local),
+                    fmt::format("LOCAL_WORLD_SIZE={}", options.ranks),
+                    fmt::format("GROUP_RANK={}", options.node_rank),
+                    fmt::format("MASTER_ADDR={}", options.master_addr),
+                    fmt::format("MASTER_PORT={}", options.master_port),
+                    fmt::format("TORCHELASTIC_RESTART_COUNT={}", attempt),
+                    fmt::format("TORCHELASTIC_MAX_RESTARTS={}", options.max_restarts),
+                    "TORCHELASTIC_USE_AGENT_STORE=True"};
+  std::ranges::copy(options.environment, std::back_inserter(variables));
+  return variables;
 }
 
-/// Node 0 serves the store, so it leaves last.
-void leave_together(c10d::Store& store, const LaunchOptions& options, bool failed) {
-  store.add("nodes-done", 1);
-  const auto deadline = std::chrono::steady_clock::now() + (failed ? 2s : 300s);
-  while (options.node_rank == 0 && store.add("nodes-done", 0) < options.nodes &&
-         received_signal == 0 && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(20ms);
+std::optional<LaunchFailure> supervise(LocalRanks& ranks, Nodes& nodes) {
+  while (ranks.any_running() && !ranks.failure() && !nodes.failure()) {
+    if (const int number = received_signal.exchange(0)) {
+      ranks.signal_all(number);
+    }
+    ranks.poll();
   }
+  for (RunningClock clock; ranks.any_running() && clock.elapsed() < kTimeToSettle;) {
+    ranks.poll();
+  }
+  auto failure = ranks.failure();
+  // Before the ranks are killed, or the other nodes would take that for the cause.
+  if (failure) {
+    nodes.fail(failure->cause);
+    nodes.failure(kTimeToSettle);
+  }
+  return failure;
+}
+
+std::optional<LaunchFailure> run_ranks(const Strings& command, const LaunchOptions& options,
+                                       int attempt, Nodes& nodes) {
+  LocalRanks ranks;
+  try {
+    for (int local = 0; local < options.ranks; ++local) {
+      ranks.start(options.node_rank * options.ranks + local, command,
+                  variables_of(options, local, attempt));
+    }
+  } catch (const std::exception& error) {
+    nodes.fail(fmt::format("node {} on {}: {}", options.node_rank, host_name(), message_of(error)));
+    nodes.failure(kTimeToSettle);
+    throw;
+  }
+  return supervise(ranks, nodes);
 }
 
 }  // namespace
 
-std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions& options) {
+std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions& given) {
+  LaunchOptions options = given;
   TESSERA_CHECK(options.node_rank < options.nodes, "--node-rank {} must be below --nnodes {}.",
                 options.node_rank, options.nodes);
   TESSERA_CHECK(options.nodes == 1 || options.master_port != 0,
                 "several nodes need --master-addr and --master-port, the same on all of them.");
   std::optional<StoreServer> server;
   if (options.node_rank == 0) {
-    server.emplace(options.master_addr, options.master_port);
+    options.master_port = server.emplace(Endpoint{options.master_addr, options.master_port}).port;
   }
-  const int port = server ? server->port : options.master_port;
-  const auto store = server ? server->store : connect_to_store(options.master_addr, port, 5min);
+  received_signal = 0;
+  was_signalled = false;
   const SignalTrap interrupt(SIGINT);
   const SignalTrap terminate(SIGTERM);
-  std::optional<LaunchFailure> failure;
-  {
-    Children children;
-    for (int local = 0; local < options.ranks; ++local) {
-      const int rank = options.node_rank * options.ranks + local;
-      Strings variables{fmt::format("RANK={}", rank),
-                        fmt::format("WORLD_SIZE={}", options.nodes * options.ranks),
-                        fmt::format("LOCAL_RANK={}", local),
-                        fmt::format("LOCAL_WORLD_SIZE={}", options.ranks),
-                        fmt::format("GROUP_RANK={}", options.node_rank),
-                        fmt::format("MASTER_ADDR={}", options.master_addr),
-                        fmt::format("MASTER_PORT={}", port),
-                        fmt::format("{}=1", kLauncherVariable),
-                        "TORCHELASTIC_USE_AGENT_STORE=True"};
-      std::ranges::copy(options.environment, std::back_inserter(variables));
-      children.add(rank, spawn(command, with_inherited(variables)));
+  for (int attempt = 0;; ++attempt) {
+    Nodes nodes(options, attempt);
+    auto failure = run_ranks(command, options, attempt, nodes);
+    const bool may_restart = attempt < options.max_restarts;
+    RunningClock clock;
+    const bool all_ended = nodes.end_together([&] {
+      // Nodes that are only a little late still get to hear the cause.
+      const bool is_over = (nodes.failure() || failure) && !may_restart;
+      return clock.elapsed() > 2s ? is_over || was_signalled : is_over && nodes.have_met();
+    });
+    // A rank knows the operation, and a signal is known only on its node.
+    if (const auto shared = nodes.failure(); shared && (!failure || shared->starts_with("rank"))) {
+      if (!failure || failure->status <= 128) {
+        failure = LaunchFailure{failure ? failure->status : 1, *shared};
+      }
     }
-    failure = supervise(children, *store);
+    if (!failure || !may_restart || !all_ended || was_signalled) {
+      return failure;
+    }
+    fmt::print(stderr, "Restart {} of {}, after {}\n", attempt + 1, options.max_restarts,
+               failure->cause);
   }
-  leave_together(*store, options, failure.has_value());
-  return failure;
 }
 
 }  // namespace tessera::detail

@@ -15,10 +15,10 @@ std::vector<MessageCursor> cursors_over(const std::vector<Message>& messages) {
 /// the copying, so there is nothing to overlap with.
 class ShmBackend final : public Backend {
  public:
-  ShmBackend(std::unique_ptr<ShmChannel> channel, const Membership& members)
+  explicit ShmBackend(ShmChannel channel)
       : channel_(std::move(channel)),
-        ranks_(members.ranks),
-        self_(members.index),
+        ranks_(channel_.members().ranks),
+        self_(channel_.members().index),
         size_(std::ssize(ranks_)),
         lane_bytes_(kSlotBytes / size_ / 64 * 64) {}
 
@@ -77,16 +77,16 @@ class ShmBackend final : public Backend {
   /// Runs rounds of `step` bytes until the longest message of any rank has passed.
   template <typename Send, typename Receive>
   void in_rounds(const Call& call, int64_t extent, int64_t step, Send send, Receive receive) {
-    channel_->outgoing().call = call;
-    channel_->outgoing().extent = extent;
+    channel_.outgoing().call = call;
+    channel_.outgoing().extent = extent;
     for (int64_t done = 0; done == 0 || done < extent; done += step) {
-      send(channel_->outgoing().data.data());
-      channel_->meet(call);
+      send(channel_.outgoing().data.data());
+      channel_.meet(call);
       if (done == 0) {
         c10::SmallVector<Call, 8> calls;
         for (int64_t member = 0; member < size_; ++member) {
-          calls.push_back(channel_->incoming(member).call);
-          extent = std::max(extent, channel_->incoming(member).extent);
+          calls.push_back(channel_.incoming(member).call);
+          extent = std::max(extent, channel_.incoming(member).extent);
         }
         check_calls_agree(calls, ranks_);
       }
@@ -105,14 +105,14 @@ class ShmBackend final : public Backend {
 
   void collect(std::vector<MessageCursor>& targets, int64_t offset, int64_t limit) const {
     for (int64_t member = 0; member < size_; ++member) {
-      targets[member].write(channel_->incoming(member).data.data() + offset, limit);
+      targets[member].write(channel_.incoming(member).data.data() + offset, limit);
     }
   }
 
   Pointers slots_at(int64_t offset) const {
     Pointers pointers;
     for (int64_t member = 0; member < size_; ++member) {
-      pointers.push_back(channel_->incoming(member).data.data() + offset);
+      pointers.push_back(channel_.incoming(member).data.data() + offset);
     }
     return pointers;
   }
@@ -135,15 +135,15 @@ class ShmBackend final : public Backend {
   void reduce_in_lanes(const Call& call, MessageCursor& target) {
     const int64_t bytes = std::min(target.remaining(), lane_bytes_ * size_);
     const int64_t lane = (bytes + 64 * size_ - 1) / (64 * size_) * 64;
-    reduce_arrays(channel_->outgoing().data.data(), slots_at(self_ * lane),
+    reduce_arrays(channel_.outgoing().data.data(), slots_at(self_ * lane),
                   std::clamp<int64_t>(bytes - self_ * lane, 0, lane), call.dtype, call.op);
-    channel_->meet(call);
+    channel_.meet(call);
     for (const auto* reduced : slots_at(0)) {
       target.write(reduced, lane);
     }
   }
 
-  std::unique_ptr<ShmChannel> channel_;
+  ShmChannel channel_;
   Ranks ranks_;
   int64_t self_;
   int64_t size_;
@@ -152,9 +152,8 @@ class ShmBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_shm_backend(const Membership& members) {
-  auto channel = ShmChannel::open(members);
-  return channel ? std::make_unique<ShmBackend>(std::move(channel), members) : nullptr;
+std::unique_ptr<Backend> make_shm_backend(ShmChannel channel) {
+  return std::make_unique<ShmBackend>(std::move(channel));
 }
 
 }  // namespace tessera::detail

@@ -18,10 +18,11 @@ class ShmChannel {
     alignas(64) std::array<std::byte, kSlotBytes> data;
   };
 
-  /// Null, on every member, unless all of them can map the same memory.
-  static std::unique_ptr<ShmChannel> open(const Membership& members);
-  ~ShmChannel();
+  static size_t bytes_for(size_t members);
+  /// `memory` starts as `bytes_for` zeros. A waiting rank spins for `spin_time`, and then sleeps.
+  ShmChannel(Membership members, std::shared_ptr<void> memory, std::chrono::microseconds spin_time);
 
+  const Membership& members() const { return members_; }
   /// This rank's slot for the next round.
   Slot& outgoing();
   /// Publishes that slot and waits until all members have published theirs.
@@ -32,16 +33,20 @@ class ShmChannel {
  private:
   struct Mailbox;
 
-  ShmChannel(Membership members, Mailbox* mailboxes, const std::vector<pid_t>& processes);
   bool has_arrived(int64_t member) const;
-  void sleep_until_arrival(int64_t member, const Call& call);
+  /// Sleeps for a tick at most, and says whether the member has arrived.
+  bool doze(int64_t member) const;
+  void wait_for_stragglers(const Call& call);
 
   Membership members_;
+  std::shared_ptr<void> memory_;
   Mailbox* mailboxes_;
-  /// A pidfd for each member, which becomes readable when it exits.
-  std::vector<int> exits_;
   std::chrono::microseconds spin_time_;
   uint32_t round_ = 0;
+  /// Why a round was abandoned. Others may still be reading, so no slot is safe to write after it.
+  std::exception_ptr error_;
 };
+
+std::unique_ptr<Backend> make_shm_backend(ShmChannel channel);
 
 }  // namespace tessera::detail

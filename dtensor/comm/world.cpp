@@ -6,8 +6,8 @@
 #include <ATen/Parallel.h>
 #include <malloc.h>
 #include <sched.h>
-#include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/comm/world.h>
@@ -72,6 +72,22 @@ void keep_freed_memory() {
   }
 }
 
+/// Ranks with different backends would wait for each other in different places.
+void check_same_options(Job& job, const World& world, const WorldOptions& options) {
+  constexpr std::array kBackends{"auto", "shm", "gloo", "nccl"};
+  const auto all = job.exchange(
+      fmt::format("world{}/options", world.id()), world.everyone().ranks(),
+      fmt::format("backend {} and device {}", kBackends.at(static_cast<size_t>(options.backend)),
+                  c10::DeviceTypeName(world.device().type(), /*lower_case=*/true)),
+      options.timeout, "make a World");
+  for (int64_t rank = 1; rank < job.size; ++rank) {
+    if (auto& activity = detail::Activity::get(); all[rank] != all[0]) {
+      activity.blame(fmt::format("{}: asks for {}, but {} for {}.", activity.name({rank}),
+                                 all[rank], activity.name({0}), all[0]));
+    }
+  }
+}
+
 }  // namespace
 
 World World::from_environment(const WorldOptions& options) {
@@ -81,7 +97,8 @@ World World::from_environment(const WorldOptions& options) {
   World world(std::make_shared<State>(job, options, choose_device(options, job), worlds++));
   set_threads(options, job);
   keep_freed_memory();
-  // Through the store, so that no backend connects before a collective needs it.
+  check_same_options(job, world, options);
+  // Through the job, so that no backend connects before a collective needs it.
   const auto seeds = job.exchange(
       fmt::format("world{}/seed", world.id()), world.everyone().ranks(),
       std::to_string(at::detail::getDefaultCPUGenerator().current_seed()), options.timeout);
@@ -135,26 +152,16 @@ detail::Group& World::everyone() const {
   return group(ranks);
 }
 
+std::vector<std::string> last_collectives() {
+  return detail::Activity::get().history();
+}
+
 int run_main(const std::function<void()>& body) {
   try {
     body();
     return 0;
   } catch (const std::exception& error) {
-    std::string cause = detail::message_of(error);
-    bool is_first = true;
-    if (Job::is_launched()) {
-      try {
-        auto& job = Job::get(std::chrono::seconds(2));
-        cause = fmt::format("rank {}: {}", job.rank, cause);
-        // A launcher of ours prints the cause itself, so that killing this rank cannot lose it.
-        is_first = detail::publish_failure(*job.store, cause) &&
-                   std::getenv(detail::kLauncherVariable) == nullptr;
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no store, so print it
-      }
-    }
-    if (is_first) {
-      fmt::print(stderr, "error: {}\n", cause);
-    }
+    Job::report(error);
     return 1;
   }
 }

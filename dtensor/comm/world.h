@@ -31,7 +31,7 @@ struct WorldOptions {
 /// All the ranks of a job. A cheap handle.
 class World {
  public:
-  /// Joins the job that `tessera run` or torchrun started, or is a world of one rank.
+  /// Joins the job that `tessera run`, torchrun, mpirun or srun started, or is a world of one rank.
   /// Every rank must call it. It gives all of them the random seed of rank 0.
   static World from_environment(const WorldOptions& options = {});
 
@@ -56,8 +56,12 @@ class World {
   std::shared_ptr<State> state_;
 };
 
+/// The last 32 collectives that this rank started, oldest first, a line each. When a job fails,
+/// each rank also writes them into the folder that TESSERA_HISTORY_DIR names, if it is set.
+std::vector<std::string> last_collectives();
+
 /// Runs the body of `main` and returns an exit status. If the body throws, the other ranks are
-/// stopped, and the job's first error is printed once, with its rank and no stack trace.
+/// stopped, and the job's first error is printed once, with its rank and host, and no stack trace.
 int run_main(const std::function<void()>& body);
 
 }  // namespace tessera

@@ -1,0 +1,135 @@
+#include <sstream>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <torch/version.h>
+
+#include <tessera/dtensor/comm/rendezvous.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/version.h>
+
+namespace tessera::detail {
+
+using namespace std::chrono_literals;
+
+std::string library_versions() {
+  return fmt::format("Tessera {} with LibTorch {}", kVersion, TORCH_VERSION);
+}
+
+// TCPStore would listen on every interface, so it is handed a socket that is already bound.
+StoreServer::StoreServer(const Endpoint& endpoint) {
+  auto socket = listen_on(endpoint);
+  const auto bound = local_endpoint(socket);
+  port = bound.port;
+  const SignalBlock quiet;
+  store = c10::make_intrusive<c10d::TCPStore>(
+      bound.address, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
+                                           .isServer = true,
+                                           .waitWorkers = false,
+                                           .masterListenFd = socket.release()});
+}
+
+StoreServer::~StoreServer() = default;
+
+Contact::Contact() = default;
+Contact::~Contact() = default;
+
+struct Rendezvous::Progress {
+  explicit Progress(RendezvousOptions options) : options(std::move(options)) {}
+
+  void set_obstacle(std::string text) {
+    const std::scoped_lock lock(mutex);
+    obstacle = std::move(text);
+  }
+
+  void pause(std::chrono::milliseconds& length) const {
+    TESSERA_CHECK(!is_abandoned, "the rendezvous was given up.");
+    std::this_thread::sleep_for(length);
+    length = std::min(length * 2, 20ms);
+  }
+
+  /// c10d would retry too, but slowly, and with a stack trace for each failure.
+  Descriptor connect(const Endpoint& endpoint, std::string_view advice) {
+    std::string reason = "no answer";
+    for (auto length = 1ms;; pause(length)) {
+      set_obstacle(fmt::format("to listen at {}:{} ({}). {}", endpoint.address, endpoint.port,
+                               reason, advice));
+      if (auto socket = try_connect(endpoint, reason)) {
+        return socket;
+      }
+    }
+  }
+
+  /// The address from which this host reaches the store is one at which the others can reach it.
+  std::string choose_address(const Descriptor& store_socket) const {
+    if (options.is_local) {
+      return "127.0.0.1";
+    }
+    const char* names = std::getenv("GLOO_SOCKET_IFNAME");
+    const std::string list = names != nullptr ? names : "";
+    const auto chosen = interface_address(list.substr(0, list.find(',')));
+    return chosen.empty() ? local_endpoint(store_socket).address : chosen;
+  }
+
+  std::unique_ptr<Contact> run() {
+    const auto& [address, port] = options.master;
+    auto contact = std::make_unique<Contact>();
+    contact->store_socket =
+        connect(options.master, "Is it started, with the same master address and port?");
+    contact->address = choose_address(contact->store_socket);
+    set_obstacle(fmt::format("to appear in the store at {}:{}.", address, port));
+    contact->store = c10::make_intrusive<c10d::PrefixStore>(
+        options.prefix,
+        c10::make_intrusive<c10d::TCPStore>(
+            address, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
+                                           .waitWorkers = false,
+                                           .timeout = options.identity.timeout + 1min}));
+    if (options.identity.index == 0) {
+      contact->hub = std::make_unique<Hub>(options.identity, contact->address, options.announce);
+      const auto& own = contact->hub->endpoint();
+      contact->store->set("hub",
+                          fmt::format("{} {} {}", own.address, own.port, contact->hub->token()));
+    }
+    for (auto length = 1ms; !contact->store->check({"hub"});) {
+      pause(length);
+    }
+    Endpoint hub;
+    std::istringstream(contact->store->get_to_str("hub")) >> hub.address >> hub.port >>
+        contact->token;
+    contact->hub_socket = connect(
+        hub, "If that is not its address on this network, set GLOO_SOCKET_IFNAME on its host.");
+    return contact;
+  }
+
+  const RendezvousOptions options;
+  std::atomic<bool> is_abandoned = false;
+  std::mutex mutex;
+  std::string obstacle;
+};
+
+Rendezvous::Rendezvous(const RendezvousOptions& options) {
+  const auto progress = std::make_shared<Progress>(options);
+  // Dropping this handle tells the thread to stop.
+  progress_ = {progress.get(), [progress](Progress*) { progress->is_abandoned = true; }};
+  std::packaged_task<std::unique_ptr<Contact>()> task([progress] { return progress->run(); });
+  contact_ = task.get_future();
+  const SignalBlock quiet;
+  std::thread(std::move(task)).detach();
+}
+
+std::unique_ptr<Contact> Rendezvous::poll(std::chrono::milliseconds wait) {
+  const auto& identity = progress_->options.identity;
+  if (contact_.wait_for(wait) == std::future_status::ready) {
+    return contact_.get();
+  }
+  if (clock_.elapsed() < identity.patience()) {
+    return nullptr;
+  }
+  const std::scoped_lock lock(progress_->mutex);
+  Activity::get().blame(
+      fmt::format("{} 0{}: late or missing. The others timed out after {} s waiting for it {}",
+                  identity.noun, identity.per_node > 0 ? " on node 0" : "",
+                  in_seconds(identity.patience()), progress_->obstacle));
+}
+
+}  // namespace tessera::detail
