@@ -1,14 +1,21 @@
-# A thin front for the presets in CMakePresets.json.
-#   make LIBTORCH=/path/to/libtorch   uses that LibTorch and the system's tools, not .deps/
+# A thin front for the presets in CMakePresets.json. Dependencies come from one of:
+#   make LIBTORCH=/path/to/libtorch   that LibTorch, and the system's tools
+#   micromamba, mamba or conda        environment.yml, installed into .deps/
+#   neither                           PyTorch's wheel in .venv/, and the system's compiler
 
 ifdef LIBTORCH
-export LIBTORCH
 PRESET := own-libtorch
-else
+else ifneq ($(shell command -v micromamba || command -v mamba || command -v conda)$(wildcard .deps),)
 PRESET := conda
 DEPS := .deps/installed.yml
 export PATH := $(CURDIR)/.deps/bin:$(PATH)
+else
+PRESET := own-libtorch
+DEPS := .venv/installed.txt
+LIBTORCH := $(CURDIR)/.venv/libtorch
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
+export LIBTORCH
 
 # Through env, since make looks for a bare command on the PATH that it was started with.
 RUN := env
@@ -16,6 +23,7 @@ BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
 .PHONY: tessera demo test parity real-weights fuzz bench lint format clean
 .PHONY: test-hosts test-asan test-tsan soak
+.PHONY: test-install install check-cuda gpu-check
 .NOTPARALLEL:
 
 tessera: build/build.ninja
@@ -66,12 +74,26 @@ fuzz: build/build.ninja
 	    build/corpus/$$format tests/fuzz/$${format}_seeds || exit; \
 	done
 
+test-install: build/build.ninja
+	$(BUILD) tessera_cli tessera_testing
+	tests/consumer/check $(ARGS)
+
+install: build/build.ninja
+	$(BUILD) tessera_cli tessera_testing
+	$(RUN) cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
+
+check-cuda:
+	scripts/check-cuda $(ARGS)
+
+gpu-check:
+	scripts/gpu-check $(ARGS)
+
 bench: build/build.ninja
 	$(BUILD) tessera_benchmarks
 	$(RUN) python benchmarks/compare.py build/bin $(ARGS)
 
 lint: build/build.ninja
-	$(BUILD) tessera_pch
+	$(BUILD) tessera_pch tessera_unoptimised_pch
 	scripts/lint
 
 format: $(DEPS)
@@ -86,3 +108,6 @@ build/build.ninja: $(DEPS)
 
 .deps/installed.yml: environment.yml
 	scripts/install-deps $< "$(CURDIR)/.deps"
+
+.venv/installed.txt: requirements.txt
+	scripts/install-deps $< "$(CURDIR)/.venv"

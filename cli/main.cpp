@@ -2,6 +2,8 @@
 #include <tessera/dtensor/comm/launcher.h>
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/training/explain.h>
+#include <tessera/training/proposal.h>
 
 #include "train_flags.h"
 
@@ -60,7 +62,7 @@ int run_program(Strings command, const detail::LaunchOptions& options) {
 
 int run_training(TrainFlags& flags, Strings arguments) {
   flags.finish();
-  const int64_t ranks = flags.train.dims.size();
+  const int64_t ranks = detail::count_ranks(flags.train);
   if (detail::Job::is_launched() || ranks == 1) {
     train(World::from_environment(flags.world), flags.train);
     return 0;
@@ -70,6 +72,35 @@ int run_training(TrainFlags& flags, Strings arguments) {
   check_options(flags.train);
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch_and_report(arguments, {.ranks = static_cast<int>(ranks)});
+}
+
+int explain_training(TrainFlags& flags, int64_t rank, bool as_json) {
+  flags.finish();
+  const auto& options = flags.train;
+  const auto explanation = explain(options, rank);
+  fmt::print("{}", as_json ? explanation.json() : explanation.table());
+  for (const auto& layout : detail::lay_out(options, models::read_config(options.model))) {
+    if (!as_json && !layout.split_points.empty()) {
+      const auto schedule = detail::scheduler_of(options.stages)(
+          std::ssize(layout.meshes), std::ssize(layout.split_points) + 1,
+          std::min(layout.micro_batches, layout.batch_share));
+      fmt::print("\nSchedule\n{}", schedule.timeline());
+    }
+  }
+  return 0;
+}
+
+int propose_stages(const std::string& devices, const TrainOptions& options) {
+  const auto [best, even] =
+      detail::propose(models::read_config(options.model), detail::read_cluster(devices),
+                      options.batch, options.sequence_length);
+  const auto cost = [](const detail::Proposal& proposal) {
+    return std::isfinite(proposal.seconds) ? fmt::format("{:.4g} s a step", proposal.seconds)
+                                           : "too large for memory";
+  };
+  fmt::print("Proposal, {}:\n  {}\nEven split, {}:\n  {}\n", cost(best), best.flags(), cost(even),
+             even.flags());
+  return 0;
 }
 
 int list_rules() {
@@ -88,6 +119,31 @@ int dispatch(int count, char** arguments) {
   auto* train = app.add_subcommand(
       "train", "Train or fine-tune a language model, starting the ranks that its mesh needs");
   TrainFlags flags(*train);
+  auto* explain = app.add_subcommand(
+      "explain",
+      "Show the layouts, collectives and memory of `train` with the same flags, from shapes alone");
+  TrainFlags explained(*explain);
+  int64_t rank = 0;
+  bool as_json = false;
+  explain->add_option("--rank", rank, "The rank to play")->capture_default_str();
+  explain->add_flag("--json", as_json, "Print JSON in place of a table");
+
+  auto* propose = app.add_subcommand(
+      "propose", "Propose stages, blocks and batches for devices of unequal speed");
+  std::string devices;
+  TrainOptions proposed;
+  propose
+      ->add_option("--devices", devices,
+                   R"(A JSON file: {"devices": [{"speed": GFLOP/s, "memory_gb": GB}, ...]})")
+      ->required();
+  propose->add_option("--model", proposed.model, "As for train")->capture_default_str();
+  propose->add_option("--batch", proposed.batch, "Sequences a step")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1 << 13));
+  propose->add_option("--seq", proposed.sequence_length, "Tokens a sequence")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1 << 24));
+
   auto* rules = app.add_subcommand("rules", "List the ops that have a sharding rule");
   app.require_subcommand(0, 1);
   try {
@@ -100,6 +156,12 @@ int dispatch(int count, char** arguments) {
   }
   if (train->parsed()) {
     return run_training(flags, {arguments, arguments + count});
+  }
+  if (explain->parsed()) {
+    return explain_training(explained, rank, as_json);
+  }
+  if (propose->parsed()) {
+    return propose_stages(devices, proposed);
   }
   if (rules->parsed()) {
     return list_rules();

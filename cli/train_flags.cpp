@@ -1,5 +1,7 @@
 #include "train_flags.h"
 
+#include <nlohmann/json.hpp>
+
 #include <tessera/dtensor/io/file.h>
 #include <tessera/dtensor/support/error.h>
 
@@ -27,6 +29,16 @@ CLI::Validator between(double least, double most, bool whole) {
           ""};
 }
 
+template <typename Value>
+bool is_counts(const nlohmann::json& value) {
+  if constexpr (std::is_integral_v<Value>) {
+    return value.is_number_unsigned() && value <= kLargestDegree * kLargestDegree / 4;
+  } else {
+    return value.is_array() && !value.empty() &&
+           std::ranges::all_of(value, is_counts<typename Value::value_type>);
+  }
+}
+
 /// Adds the flags of one heading of --help.
 struct Section {
   void count(const char* name, int64_t& value, int64_t least, const char* help,
@@ -47,6 +59,19 @@ struct Section {
         kind)
         ->default_str(value.string());
   }
+  template <typename Lists>
+  void json(const char* name, Lists& value, const char* example, const char* help) const {
+    const auto set = [=, &value](const std::string& text) {
+      const auto parsed = detail::parse_json(text, name);
+      TESSERA_CHECK(is_counts<Lists>(parsed),
+                    "{}: expected lists of whole numbers such as {}, not {}.", name, example, text);
+      value = parsed.template get<Lists>();
+    };
+    add(command.add_option_function<std::string>(name, set,
+                                                 fmt::format("{}, as {}", help, example)),
+        "JSON");
+  }
+
   void off(const char* name, bool& value, const char* help) const {
     command.add_flag_function(
                name, [&value](int64_t given) { value = given <= 0; }, help)
@@ -97,7 +122,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
              "Data-parallel ranks that shard the weights (FSDP)", kLargestDegree);
   mesh.count("--tp", train.dims.tp, 1, "Tensor-parallel ranks", kLargestDegree);
   mesh.count("--micro-batches", train.micro_batches, 1,
-             "Parts of a batch whose gradients are accumulated");
+             "Parts of a batch, which are accumulated or pipelined");
   mesh.off("--no-sequence-parallel", train.plan.sequence_parallel,
            "Replicate activations between TP layers");
   mesh.off("--no-reshard-after-forward", train.plan.reshard_after_forward,
@@ -107,6 +132,28 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
       "--recompute", train.plan.recompute,
       {{"none", Recompute::None}, {"gather", Recompute::Gather}, {"block", Recompute::Block}},
       "Keep only sequence shards, or only each block's input, for backward (default none)");
+
+  const Section pipeline{command, "Pipeline"};
+  auto& stages = train.stages;
+  pipeline.count("--pp", stages.pp, 1, "Pipeline-parallel ranks", kLargestDegree);
+  pipeline.choice<ScheduleKind>("--schedule", stages.schedule,
+                                {{"gpipe", ScheduleKind::GPipe},
+                                 {"1f1b", ScheduleKind::OneFOneB},
+                                 {"interleaved", ScheduleKind::Interleaved}},
+                                "Default 1f1b");
+  pipeline.count("--virtual-stages", stages.virtual_stages, 1,
+                 "Stages of each rank when interleaved", kLargestDegree);
+  command
+      .add_flag("--recompute-stage-output", stages.recompute_output,
+                "Keep only a stage's input, and run the stage again for backward")
+      ->group(pipeline.heading);
+  pipeline.json("--hetero-configs", stages.tp, "[[2,1],[1]]",
+                "The TP degree of each stage of each pipeline");
+  pipeline.json("--layer-partitions", stages.blocks, "[[3,1],[4]]", "The blocks of each stage");
+  pipeline.json("--pp-layouts", stages.ranks, "[[[0,1],[2]],[[3]]]", "The ranks of each stage");
+  pipeline.json("--pipeline-batches", stages.batches, "[4,2]", "The sequences of each pipeline");
+  pipeline.json("--pipeline-micro-batches", stages.micro_batches, "[4,1]",
+                "The micro-batches of each pipeline");
 
   const Section optimizer{command, "Optimizer"};
   optimizer.choice<OptimizerKind>("--optimizer", train.optimizer,
@@ -197,6 +244,10 @@ void TrainFlags::finish() {
     } catch (const CLI::Error& error) {
       detail::fail("{}: {}", config_.string(), error.what());
     }
+  }
+  if (const auto& batches = train.stages.batches;
+      !batches.empty() && command_.count("--batch") == 0) {
+    train.batch = std::reduce(batches.begin(), batches.end());
   }
   world.timeout = std::chrono::milliseconds(std::llround(1000 * timeout_seconds_));
 }

@@ -34,8 +34,12 @@ endif()
 
 find_library(LibTorch_CUDA_LIBRARY torch_cuda PATHS "${library_dir}" NO_DEFAULT_PATH)
 if(LibTorch_CUDA_LIBRARY)
+  find_package(CUDAToolkit QUIET)
+endif()
+if(LibTorch_CUDA_LIBRARY AND NOT CUDAToolkit_FOUND)
+  message(STATUS "This LibTorch has CUDA, but there is no CUDA Toolkit: building for the CPU alone")
+elseif(LibTorch_CUDA_LIBRARY)
   find_library(LibTorch_C10_CUDA_LIBRARY c10_cuda PATHS "${library_dir}" NO_DEFAULT_PATH REQUIRED)
-  find_package(CUDAToolkit REQUIRED)
   find_path(LibTorch_NCCL_INCLUDE_DIR nccl.h REQUIRED
     HINTS "${library_dir}/../../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
   target_include_directories(LibTorch::LibTorch INTERFACE "${LibTorch_NCCL_INCLUDE_DIR}")

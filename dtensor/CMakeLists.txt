@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-tessera_library(dtensor SOURCES ${sources} USES nlohmann_json::nlohmann_json)
+tessera_library(dtensor SOURCES ${sources} USES $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 file(CONFIGURE OUTPUT "${TESSERA_INCLUDE_DIR}/tessera/version.h" CONTENT [[
 #pragma once

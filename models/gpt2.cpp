@@ -6,12 +6,7 @@
 namespace tessera::models {
 namespace {
 
-/// What every block needs to know about the sequences that its rows make up.
-struct Sequences {
-  int64_t length;
-  at::Tensor mask;
-  std::optional<Rotation> rotate;
-};
+using Sequences = LanguageModelImpl::Sequences;
 
 nn::LayerNorm layer_norm(const Gpt2Config& config) {
   return nn::LayerNorm(torch::nn::LayerNormOptions({config.n_embd}).eps(config.layer_norm_epsilon));
@@ -33,8 +28,9 @@ class Gpt2AttentionImpl : public torch::nn::Module {
     auto parts = c_attn_(rows).unflatten(0, {-1, sequences.length}).chunk(3, -1);
     for (size_t part = 0; part < parts.size(); ++part) {
       parts[part] = parts[part].unflatten(-1, {heads_, -1});
-      if (sequences.rotate && part < 2) {
-        parts[part] = (*sequences.rotate)(parts[part]);
+      if (sequences.freqs_cis.defined() && part < 2) {
+        parts[part] =
+            Rotation(sequences.freqs_cis, sequences.length, sequences.position_ids)(parts[part]);
       }
     }
     const auto mixed =
@@ -98,8 +94,11 @@ class Gpt2Impl final : public LanguageModelImpl {
   explicit Gpt2Impl(const Gpt2Config& config)
       : LanguageModelImpl("GPT2LMHeadModel", config), dropout_(config.embd_pdrop) {
     const auto body = register_module("transformer", std::make_shared<Module>("Model"));
+    entry_modules_ = {"transformer.wte"};
+    exit_modules_ = {"transformer.ln_f", "lm_head"};
     wte_ = body->register_module("wte", nn::Embedding(config.vocab_size, config.n_embd));
     if (config.n_positions > 0) {
+      entry_modules_.emplace_back("transformer.wpe");
       wpe_ = body->register_module("wpe", nn::Embedding(config.n_positions, config.n_embd));
     }
     const int64_t head_size = config.n_embd / config.n_head;
@@ -120,14 +119,10 @@ class Gpt2Impl final : public LanguageModelImpl {
 
   at::Tensor embed(const at::Tensor& tokens) override { return wte_(tokens); }
 
-  at::Tensor forward_embeddings(const at::Tensor& embeddings, const at::Tensor& attention_mask,
-                                const at::Tensor& position_ids) override {
-    const int64_t length = embeddings.size(1);
-    Sequences sequences{length, causal_mask(attention_mask)};
-    if (rope_) {
-      sequences.rotate.emplace((*rope_)(length, position_ids, embeddings.device()), length,
-                               position_ids);
-    }
+ private:
+  at::Tensor enter(const at::Tensor& embeddings, const Sequences& sequences) override {
+    const int64_t length = sequences.length;
+    const auto& position_ids = sequences.position_ids;
     auto hidden = embeddings;
     if (wpe_) {
       TESSERA_CHECK(position_ids.defined() || length <= wpe_->weight.size(0),
@@ -137,16 +132,18 @@ class Gpt2Impl final : public LanguageModelImpl {
                                  ? position_ids
                                  : at::arange(length, embeddings.options().dtype(at::kLong)));
     }
-    hidden = at::dropout(hidden.flatten(0, 1), dropout_, is_training());
-    for (const auto& block : blocks_) {
-      hidden = block(hidden, sequences);
-    }
-    return lm_head_(ln_f_(hidden)).unflatten(0, {-1, length});
+    return at::dropout(hidden.flatten(0, 1), dropout_, is_training());
   }
 
- private:
+  at::Tensor block(size_t index, const at::Tensor& hidden, const Sequences& sequences) override {
+    return blocks_[index](hidden, sequences);
+  }
+
+  at::Tensor leave(const at::Tensor& hidden, const Sequences& sequences) override {
+    return lm_head_(ln_f_(hidden)).unflatten(0, {-1, sequences.length});
+  }
+
   double dropout_;
-  std::optional<RopeTable> rope_;
   nn::Embedding wte_{nullptr};
   nn::Embedding wpe_{nullptr};
   std::vector<Hooked<Gpt2BlockImpl>> blocks_;

@@ -124,6 +124,52 @@ void replace_file(const fs::path& path, std::string_view bytes) {
   rename(unfinished(path), path);
 }
 
+void write_folder(const LanguageModelImpl& model, const World& world, const fs::path& folder,
+                  const fs::path& original,
+                  const std::function<at::Tensor(const std::string&)>& gather) {
+  const at::NoGradGuard no_grad;
+  const auto state = state_dict(model);
+  std::optional<SafetensorsWriter> writer;
+  if (world.rank() == 0) {
+    std::vector<SafetensorsWriter::Entry> entries;
+    for (const auto& [name, tensor] : state) {
+      entries.push_back(
+          {name, tensor.scalar_type(), stored_sizes(model, name, tensor.sizes().vec())});
+    }
+    make_folder(folder);
+    writer.emplace(unfinished(folder / kWeights), entries);
+  }
+  for (const auto& [name, tensor] : state) {
+    const auto whole = gather(name);
+    if (writer) {
+      writer->write(is_transposed(model, name, whole.dim()) ? whole.t() : whole);
+    }
+  }
+  if (writer) {
+    writer->sync();
+    rename(unfinished(folder / kWeights), folder / kWeights);
+    replace_file(folder / "config.json", config_json(model.config(), original));
+    for (const auto& entry :
+         is_directory(original) ? fs::directory_iterator(original) : fs::directory_iterator()) {
+      if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
+          !equivalent(original, folder)) {
+        replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
+      }
+    }
+    sync_folder(folder);
+  }
+  world.barrier();
+}
+
+LanguageModel build_on(const DeviceMesh& mesh, const fs::path& source, const PlanOptions& options) {
+  auto model = [&, config = read_config(source)] {
+    const DeferredInit deferred(mesh);
+    return build(config);
+  }();
+  parallelize(*model, mesh, options);
+  return model;
+}
+
 }  // namespace
 
 LanguageModel build(const ModelConfig& config) {
@@ -135,12 +181,18 @@ LanguageModel build(const ModelConfig& config) {
       (known != nullptr ? motif(*known) : llama(std::get<LlamaConfig>(config))).ptr());
 }
 
+PipelinedModel load(const fs::path& source, const World& world, const PipelineLayouts& layouts,
+                    const PlanOptions& plan, const PipelineOptions& options) {
+  auto model = build_on(stage_mesh(world, layouts), source, plan);
+  Pipeline pipeline(world, *model, model->chain(), layouts, options);
+  if (is_directory(source) && !world.is_dry_run()) {
+    load_weights(*model, source);
+  }
+  return {model, std::move(pipeline)};
+}
+
 LanguageModel load(const fs::path& source, const DeviceMesh& mesh, const PlanOptions& options) {
-  auto model = [&, config = read_config(source)] {
-    const DeferredInit deferred(mesh);
-    return build(config);
-  }();
-  parallelize(*model, mesh, options);
+  auto model = build_on(mesh, source, options);
   if (is_directory(source)) {
     load_weights(*model, source);
   }
@@ -171,38 +223,14 @@ void load_weights(LanguageModelImpl& model, const fs::path& folder) {
 
 void export_model(const LanguageModelImpl& model, const World& world, const fs::path& folder,
                   const fs::path& original) {
-  const at::NoGradGuard no_grad;
-  const auto state = state_dict(model);
-  std::optional<SafetensorsWriter> writer;
-  if (world.rank() == 0) {
-    std::vector<SafetensorsWriter::Entry> entries;
-    for (const auto& [name, tensor] : state) {
-      entries.push_back(
-          {name, tensor.scalar_type(), stored_sizes(model, name, tensor.sizes().vec())});
-    }
-    make_folder(folder);
-    writer.emplace(unfinished(folder / kWeights), entries);
-  }
-  for (const auto& [name, tensor] : state) {
-    const auto whole = full_tensor(tensor);
-    if (writer) {
-      writer->write(is_transposed(model, name, whole.dim()) ? whole.t() : whole);
-    }
-  }
-  if (writer) {
-    writer->sync();
-    rename(unfinished(folder / kWeights), folder / kWeights);
-    replace_file(folder / "config.json", config_json(model.config(), original));
-    for (const auto& entry :
-         is_directory(original) ? fs::directory_iterator(original) : fs::directory_iterator()) {
-      if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
-          !equivalent(original, folder)) {
-        replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
-      }
-    }
-    sync_folder(folder);
-  }
-  world.barrier();
+  write_folder(
+      model, world, folder, original,
+      [state = state_dict(model)](const std::string& name) { return full_tensor(state.at(name)); });
+}
+
+void export_model(PipelinedModel& pipelined, const fs::path& folder, const fs::path& original) {
+  write_folder(*pipelined.model, pipelined.pipeline.mesh().world(), folder, original,
+               [&](const std::string& name) { return pipelined.pipeline.gather(name); });
 }
 
 }  // namespace tessera::models

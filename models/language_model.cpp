@@ -2,6 +2,7 @@
 #include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
+#include <tessera/models/attention.h>
 #include <tessera/models/language_model.h>
 
 namespace tessera::models {
@@ -31,6 +32,74 @@ at::Tensor LanguageModelImpl::forward(const at::Tensor& tokens, const at::Tensor
   TESSERA_CHECK(tokens.dim() == 2, "{}: tokens must be [batch, length], not {}.", name(),
                 tokens.sizes().vec());
   return forward_embeddings(embed(tokens), attention_mask, position_ids);
+}
+
+LanguageModelImpl::Sequences LanguageModelImpl::describe(const at::Tensor& input,
+                                                         const at::Tensor& attention_mask,
+                                                         const at::Tensor& position_ids) {
+  const int64_t length = input.size(1);
+  return {length, causal_mask(attention_mask), position_ids,
+          rope_ ? (*rope_)(length, position_ids, input.device()) : at::Tensor()};
+}
+
+at::Tensor LanguageModelImpl::run_segment(size_t index, const at::Tensor& hidden,
+                                          const Sequences& sequences) {
+  if (index == 0) {
+    return enter(hidden, sequences);
+  }
+  return index <= layers_.size() ? block(index - 1, hidden, sequences) : leave(hidden, sequences);
+}
+
+at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
+                                                 const at::Tensor& attention_mask,
+                                                 const at::Tensor& position_ids) {
+  const auto sequences = describe(embeddings, attention_mask, position_ids);
+  // A plain model, which one rank may run alone, must leave the shared random state as it is.
+  const uint64_t key = is_distributed_tensor(embeddings) ? detail::next_random_key() : 0;
+  auto hidden = embeddings;
+  for (size_t index = 0; index < layers_.size() + 2; ++index) {
+    const auto stream = detail::segment_stream(key, index, detail::random_state().part);
+    hidden = run_segment(index, hidden, sequences);
+  }
+  return hidden;
+}
+
+Chain LanguageModelImpl::chain() {
+  Chain chain{{entry_modules_}};
+  for (int64_t index = 0; index < std::ssize(layers_); ++index) {
+    chain.push_back({{block_name(config_, index)}});
+  }
+  chain.push_back({exit_modules_});
+  const auto self = std::static_pointer_cast<LanguageModelImpl>(shared_from_this());
+  const auto sequences = std::make_shared<Sequences>();
+  for (size_t index = 0; index < chain.size(); ++index) {
+    chain[index].forward = [=](const at::Tensor& activation, const at::Tensor& tokens) {
+      if (sequences->length != tokens.size(1)) {
+        *sequences = self->describe(tokens, {}, {});
+      }
+      return self->run_segment(index, index == 0 ? self->embed(activation) : activation,
+                               *sequences);
+    };
+  }
+  return chain;
+}
+
+std::string block_name(const ModelConfig& config, int64_t index) {
+  return fmt::format("{}.{}",
+                     std::holds_alternative<Gpt2Config>(config) ? "transformer.h" : "model.layers",
+                     index);
+}
+
+int64_t block_count(const ModelConfig& config) {
+  return std::visit(
+      [](const auto& known) {
+        if constexpr (requires { known.n_layer; }) {
+          return known.n_layer;
+        } else {
+          return known.num_hidden_layers;
+        }
+      },
+      config);
 }
 
 int64_t LanguageModelImpl::vocab_size() const {

@@ -1,3 +1,4 @@
+#include <tessera/dtensor/fused/fused.h>
 #include <tessera/models/attention.h>
 #include <tessera/models/llama.h>
 
@@ -14,7 +15,7 @@ RMSNormImpl::RMSNormImpl(int64_t width, double epsilon)
     : weight(register_parameter("weight", torch::ones({width}))), epsilon_(epsilon) {}
 
 at::Tensor RMSNormImpl::forward(const at::Tensor& input) {
-  return at::rms_norm(input.to(weight.scalar_type()), weight.sizes(), weight, epsilon_);
+  return fused::rms_norm(input.to(weight.scalar_type()), weight, epsilon_);
 }
 
 AttentionImpl::AttentionImpl(const LlamaConfig& config)
@@ -72,12 +73,12 @@ MlpImpl::MlpImpl(const LlamaConfig& config) {
 }
 
 at::Tensor MlpImpl::forward(const at::Tensor& input) {
-  const auto gate = activate(gate_proj_(input));
-  return down_proj_(gate * up_proj_(input));
+  const auto gate = gate_proj_(input);
+  return down_proj_(combine(gate, up_proj_(input)));
 }
 
-at::Tensor MlpImpl::activate(const at::Tensor& gate) {
-  return at::silu(gate);
+at::Tensor MlpImpl::combine(const at::Tensor& gate, const at::Tensor& up) {
+  return fused::swiglu(gate, up);
 }
 
 DecoderLayerImpl::DecoderLayerImpl(const LlamaConfig& config, Attention attention, Mlp mlp)
@@ -98,8 +99,10 @@ at::Tensor DecoderLayerImpl::forward(const at::Tensor& input, const at::Tensor& 
 
 DecoderImpl::DecoderImpl(std::string name, ModelConfig config, const LlamaConfig& shape,
                          const std::function<DecoderLayer(int64_t index)>& make_layer)
-    : LanguageModelImpl(std::move(name), std::move(config)),
-      rope_(shape.rope, shape.head_size(), shape.max_position_embeddings) {
+    : LanguageModelImpl(std::move(name), std::move(config)) {
+  rope_.emplace(shape.rope, shape.head_size(), shape.max_position_embeddings);
+  entry_modules_ = {"model.embed_tokens"};
+  exit_modules_ = {"model.norm", "lm_head"};
   const auto body = register_module("model", std::make_shared<Module>("Model"));
   embed_tokens_ =
       body->register_module("embed_tokens", nn::Embedding(shape.vocab_size, shape.hidden_size));
@@ -114,15 +117,16 @@ DecoderImpl::DecoderImpl(std::string name, ModelConfig config, const LlamaConfig
   initialize(shape.initializer_range);
 }
 
-at::Tensor DecoderImpl::forward_embeddings(const at::Tensor& embeddings,
-                                           const at::Tensor& attention_mask,
-                                           const at::Tensor& position_ids) {
-  const auto freqs_cis = rope_(embeddings.size(1), position_ids, embeddings.device());
-  const auto mask = causal_mask(attention_mask);
-  auto hidden = embeddings;
-  for (const auto& block : blocks) {
-    hidden = block(hidden, freqs_cis, mask, position_ids, tracks_qk_logits && is_training());
-  }
+at::Tensor DecoderImpl::enter(const at::Tensor& embeddings, const Sequences& /*sequences*/) {
+  return embeddings;
+}
+
+at::Tensor DecoderImpl::block(size_t index, const at::Tensor& hidden, const Sequences& sequences) {
+  return blocks[index](hidden, sequences.freqs_cis, sequences.mask, sequences.position_ids,
+                       tracks_qk_logits && is_training());
+}
+
+at::Tensor DecoderImpl::leave(const at::Tensor& hidden, const Sequences& /*sequences*/) {
   return lm_head_(norm_(hidden));
 }
 

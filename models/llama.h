@@ -59,7 +59,7 @@ class MlpImpl : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& input);
 
  protected:
-  virtual at::Tensor activate(const at::Tensor& gate);
+  virtual at::Tensor combine(const at::Tensor& gate, const at::Tensor& up);
 
  private:
   nn::Linear gate_proj_{nullptr};
@@ -91,15 +91,16 @@ class DecoderImpl : public LanguageModelImpl {
               const std::function<DecoderLayer(int64_t index)>& make_layer);
 
   at::Tensor embed(const at::Tensor& tokens) override { return embed_tokens_(tokens); }
-  at::Tensor forward_embeddings(const at::Tensor& embeddings, const at::Tensor& attention_mask,
-                                const at::Tensor& position_ids) override;
 
   std::vector<DecoderLayer> blocks;
   /// Whether forward passes in training record each attention's `qk_logits`.
   bool tracks_qk_logits = false;
 
  private:
-  RopeTable rope_;
+  at::Tensor enter(const at::Tensor& embeddings, const Sequences& sequences) override;
+  at::Tensor block(size_t index, const at::Tensor& hidden, const Sequences& sequences) override;
+  at::Tensor leave(const at::Tensor& hidden, const Sequences& sequences) override;
+
   nn::Embedding embed_tokens_{nullptr};
   RMSNorm norm_{nullptr};
   nn::Linear lm_head_{nullptr};

@@ -65,7 +65,9 @@ class PolyNormMlpImpl final : public MlpImpl {
       : MlpImpl(config), act_fn_(register_module("act_fn", PolyNorm())) {}
 
  private:
-  at::Tensor activate(const at::Tensor& gate) override { return act_fn_(gate); }
+  at::Tensor combine(const at::Tensor& gate, const at::Tensor& up) override {
+    return act_fn_(gate) * up;
+  }
 
   PolyNorm act_fn_;
 };

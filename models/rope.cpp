@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/fused/fused.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/rope.h>
 
@@ -87,19 +88,12 @@ double RopeTable::amplitude() const {
 Rotation::Rotation(const at::Tensor& table, int64_t length, const at::Tensor& position_ids) {
   const auto turns =
       position_ids.defined() ? table.index({position_ids}) : table.narrow(0, 0, length);
-  const auto parts = at::view_as_real(turns).unsqueeze(-3).unbind(-1);
-  cosines_ = at::stack({parts[0], parts[0]}, -2);
-  signed_sines_ = at::stack({-parts[1], parts[1]}, -2);
+  cosines_ = at::real(turns).contiguous();
+  sines_ = at::imag(turns).contiguous();
 }
 
 at::Tensor Rotation::operator()(const at::Tensor& heads) const {
-  const int64_t channels = 2 * cosines_.size(-1);
-  if (channels < heads.size(-1)) {
-    const auto parts = heads.split_with_sizes({channels, heads.size(-1) - channels}, -1);
-    return at::cat({(*this)(parts[0]), parts[1]}, -1);
-  }
-  const auto halves = heads.unflatten(-1, {2, channels / 2});
-  return (halves * cosines_ + halves.flip(-2) * signed_sines_).flatten(-2).to(heads.scalar_type());
+  return fused::rotate(heads, cosines_, sines_);
 }
 
 }  // namespace tessera::models

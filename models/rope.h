@@ -38,7 +38,7 @@ class Rotation {
 
  private:
   at::Tensor cosines_;
-  at::Tensor signed_sines_;
+  at::Tensor sines_;
 };
 
 }  // namespace tessera::models

@@ -1,4 +1,5 @@
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/rules/rule.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/plans/hooks.h>
 
@@ -101,6 +102,14 @@ std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
   std::vector<std::pair<std::string, torch::nn::Module*>> found;
   collect(root, "", with_aliases, found);
   return found;
+}
+
+std::string with_wildcards(const std::string& name) {
+  auto parts = split(name, '.');
+  std::ranges::replace_if(
+      parts, [](const auto& part) { return !part.empty() && std::ranges::all_of(part, isdigit); },
+      "*");
+  return fmt::format("{}", fmt::join(parts, "."));
 }
 
 void name_modules(const torch::nn::Module& root) {

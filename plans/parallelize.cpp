@@ -28,11 +28,7 @@ bool matches(const std::string& pattern, const std::string& name) {
 std::string nearest_name(const std::string& pattern, const Modules& modules) {
   std::set<std::string> names;
   for (const auto& [name, module] : modules) {
-    auto parts = split(name, '.');
-    std::ranges::replace_if(
-        parts, [](const auto& part) { return !part.empty() && std::ranges::all_of(part, isdigit); },
-        "*");
-    names.insert(fmt::format("{}", fmt::join(parts, ".")));
+    names.insert(with_wildcards(name));
   }
   return std::ranges::min(names, {}, [&](const std::string& name) {
     return torch::jit::ComputeEditDistance(pattern.c_str(), name.c_str(), 1000);

@@ -1,5 +1,4 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 tessera_library(training SOURCES ${sources} USES tessera_models)
 
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 target_include_directories(tessera_training SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")

@@ -7,6 +7,7 @@
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/training/catalogue.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/checkpoint_format.h>
 
@@ -75,8 +76,8 @@ Region held_region(const at::Tensor& tensor) {
 }
 
 /// Of the replicas of a piece, the first saves it.
-std::optional<Piece> owned_piece(at::Tensor tensor, int64_t rank, bool copies) {
-  bool is_first = rank == 0;
+std::optional<Piece> owned_piece(at::Tensor tensor, bool is_leader, bool copies) {
+  bool is_first = is_leader;
   if (const auto* state = state_of(tensor)) {
     const auto spec = state->spec;
     if (spec->layout != spec->layout.reduced()) {
@@ -129,18 +130,21 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
                 info.step);
   auto all = state;
   all[kGenerator] = at::detail::getDefaultCPUGenerator().get_state();
-  const Manifest manifest{info, world_.size(), random_state(), shapes_of(all)};
+
   const auto unfinished = step_folder(folder_, kUnfinished, info.step);
   together(world_, "save a checkpoint", [&] {
     if (world_.rank() == 0) {
       remove_unfinished(folder_);
       make_folder(unfinished);
     }
-    return fmt::format("step {} with {} tensors", info.step, state.size());
+    return fmt::format("step {}", info.step);
   });
+  const Catalogue catalogue(world_, all);
+  const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes};
   std::map<std::string, Piece> pieces;
-  for (const auto& [name, tensor] : all) {
-    if (auto piece = owned_piece(tensor, world_.rank(), options_.background)) {
+  for (const auto& name : catalogue.own) {
+    if (auto piece =
+            owned_piece(all[name], world_.rank() == catalogue.leader, options_.background)) {
       pieces.emplace(name, std::move(*piece));
     }
   }
@@ -198,6 +202,7 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
   if (newest == "none") {
     return std::nullopt;
   }
+  const Catalogue catalogue(world_, all);
   std::optional<CheckpointReader> reader;
   together(world_, "check a checkpoint", [&] {
     const auto damaged = [&](const std::exception& error) {
@@ -211,7 +216,7 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     } catch (const std::exception& error) {
       damaged(error);
     }
-    check_shapes(shapes_of(all), reader->manifest().shapes, (folder_ / newest).string());
+    check_shapes(catalogue.shapes, reader->manifest().shapes, (folder_ / newest).string());
     try {
       for (const auto& [name, tensor] : all) {
         reader->verify(name, held_region(tensor));

@@ -46,43 +46,73 @@ void multiply(const std::vector<at::Tensor>& gradients, const at::Tensor& factor
   }
 }
 
-}  // namespace
+/// This rank's part of the sum of squares over the gradient's grid.
+at::Tensor share_of_squares(const at::Tensor& gradient) {
+  const auto& spec = *state_of(gradient)->spec;
+  const auto& grid = spec.grid();
+  const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
+  const auto whole =
+      is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
+  const int64_t replicas =
+      grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group->size();
+  return sum_of_squares(local_values(whole)) / replicas;
+}
 
-at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+at::Tensor summed_over(Group& group, std::string_view axis, const at::Tensor& share) {
+  auto total = share.clone();
+  if (group.size() > 1) {
+    group.all_reduce({.axis = axis}, {share}, {total})();
+  }
+  return total;
+}
+
+at::Tensor clip_by(const std::vector<at::Tensor>& parameters, double max_norm,
+                   const std::function<at::Tensor()>& all_squares) {
   TESSERA_CHECK(max_norm > 0, "clip_grad_norm: max_norm must be positive, not {}.", max_norm);
   const at::NoGradGuard no_grad;
   const ScopedValue<std::string_view> op(Recording::op, "clip_grad_norm");
-  const auto gradients = distinct_gradients(parameters);
-  auto total = at::zeros({}, at::kDouble);
-  std::map<uint64_t, std::pair<const Grid*, at::Tensor>> by_grid;
-  for (const auto& gradient : gradients) {
-    const auto* state = state_of(gradient);
-    if (state == nullptr) {
-      total = total + sum_of_squares(gradient);
-      continue;
-    }
-    const auto& spec = *state->spec;
-    const auto& grid = spec.grid();
-    const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
-    const auto whole =
-        is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
-    const int64_t replicas =
-        grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group->size();
-    const auto share = sum_of_squares(local_values(whole)) / replicas;
-    auto& [known, sum] = by_grid[grid.id];
-    sum = known != nullptr ? sum + share : share;
-    known = &grid;
-  }
-  for (const auto& [id, entry] : by_grid) {
-    const auto& [grid, sum] = entry;
-    if (const auto& line = grid->line(grid->all_axes()); line.group->size() > 1) {
-      line.group->all_reduce({.axis = line.name}, {sum.clone()}, {sum})();
-    }
-    total = total + sum;
-  }
-  const auto norm = total.sqrt();
-  multiply(gradients, at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
+  const auto norm = all_squares().sqrt();
+  multiply(distinct_gradients(parameters),
+           at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
   return norm.to(at::kFloat);
+}
+
+}  // namespace
+
+at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  return clip_by(parameters, max_norm, [&] {
+    auto total = at::zeros({}, at::kDouble);
+    std::map<uint64_t, std::pair<const Grid*, at::Tensor>> by_grid;
+    for (const auto& gradient : distinct_gradients(parameters)) {
+      const auto* state = state_of(gradient);
+      if (state == nullptr) {
+        total = total + sum_of_squares(gradient);
+        continue;
+      }
+      auto& [grid, sum] = by_grid[state->spec->grid().id];
+      sum = grid != nullptr ? sum + share_of_squares(gradient) : share_of_squares(gradient);
+      grid = &state->spec->grid();
+    }
+    for (const auto& [id, entry] : by_grid) {
+      const auto& line = entry.first->line(entry.first->all_axes());
+      total = total + summed_over(*line.group, line.name, entry.second);
+    }
+    return total;
+  });
+}
+
+at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
+  const auto parameters = pipeline.stage().parameters();
+  const auto& world = pipeline.mesh().world();
+  return clip_by(parameters, max_norm, [&] {
+    auto share = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
+    for (const auto& parameter : parameters) {
+      if (parameter.grad().defined() && pipeline.counts(parameter)) {
+        share += share_of_squares(parameter.grad());
+      }
+    }
+    return summed_over(world.everyone(), "world", share);
+  });
 }
 
 LossScaler::LossScaler(bool enabled)

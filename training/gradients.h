@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/state_dict.h>
 
 namespace tessera {
@@ -8,6 +9,8 @@ namespace tessera {
 /// they had, as a plain 0-dim tensor. They may be plain or on any meshes, at one collective a mesh.
 /// A parameter that is listed twice counts once. A norm that is not finite leaves them unchanged.
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
+/// The same over all stages, in one collective. A weight that several hold counts once.
+at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm);
 
 /// Keeps fp16 gradients from underflowing. Its decisions rest on the global gradient norm, so every
 /// rank makes the same.

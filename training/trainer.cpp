@@ -5,15 +5,10 @@
 #include <sys/resource.h>
 
 #include <tessera/dtensor/comm/group.h>
-#include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
-#include <tessera/models/hugging_face.h>
-#include <tessera/plans/autocast.h>
-#include <tessera/plans/gradient_sync.h>
 #include <tessera/training/checkpoint.h>
-#include <tessera/training/gradients.h>
-#include <tessera/training/muon.h>
+#include <tessera/training/learner.h>
 #include <tessera/training/reporter.h>
 #include <tessera/training/token_data.h>
 #include <tessera/training/trace.h>
@@ -31,21 +26,6 @@ TokenData open_data(const std::filesystem::path& path, const TrainOptions& optio
   return {
       path,
       {options.sequence_length, vocab_size, shuffles ? std::optional(options.seed) : std::nullopt}};
-}
-
-std::unique_ptr<optim::Optimizer> make_optimizer(const torch::nn::Module& model,
-                                                 const TrainOptions& options) {
-  const double decay = options.weight_decay;
-  switch (options.optimizer) {
-    case OptimizerKind::Adam:
-      return std::make_unique<optim::Adam>(model, optim::AdamOptions{.weight_decay = decay});
-    case OptimizerKind::Sgd:
-      return std::make_unique<optim::SGD>(model, optim::SgdOptions{.weight_decay = decay});
-    case OptimizerKind::Muon:
-      return std::make_unique<optim::Muon>(model, optim::MuonOptions{.weight_decay = decay});
-    default:
-      return std::make_unique<optim::AdamW>(model, optim::AdamOptions{.weight_decay = decay});
-  }
 }
 
 /// The flags that decide the numbers, by their names.
@@ -66,28 +46,15 @@ std::map<std::string, std::string> settings(const TrainOptions& options) {
           {"clip", fmt::to_string(options.clip)}};
 }
 
-int64_t count_targets(const TokenBatch& batch) {
-  return batch.targets.ge(0).sum().item<int64_t>();
-}
-
 class Trainer {
  public:
   Trainer(const World& world, const TrainOptions& options)
       : world_(world),
         options_(options),
         reporter_(options, world.rank()),
-        mesh_(options.dims.build_mesh(world)),
-        model_(models::load(options.model, mesh_, options.plan)),
-        parameters_(model_->parameters()),
-        data_(open_data(options.data, options, model_->vocab_size(), options.shuffle)),
-        optimizer_(make_optimizer(*model_, options)),
-        scaler_(options.dtype == at::kHalf) {
-    if (options.optimizer == OptimizerKind::Muon && options.qk_clip > 0) {
-      clipped_ = model_->as<models::DecoderImpl>();
-    }
-    if (clipped_ != nullptr) {
-      clipped_->tracks_qk_logits = true;
-    }
+        learner_(world, options),
+        model_(*learner_.pipelined.model),
+        data_(open_data(options.data, options, model_.vocab_size(), options.shuffle)) {
     if (!options.checkpoint.empty()) {
       checkpointer_.emplace(world, options.checkpoint,
                             CheckpointOptions{options.keep, /*background=*/true});
@@ -126,27 +93,34 @@ class Trainer {
           "Stopped by signal {}. Step {} is saved, and the same command goes on from it.", signal,
           step_));
     } else if (!options_.export_folder.empty()) {
-      models::export_model(*model_, world_, options_.export_folder, options_.model);
+      models::export_model(learner_.pipelined, options_.export_folder, options_.model);
       reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
     }
   }
 
  private:
+  std::string describe_layout() const {
+    const auto& stages = options_.stages;
+    const auto mesh = learner_.pipelined.pipeline.mesh().to_string();
+    if (!stages.tp.empty()) {
+      return fmt::format("pipelines of tp degrees {}", stages.tp);
+    }
+    return stages.pp > 1 ? fmt::format("{} x {}", stages.pp, mesh) : mesh;
+  }
+
   void introduce() {
     int64_t count = 0;
-    for (const auto& parameter : parameters_) {
+    for (const auto& parameter : model_.parameters()) {
       count += parameter.numel();
     }
     reporter_.say(
         fmt::format("{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens",
-                    model_->name(), count, mesh_.to_string(), world_.device().str(),
+                    model_.name(), count, describe_layout(), world_.device().str(),
                     world_.backend(), data_.sequences(), options_.sequence_length));
   }
 
   StateDict state() {
-    auto all = with_prefix("model", state_dict(*model_));
-    all.merge(with_prefix("optimizer", optimizer_->state_dict()));
-    all.merge(with_prefix("loss_scaler", scaler_.state_dict()));
+    auto all = learner_.state();
     all["data.position"] = position_;
     return all;
   }
@@ -175,60 +149,19 @@ class Trainer {
     }
   }
 
-  /// Calls `use` with the summed loss of each micro-batch in turn, and whether it is the last.
-  void for_each_loss(const TokenBatch& batch,
-                     const std::function<void(const at::Tensor&, bool)>& use) {
-    const auto dp = mesh_[{"dp_replicate", "dp_shard"}];
-    const int64_t rows = batch.inputs.size(0);
-    const int64_t parts = std::min(options_.micro_batches, rows);
-    for (int64_t part = 0; part < parts; ++part) {
-      const int64_t first = rows * part / parts;
-      const int64_t count = rows * (part + 1) / parts - first;
-      const auto loss = [&] {
-        const RandomStream stream("step", step_, {first, count});
-        const Autocast autocast(world_.device(), options_.dtype);
-        const auto logits = model_(shard_batch(batch.inputs.narrow(0, first, count), dp));
-        return cross_entropy(logits, shard_batch(batch.targets.narrow(0, first, count), dp),
-                             {.reduction = at::Reduction::Sum});
-      }();
-      use(loss, part + 1 == parts);
-    }
-  }
-
-  /// Leaves clipped gradients, and returns the loss and the norm before clipping.
-  std::pair<double, double> differentiate(const TokenBatch& batch) {
-    const auto targets = static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
-    const bool holds_whole_gradients = options_.dims.dp_shard == 1;
-    at::Tensor total = at::zeros({}, at::kDouble);
-    optimizer_->zero_grad();
-    for_each_loss(batch, [&](const at::Tensor& loss, bool is_last) {
-      std::optional<NoGradientSync> no_sync;
-      if (!is_last && holds_whole_gradients) {
-        no_sync.emplace();
-      }
-      (loss * (scaler_.scale() / targets)).backward();
-      total = total + loss.detach();
-    });
-    scaler_.unscale(parameters_);
-    const auto norm = clip_grad_norm(parameters_, options_.clip > 0 ? options_.clip : INFINITY);
-    return {total.item<double>() / targets, norm.item<double>()};
-  }
-
   double evaluate() {
-    const at::NoGradGuard no_grad;
     const auto data =
-        open_data(options_.eval_data, options_, model_->vocab_size(), /*shuffles=*/false);
+        open_data(options_.eval_data, options_, model_.vocab_size(), /*shuffles=*/false);
     const int64_t sequences = std::min(data.sequences(), options_.eval_batches * options_.batch);
     double total = 0;
     int64_t targets = 0;
-    model_->eval();
+
     for (int64_t first = 0; first < sequences; first += options_.batch) {
       const auto batch = data.batch(first, std::min(options_.batch, sequences - first));
-      for_each_loss(
-          batch, [&](const at::Tensor& loss, bool /*is_last*/) { total += loss.item<double>(); });
-      targets += count_targets(batch);
+      total += learner_.total_loss(batch);
+      targets += detail::count_targets(batch);
     }
-    model_->train();
+
     return total / static_cast<double>(targets);
   }
 
@@ -241,10 +174,7 @@ class Trainer {
       trace_->record(std::ranges::count(options_.trace_steps, step_) > 0);
     }
     const auto batch = data_.batch(position_.item<int64_t>(), options_.batch);
-    auto [loss, norm] = differentiate(batch);
-    while (std::isfinite(loss) && scaler_.overflowed(norm)) {
-      std::tie(loss, norm) = differentiate(batch);
-    }
+    const auto [loss, norm] = learner_.differentiate(batch, step_);
     if (!std::isfinite(loss) || !std::isfinite(norm)) {
       if (checkpointer_) {
         checkpointer_->wait();
@@ -254,11 +184,8 @@ class Trainer {
           "weights were not updated. Try a lower --lr.",
           step_, loss, norm);
     }
-    optimizer_->learning_rate = options_.learning_rate.at(step_, options_.steps);
-    optimizer_->step();
-    if (clipped_ != nullptr) {
-      optim::qk_clip(*clipped_, options_.qk_clip);
-    }
+    const double learning_rate = options_.learning_rate.at(step_, options_.steps);
+    learner_.update(learning_rate);
     position_.add_(options_.batch);
 
     rusage usage{};
@@ -272,7 +199,7 @@ class Trainer {
     const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
     const bool evaluates =
         !options_.eval_data.empty() && (is_due(options_.eval_every) || step_ == options_.steps);
-    reporter_.report({step_, loss, norm, optimizer_->learning_rate, 1000 * seconds,
+    reporter_.report({step_, loss, norm, learning_rate, 1000 * seconds,
                       static_cast<double>(batch.inputs.numel()) / seconds,
                       static_cast<double>(peak_kib) / 1024,
                       evaluates ? std::optional(evaluate()) : std::nullopt});
@@ -285,13 +212,9 @@ class Trainer {
   const World& world_;
   const TrainOptions& options_;
   detail::Reporter reporter_;
-  DeviceMesh mesh_;
-  models::LanguageModel model_;
-  std::vector<at::Tensor> parameters_;
+  detail::Learner learner_;
+  const models::LanguageModelImpl& model_;
   TokenData data_;
-  std::unique_ptr<optim::Optimizer> optimizer_;
-  LossScaler scaler_;
-  models::DecoderImpl* clipped_ = nullptr;
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trace> trace_;
   int64_t step_ = 0;
@@ -330,6 +253,7 @@ void check_options(const TrainOptions& options) {
   TESSERA_CHECK(!options.data.empty(),
                 "--data is required: a text file, or token ids in a .npy file.");
   const auto config = models::read_config(options.model);
+  detail::lay_out(options, config);
   const int64_t vocab_size = std::visit([](const auto& known) { return known.vocab_size; }, config);
   if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);
       gpt2 != nullptr && gpt2->n_positions > 0) {
@@ -346,8 +270,10 @@ void check_options(const TrainOptions& options) {
 
 void train(const World& world, const TrainOptions& options) {
   check_options(options);
-  const auto own = fmt::format("{} --steps {} --micro-batches {} --dtype {}", settings(options),
-                               options.steps, options.micro_batches, c10::toString(options.dtype));
+  const auto own =
+      fmt::format("{} --steps {} --micro-batches {} --dtype {} --save-every {} --eval-every {}",
+                  settings(options), options.steps, options.micro_batches,
+                  c10::toString(options.dtype), options.save_every, options.eval_every);
   const auto all = world.everyone().exchange("start training", own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     TESSERA_CHECK(all[rank] == all[0],

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tessera/models/plans.h>
+#include <tessera/training/stages.h>
 
 namespace tessera {
 
@@ -31,6 +32,7 @@ struct TrainOptions {
   uint64_t seed = 0;
 
   ParallelDims dims;
+  StageOptions stages;
   models::PlanOptions plan;
   c10::ScalarType dtype = c10::kFloat;
 

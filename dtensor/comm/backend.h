@@ -51,6 +51,9 @@ struct Membership {
   /// Unique to the group, for the store.
   std::string key;
   std::chrono::milliseconds timeout;
+  /// A link's sender waits on a second thread, which must not take the core from the first.
+  bool is_link = false;
+  bool is_dry_run = false;
 };
 
 /// Throws the same error on every rank unless all of `calls`, one for each member, agree.
@@ -76,6 +79,8 @@ class Backend {
 /// Null, on every member, unless all of them can map the same memory. Then `obstacle` says why, or
 /// is empty if they are simply on different hosts.
 std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle);
+/// It moves nothing, and leaves outputs as they are.
+std::unique_ptr<Backend> make_dry_backend();
 std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
 /// NCCL checks nothing, so the members compare their calls through `host`.
 std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device,

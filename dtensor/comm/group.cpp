@@ -74,7 +74,9 @@ Completion or_nothing(Completion completion) {
 }  // namespace
 
 Group::Group(Membership members, BackendKind backend)
-    : members_(std::move(members)), kind_(backend) {}
+    : members_(std::move(members)),
+      kind_(backend),
+      host_backend_(members_.is_dry_run ? make_dry_backend() : nullptr) {}
 
 Backend& Group::host_backend() {
   if (!host_backend_ && kind_ != BackendKind::Gloo) {
@@ -216,6 +218,9 @@ std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& value
 }
 
 std::vector<std::string> Group::exchange(std::string_view purpose, const std::string& text) {
+  if (members_.is_dry_run) {
+    return {members_.ranks.size(), text};
+  }
   return Job::get().exchange(fmt::format("{}/{}", members_.key, exchanges_++), ranks(), text,
                              members_.timeout, purpose);
 }

@@ -16,7 +16,7 @@ std::vector<CollectiveRecorder*> recorders;
 }  // namespace
 
 std::string to_string(Collective kind) {
-  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all"};
+  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"};
   return kNames.at(static_cast<size_t>(kind));
 }
 
@@ -40,6 +40,7 @@ void CollectiveRecorder::clear() {
   const std::scoped_lock lock(recorders_mutex);
   collectives_.clear();
   fallbacks_.clear();
+  unplanned_.clear();
 }
 
 std::string CollectiveRecorder::to_string() const {
@@ -59,6 +60,13 @@ void Recording::add_collective(Collective kind, std::string_view axis, int64_t b
   for (auto* recorder : recorders) {
     recorder->collectives_.push_back(
         {kind, std::string(axis), bytes, std::string(op), std::string(module)});
+  }
+}
+
+void Recording::add_unplanned(const std::function<std::string()>& describe) {
+  const std::scoped_lock lock(recorders_mutex);
+  for (auto* recorder : recorders) {
+    recorder->unplanned_.push_back(describe());
   }
 }
 

@@ -7,7 +7,8 @@
 
 namespace tessera {
 
-enum class Collective : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll };
+/// Send is this rank's part of a move to another stage of a pipeline.
+enum class Collective : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll, Send };
 
 std::string to_string(Collective kind);
 
@@ -37,6 +38,8 @@ class CollectiveRecorder {
   int64_t count(Collective kind, std::string_view axis = {}) const;
   /// The ops that had no rule, and so ran on gathered inputs.
   const std::vector<std::string>& fallbacks() const { return fallbacks_; }
+  /// Those fallbacks, and all other communication that StrictMode would refuse, in words.
+  const std::vector<std::string>& unplanned() const { return unplanned_; }
   void clear();
 
   /// A table with a line for each collective and each fallback.
@@ -46,6 +49,7 @@ class CollectiveRecorder {
   friend struct Recording;
   std::vector<CollectiveRecord> collectives_;
   std::vector<std::string> fallbacks_;
+  std::vector<std::string> unplanned_;
 };
 
 }  // namespace tessera

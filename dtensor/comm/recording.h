@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include <tessera/dtensor/comm/recorder.h>
 
 namespace tessera {
@@ -12,6 +14,7 @@ struct Recording {
 
   static void add_collective(Collective kind, std::string_view axis, int64_t bytes);
   static void add_fallback();
+  static void add_unplanned(const std::function<std::string()>& describe);
 };
 
 }  // namespace tessera

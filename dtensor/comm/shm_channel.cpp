@@ -37,7 +37,7 @@ ShmChannel::ShmChannel(Membership members, std::shared_ptr<void> memory,
     : members_(std::move(members)),
       memory_(std::move(memory)),
       mailboxes_(static_cast<Mailbox*>(memory_.get())),
-      spin_time_(spin_time) {}
+      spin_time_(members_.is_link ? 0us : spin_time) {}
 
 ShmChannel::Slot& ShmChannel::outgoing() {
   if (error_) {

@@ -21,12 +21,33 @@ namespace tessera {
 using detail::Job;
 
 struct World::State {
-  Job& job;
+  detail::Group& group(const detail::Ranks& ranks, bool is_link) {
+    const std::scoped_lock lock(mutex);
+    auto& known = is_link ? links : groups;
+    if (const auto found = known.find(ranks); found != known.end()) {
+      return found->second;
+    }
+    const detail::Membership members{
+        ranks,
+        std::ranges::find(ranks, rank) - ranks.begin(),
+        fmt::format("world{}/{:x}", id, detail::mix_all(is_link ? 1 : 0, ranks)),
+        options.timeout,
+        is_link,
+        id == kDryRun};
+    return known.try_emplace(ranks, members, options.backend).first->second;
+  }
+
+  static constexpr int64_t kDryRun = -1;
+
+  int64_t rank;
+  int64_t size;
+  int64_t local_rank;
   WorldOptions options;
   c10::Device device;
   int64_t id;
   std::mutex mutex;
   std::map<detail::Ranks, detail::Group> groups;
+  std::map<detail::Ranks, detail::Group> links;
 };
 
 namespace {
@@ -94,7 +115,8 @@ World World::from_environment(const WorldOptions& options) {
   static int64_t worlds = 0;
   TESSERA_CHECK(options.timeout.count() > 0, "World: the timeout must be positive.");
   auto& job = Job::get(options.timeout);
-  World world(std::make_shared<State>(job, options, choose_device(options, job), worlds++));
+  World world(std::make_shared<State>(job.rank, job.size, job.local_rank, options,
+                                      choose_device(options, job), worlds++));
   set_threads(options, job);
   keep_freed_memory();
   check_same_options(job, world, options);
@@ -107,15 +129,15 @@ World World::from_environment(const WorldOptions& options) {
 }
 
 int64_t World::rank() const {
-  return state_->job.rank;
+  return state_->rank;
 }
 
 int64_t World::size() const {
-  return state_->job.size;
+  return state_->size;
 }
 
 int64_t World::local_rank() const {
-  return state_->job.local_rank;
+  return state_->local_rank;
 }
 
 c10::Device World::device() const {
@@ -136,14 +158,19 @@ void World::barrier() const {
 }
 
 detail::Group& World::group(const std::vector<int64_t>& ranks) const {
-  const std::scoped_lock lock(state_->mutex);
-  if (const auto found = state_->groups.find(ranks); found != state_->groups.end()) {
-    return found->second;
-  }
-  const detail::Membership members{ranks, std::ranges::find(ranks, rank()) - ranks.begin(),
-                                   fmt::format("world{}/{:x}", id(), detail::mix_all(0, ranks)),
-                                   state_->options.timeout};
-  return state_->groups.try_emplace(ranks, members, state_->options.backend).first->second;
+  return state_->group(ranks, /*is_link=*/false);
+}
+
+detail::Group& World::link(int64_t sender, int64_t receiver) const {
+  return state_->group({sender, receiver}, /*is_link=*/true);
+}
+
+World World::dry_run(int64_t rank, int64_t size) {
+  return World(std::make_shared<State>(rank, size, 0, WorldOptions{}, at::kCPU, State::kDryRun));
+}
+
+bool World::is_dry_run() const {
+  return id() == State::kDryRun;
 }
 
 detail::Group& World::everyone() const {

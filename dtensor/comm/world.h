@@ -47,6 +47,11 @@ class World {
   /// For the library: the group of these ranks, this one among them.
   detail::Group& group(const std::vector<int64_t>& ranks) const;
   detail::Group& everyone() const;
+  /// For the library: a group apart from all others, for messages in one direction.
+  detail::Group& link(int64_t sender, int64_t receiver) const;
+  /// For the library: one CPU rank of a world whose collectives move nothing.
+  static World dry_run(int64_t rank, int64_t size);
+  bool is_dry_run() const;
   /// For the library: how many worlds this process made before this one.
   int64_t id() const;
 

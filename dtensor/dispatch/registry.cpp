@@ -3,10 +3,12 @@
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/dispatch/registry.h>
+#include <tessera/dtensor/dispatch/shapes_only.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/rules/signature.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/state.h>
 
@@ -18,12 +20,17 @@ using Key = c10::DispatchKey;
 
 std::atomic<int> strict_modes = 0;
 
-void run_entry(const OpEntry& entry, Stack& stack) {
+void run_entry(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
   const size_t arguments = entry.op.schema().arguments().size();
   if (stack.size() > arguments) {
     Stack own = torch::jit::pop(stack, arguments);
-    run_entry(entry, own);
+    run_entry(entry, keys, own);
     std::ranges::move(own, std::back_inserter(stack));
+    return;
+  }
+  if (skips_values && !is_deferring() && !has_distributed_operand(stack)) {
+    run_on_shapes(entry, keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kDispatchKey),
+                  stack);
     return;
   }
   // Without replay, autograd rebuilds views with as_strided. The flag is per thread.
@@ -37,8 +44,8 @@ void run_entry(const OpEntry& entry, Stack& stack) {
 class Kernel final : public c10::OperatorKernel {
  public:
   explicit Kernel(const OpEntry& entry) : entry_(entry) {}
-  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    run_entry(entry_, *stack);
+  void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet keys, Stack* stack) {
+    run_entry(entry_, keys, *stack);
   }
 
  private:
@@ -128,8 +135,8 @@ class Registry {
         kDispatchKey, c10::KernelFunction::makeFromBoxedFunction<&run_unlisted>(), "tessera"));
   }
 
-  static void run_unlisted(const c10::OperatorHandle& op, Stack* stack) {
-    run_entry(get().entry_for(op), *stack);
+  static void run_unlisted(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    run_entry(get().entry_for(op), keys, *stack);
   }
 
   std::mutex mutex_;
@@ -144,8 +151,12 @@ void install_kernels() {
 }
 
 void refuse_if_strict(const std::function<std::string()>& what) {
-  TESSERA_CHECK(strict_modes == 0, "strict mode: {}{}{} needs {}.", Recording::op,
-                Recording::module.empty() ? "" : " in ", Recording::module, what());
+  const auto describe = [&] {
+    return fmt::format("{}{}{} needs {}", Recording::op, Recording::module.empty() ? "" : " in ",
+                       Recording::module, what());
+  };
+  TESSERA_CHECK(strict_modes == 0, "strict mode: {}.", describe());
+  Recording::add_unplanned(describe);
 }
 
 }  // namespace detail

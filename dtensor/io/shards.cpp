@@ -8,6 +8,9 @@ void overwrite(const at::Tensor& tensor, const std::function<at::Tensor(const Re
   const at::AutoDispatchBelowADInplaceOrView guard;
   if (auto* state = state_of(tensor)) {
     const auto& spec = *state->spec;
+    if (!spec.grid().has_this_rank()) {
+      return;
+    }
     const auto values = source(spec.region()).reshape(spec.local_sizes);
     shard_to_overwrite(*state).copy_(
         move_shard(values, plan_move(spec.mesh, spec.layout.reduced(), spec.layout)));

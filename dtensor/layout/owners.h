@@ -32,6 +32,8 @@ class Owners {
   static Owners concatenated(std::span<const Owners> pieces);
 
   int64_t size() const { return period_ * repeats_; }
+  const Runs& pattern() const { return pattern_; }
+  int64_t repeats() const { return repeats_; }
   /// The owner of the whole dim, if there is just one.
   std::optional<int64_t> sole_owner() const;
   int64_t owner_of(int64_t index) const;

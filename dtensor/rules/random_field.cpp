@@ -3,6 +3,7 @@
 #include <ATen/native/Math.h>
 
 #include <tessera/dtensor/rules/random_field.h>
+#include <tessera/dtensor/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {
@@ -64,6 +65,9 @@ void fill_random(const at::Tensor& shard, const Region& region, const Sizes& siz
                  int64_t offset, const Quantile& quantile) {
   TORCH_CHECK(!shard.is_complex(),
               "random values for complex distributed tensors are not supported");
+  if (skips_values) {
+    return;
+  }
   const bool fits_float = shard.is_floating_point() && shard.scalar_type() != at::kDouble;
   const auto dtype = fits_float ? at::kFloat : at::kDouble;
   const bool in_place = shard.is_cpu() && shard.is_contiguous() && shard.scalar_type() == dtype;

@@ -158,6 +158,25 @@ at::Tensor move_shard(const at::Tensor& shard, const MovePtr& move) {
   return move->hops.empty() ? shard : Transfer({{shard, move}}).finish()[0];
 }
 
+std::optional<Region> piece_between(const Spec& from, const Spec& to, int64_t sender,
+                                    int64_t receiver) {
+  const Grid& source = from.grid();
+  const auto giving = source.coordinates_of(sender);
+  const auto taking = to.grid().coordinates_of(receiver);
+  const auto replica = source.coordinates_of(
+      source.coordinates_of(receiver) ? receiver : source.ranks[receiver % source.ranks.size()]);
+  if (!giving || !taking || !replica) {
+    return std::nullopt;
+  }
+  for (size_t axis = 0; axis < source.ndim(); ++axis) {
+    if (from.layout.axes[axis].is_replicated() && (*giving)[axis] != (*replica)[axis]) {
+      return std::nullopt;
+    }
+  }
+  auto common = intersect(from.layout.region(*giving), to.layout.region(*taking));
+  return product(sizes_of(common)) > 0 ? std::optional(std::move(common)) : std::nullopt;
+}
+
 at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const Spec& to) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   const Grid& source = from.grid();
@@ -166,22 +185,6 @@ at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const S
   if (!source.has_this_rank() && !target.has_this_rank()) {
     return result;
   }
-  // What one rank sends another. Of a piece's replicas, a receiver takes its own if it has one.
-  const auto piece = [&](int64_t sender, int64_t receiver) -> std::optional<Region> {
-    const auto giving = source.coordinates_of(sender);
-    const auto taking = target.coordinates_of(receiver);
-    const auto replica = source.coordinates_of(
-        source.coordinates_of(receiver) ? receiver : source.ranks[receiver % source.ranks.size()]);
-    if (!giving || !taking || !replica) {
-      return std::nullopt;
-    }
-    for (size_t axis = 0; axis < source.ndim(); ++axis) {
-      if (from.layout.axes[axis].is_replicated() && (*giving)[axis] != (*replica)[axis]) {
-        return std::nullopt;
-      }
-    }
-    return intersect(from.layout.region(*giving), to.layout.region(*taking));
-  };
   std::set<int64_t> everyone(source.ranks.begin(), source.ranks.end());
   everyone.insert(target.ranks.begin(), target.ranks.end());
   const int64_t self = source.world.rank();
@@ -190,8 +193,8 @@ at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const S
   std::vector<Message> outputs;
   PieceWriter writer;
   for (const int64_t peer : everyone) {
-    const auto sent = piece(self, peer);
-    const auto received = piece(peer, self);
+    const auto sent = piece_between(from, to, self, peer);
+    const auto received = piece_between(from, to, peer, self);
     inputs.push_back({sent ? piece_of(shard, locate(*sent, from.region())) : nothing});
     outputs.push_back({received ? writer.target(result, locate(*received, to.region())) : nothing});
   }

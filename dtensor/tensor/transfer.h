@@ -50,6 +50,11 @@ class Transfer {
 
 at::Tensor move_shard(const at::Tensor& shard, const MovePtr& move);
 
+/// The elements that one rank sends another in a move between grids, if any. Of a piece's replicas,
+/// a receiver takes its own if it has one.
+std::optional<Region> piece_between(const Spec& from, const Spec& to, int64_t sender,
+                                    int64_t receiver);
+
 /// Moves a shard between meshes with different grids. Every rank of either must call it.
 /// Neither layout may be Partial.
 at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const Spec& to);

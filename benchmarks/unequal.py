@@ -1,0 +1,51 @@
+"""Halves one rank's speed, and times `tessera propose`'s layout against the even split."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from compare import json_lines, run
+
+JOB = ["--model", "small", "--batch", "12", "--seq", "256"]
+# Each rank keeps to a core of its own, so that the busy loop slows rank 1 alone.
+ON_OWN_CORE = 'shift "$RANK"; core=$1; shift $((2 - RANK)); exec taskset -c "$core" "$@"'
+
+
+def step_seconds(program: Path, cores: list[int], flags: list[str], scratch: Path) -> float:
+    metrics = scratch / "metrics.jsonl"
+    metrics.unlink(missing_ok=True)
+    launch = [program, "run", "-n", 2, "sh", "-c", ON_OWN_CORE, "sh", *cores]
+    options = ["--data", __file__, "--steps", 4, "--threads", 1, "--metrics", metrics]
+    run([*launch, program, "train", *JOB, *options, *flags])
+    return statistics.median(step["step_ms"] for step in json_lines(metrics.read_text())[1:]) / 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", type=Path, help="build/bin/tessera")
+    parser.add_argument("--speed", type=float, default=45, help="a core's sustained GFLOP/s")
+    options = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with tempfile.TemporaryDirectory() as folder:
+        devices = Path(folder, "devices.json")
+        listed = [{"speed": options.speed / share, "memory_gb": 8} for share in (1, 2)]
+        devices.write_text(json.dumps({"devices": listed}))
+        answer = subprocess.check_output([options.program, "propose", "--devices", devices, *JOB], text=True)
+        busy = subprocess.Popen(["taskset", "-c", str(cores[1]), sys.executable, "-c", "while 1: 0"])
+        try:
+            for name, predicted, flags in re.findall(r"(.*), (\S+) s a step:\n(.*)", answer):
+                measured = step_seconds(options.program, cores, shlex.split(flags), Path(folder))
+                print(f"{name}: predicted {predicted} s, measured {measured:.3f} s with{flags}")
+        finally:
+            busy.kill()
+
+
+if __name__ == "__main__":
+    main()

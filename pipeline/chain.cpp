@@ -1,0 +1,22 @@
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/pipeline/chain.h>
+
+namespace tessera {
+
+Chain chain_of(const torch::nn::Sequential& model) {
+  const auto names = model->named_children().keys();
+  Chain chain;
+  for (auto layer : *model) {
+    chain.push_back({{names[chain.size()]},
+                     [layer](const at::Tensor& activation, const at::Tensor& /*inputs*/) mutable {
+                       return layer.forward(activation);
+                     }});
+  }
+  return chain;
+}
+
+RandomStream detail::segment_stream(uint64_t key, size_t segment, BatchPart part) {
+  return RandomStream("segment", mix(key, segment), part);
+}
+
+}  // namespace tessera

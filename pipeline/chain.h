@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/modules/container/sequential.h>
+
+#include <tessera/dtensor/support/random.h>
+
+namespace tessera {
+
+/// A part of a model that takes one tensor from the part before it, and gives one to the next.
+struct Segment {
+  /// The dotted names of the modules or parameters that it uses. The first names the segment.
+  std::vector<std::string> modules;
+  /// `inputs` is the micro-batch as the first segment got it, for lengths and masks.
+  std::function<at::Tensor(const at::Tensor& activation, const at::Tensor& inputs)> forward;
+};
+
+/// A model's forward pass as segments, between which a pipeline may be split.
+using Chain = std::vector<Segment>;
+
+/// A segment for each of its modules.
+Chain chain_of(const torch::nn::Sequential& model);
+
+namespace detail {
+
+/// Each segment has random values of its own, so they do not depend on where it runs.
+/// `key` is drawn once for a pass through the whole chain.
+RandomStream segment_stream(uint64_t key, size_t segment, BatchPart part);
+
+}  // namespace detail
+}  // namespace tessera

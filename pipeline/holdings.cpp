@@ -1,0 +1,252 @@
+#include <sstream>
+
+#include <fmt/ranges.h>
+#include <torch/nn/modules/linear.h>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/access.h>
+#include <tessera/pipeline/holdings.h>
+#include <tessera/plans/hooks.h>
+#include <tessera/plans/parameters.h>
+
+namespace tessera::detail {
+namespace {
+
+/// Activations have the labels from 0 up.
+int64_t label_of(size_t entry) {
+  return -1 - static_cast<int64_t>(entry);
+}
+
+/// For the name of each module and tensor, the tensors that it covers.
+std::map<std::string, Tensors> tensors_by_name(const torch::nn::Module& model) {
+  std::map<std::string, Tensors> covered;
+  const auto add = [&](std::string name, const at::Tensor& tensor) {
+    for (size_t end = name.size(); tensor.defined() && end != std::string::npos;
+         end = name.rfind('.')) {
+      name.resize(end);
+      covered[name].push_back(tensor);
+    }
+  };
+  for (const auto& [name, module] : modules_by_name(model)) {
+    covered.try_emplace(name);
+    const auto prefix = name.empty() ? name : name + ".";
+    for (const auto& own : {module->named_parameters(false), module->named_buffers(false)}) {
+      for (const auto& item : own) {
+        add(prefix + item.key(), *item);
+      }
+    }
+    // A tied layer's weight is a parameter of another module.
+    if (const auto* linear = module->as<torch::nn::Linear>()) {
+      add(name, linear->weight);
+    }
+  }
+  return covered;
+}
+
+/// Equal on any meshes for equal values. Values that are not drawn yet follow from the seed.
+int64_t values_of(const at::Tensor& tensor) {
+  const auto* state = state_of(tensor);
+  return state != nullptr && state->initializer
+             ? 0
+             : static_cast<int64_t>(fingerprint(full_tensor(tensor)) | 1);
+}
+
+}  // namespace
+
+Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
+                   const std::vector<std::set<size_t>>& meshes_of_segments, Mailbox& mailbox)
+    : mailbox_(mailbox), stage_(std::make_shared<torch::nn::Module>(model.name())) {
+  const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+    if (tensor.defined() &&
+        indices_.emplace(tensor.unsafeGetTensorImpl(), entries_.size()).second) {
+      entries_.push_back({name, tensor, is_parameter});
+    }
+  };
+  for (const auto& [name, tensor] : distinct_parameters(model)) {
+    add(name, tensor, true);
+  }
+  for (const auto& buffer : model.named_buffers()) {
+    add(buffer.key(), *buffer, false);
+  }
+  const auto covered = tensors_by_name(model);
+  for (size_t segment = 0; segment < chain.size(); ++segment) {
+    for (const auto& name : chain[segment].modules) {
+      TESSERA_CHECK(covered.contains(name), "Pipeline: {} has no module or parameter \"{}\".",
+                    model.name(), name);
+      for (const auto& tensor : covered.at(name)) {
+        const auto& meshes = meshes_of_segments[segment];
+        entries_[indices_.at(tensor.unsafeGetTensorImpl())].holders.insert(meshes.begin(),
+                                                                           meshes.end());
+      }
+    }
+  }
+  for (const auto& entry : entries_) {
+    TESSERA_CHECK(!entry.holders.empty(),
+                  "Pipeline: {} is in no segment. Name it, or its module, in the one that uses it.",
+                  entry.name);
+    if (holds(entry)) {
+      add_to_stage(entry);
+    }
+  }
+  if (mailbox_.meshes().size() > 1 && !mailbox_.mesh().world().is_dry_run()) {
+    compare_with_other_holders();
+  }
+}
+
+void Holdings::add_to_stage(const Entry& entry) {
+  auto module = stage_;
+  std::string name = entry.name;
+  for (size_t dot = 0; (dot = name.find('.')) != std::string::npos; name.erase(0, dot + 1)) {
+    const auto children = module->named_children();
+    const auto child = name.substr(0, dot);
+    module = children.contains(child)
+                 ? children[child]
+                 : module->register_module(child, std::make_shared<torch::nn::Module>("Module"));
+  }
+  if (entry.is_parameter) {
+    module->register_parameter(name, entry.tensor, entry.tensor.requires_grad());
+  } else {
+    module->register_buffer(name, entry.tensor);
+  }
+}
+
+std::vector<size_t> Holdings::shared_entries() const {
+  std::vector<size_t> shared;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    if (const auto& entry = entries_[index];
+        entry.is_parameter && entry.holders.size() > 1 && holds(entry)) {
+      shared.push_back(index);
+    }
+  }
+  return shared;
+}
+
+void Holdings::compare_with_other_holders() {
+  const at::NoGradGuard no_grad;
+  const auto& mesh = mailbox_.mesh();
+  Sizes card;
+  std::map<int64_t, int64_t> values;
+  for (const auto index : shared_entries()) {
+    const auto key = static_cast<int64_t>(index);
+    card.insert(card.end(), {key, values[key] = values_of(entries_[index].tensor)});
+    encode(state_of(entries_[index].tensor)->spec->layout, card);
+  }
+  const auto cards = mesh.world().everyone().exchange(
+      "build a pipeline", mesh.local_rank() == 0 ? fmt::format("{}", fmt::join(card, " ")) : "");
+  for (size_t other = 0; other < mailbox_.meshes().size(); ++other) {
+    const int64_t rank = grid_of(mailbox_.meshes()[other]).ranks[0];
+    std::istringstream text(cards[rank]);
+    const Sizes theirs{std::istream_iterator<int64_t>(text), {}};
+    for (std::span<const int64_t> numbers(theirs); !numbers.empty();) {
+      auto& entry = entries_.at(numbers[0]);
+      const int64_t ours = values[numbers[0]];
+      TESSERA_CHECK(ours == 0 || numbers[1] == 0 || ours == numbers[1],
+                    "Pipeline: {} on rank {} differs from that on rank {}. Build the model with "
+                    "one seed on all ranks.",
+                    entry.name, rank, mesh.world().rank());
+      numbers = numbers.subspan(2);
+      entry.layouts.emplace(other, decode(numbers));
+    }
+  }
+}
+
+bool Holdings::is_first_holder(const at::Tensor& parameter) const {
+  return *entries_[indices_.at(parameter.unsafeGetTensorImpl())].holders.begin() == mailbox_.own();
+}
+
+void Holdings::release_others() const {
+  for (const auto& entry : entries_) {
+    if (entry.is_parameter && !holds(entry)) {
+      const auto& mesh = mailbox_.meshes()[*entry.holders.begin()];
+      entry.tensor.set_data(allocate(make_spec(mesh, replicated_layout(mesh, entry.tensor.sizes())),
+                                     entry.tensor.options()));
+    }
+  }
+}
+
+/// One holder adds up each gradient, so that all get the same bits. They take turns at it.
+size_t Holdings::adder_of(size_t index) const {
+  const auto& holders = entries_[index].holders;
+  return *std::next(holders.begin(), static_cast<int64_t>(index % holders.size()));
+}
+
+void Holdings::send_gradient(size_t index, size_t to) {
+  const auto& entry = entries_[index];
+  mailbox_.send(to, label_of(index), entry.tensor.grad(),
+                entry.layouts.contains(to) ? std::optional(entry.layouts.at(to)) : std::nullopt);
+}
+
+at::Tensor Holdings::receive_gradient(size_t index, size_t from) {
+  const auto& parameter = entries_[index].tensor;
+  const auto gradient = mailbox_.receive(from, label_of(index), parameter).tensor;
+  return gradient.defined() ? wrap(state_of(gradient)->local, state_of(parameter)->spec) : gradient;
+}
+
+void Holdings::summing_gradients(const std::function<void()>& backward) {
+  const auto shared = shared_entries();
+  const auto gradient_of = [&](size_t index) -> auto& {
+    return entries_[index].tensor.mutable_grad();
+  };
+  // Out of place, since a send may still be reading either.
+  const auto sum = [](const at::Tensor& left, const at::Tensor& right) {
+    return left.defined() && right.defined() ? left + right : left.defined() ? left : right;
+  };
+  // Those of earlier calls are summed already.
+  std::map<size_t, at::Tensor> earlier;
+  for (const auto index : shared) {
+    earlier[index] = std::exchange(gradient_of(index), {});
+  }
+  backward();
+
+  const at::NoGradGuard no_grad;
+  const size_t own = mailbox_.own();
+  for (const auto index : shared) {
+    if (adder_of(index) != own) {
+      send_gradient(index, adder_of(index));
+    }
+  }
+  for (const auto index : shared) {
+    auto others = adder_of(index) == own ? entries_[index].holders : std::set<size_t>();
+    others.erase(own);
+    for (const size_t other : others) {
+      gradient_of(index) = sum(gradient_of(index), receive_gradient(index, other));
+    }
+    for (const size_t other : others) {
+      send_gradient(index, other);
+    }
+  }
+  for (const auto index : shared) {
+    if (adder_of(index) != own) {
+      gradient_of(index) = receive_gradient(index, adder_of(index));
+    }
+    gradient_of(index) = sum(earlier[index], gradient_of(index));
+  }
+  mailbox_.flush();
+}
+
+at::Tensor Holdings::gather(const std::string& name) {
+  const at::NoGradGuard no_grad;
+  const auto entry = std::ranges::find(entries_, name, &Entry::name);
+  TESSERA_CHECK(entry != entries_.end(), "Pipeline: the model has no tensor \"{}\".", name);
+  const auto& meshes = mailbox_.meshes();
+  const size_t writer = std::ranges::find_if(meshes,
+                                             [](const DeviceMesh& mesh) {
+                                               return grid_of(mesh).coordinates_of(0).has_value();
+                                             }) -
+                        meshes.begin();
+  const size_t holder = entry->holders.contains(writer) ? writer : *entry->holders.begin();
+  const int64_t label = label_of(entry - entries_.begin());
+  if (mailbox_.own() == holder) {
+    mailbox_.send(writer, label, entry->tensor);
+    mailbox_.flush();
+  }
+  const auto whole =
+      mailbox_.own() == writer ? full_tensor(mailbox_.receive(holder, label).tensor) : at::Tensor();
+  return mailbox_.mesh().world().rank() == 0 ? whole : at::Tensor();
+}
+
+}  // namespace tessera::detail

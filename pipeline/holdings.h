@@ -1,0 +1,55 @@
+#pragma once
+
+#include <set>
+
+#include <torch/nn/module.h>
+
+#include <tessera/pipeline/chain.h>
+#include <tessera/pipeline/mailbox.h>
+
+namespace tessera::detail {
+
+/// Which meshes hold each parameter and buffer of a model. A parameter has several holders when
+/// there are several pipelines, and when it is tied across stages. Both are the same to this class.
+class Holdings {
+ public:
+  /// `meshes_of_segments` lists, for each segment, the meshes that run it.
+  Holdings(const torch::nn::Module& model, const Chain& chain,
+           const std::vector<std::set<size_t>>& meshes_of_segments, Mailbox& mailbox);
+
+  /// A module with this mesh's tensors alone, under the model's names.
+  const std::shared_ptr<torch::nn::Module>& stage() const { return stage_; }
+  bool is_first_holder(const at::Tensor& parameter) const;
+  /// Leaves the other meshes' parameters with a shape and no memory.
+  void release_others() const;
+
+  /// Runs `backward`, and sums the gradients that it adds over the holders of each parameter.
+  void summing_gradients(const std::function<void()>& backward);
+  /// On rank 0, the whole tensor of this name. Elsewhere it is undefined.
+  at::Tensor gather(const std::string& name);
+
+ private:
+  struct Entry {
+    std::string name;
+    at::Tensor tensor;
+    bool is_parameter;
+    std::set<size_t> holders;
+    /// Those of the other holders, by mesh.
+    std::map<size_t, Layout> layouts;
+  };
+
+  bool holds(const Entry& entry) const { return entry.holders.contains(mailbox_.own()); }
+  std::vector<size_t> shared_entries() const;
+  void add_to_stage(const Entry& entry);
+  void compare_with_other_holders();
+  void send_gradient(size_t index, size_t to);
+  at::Tensor receive_gradient(size_t index, size_t from);
+  size_t adder_of(size_t index) const;
+
+  Mailbox& mailbox_;
+  std::vector<Entry> entries_;
+  std::map<const void*, size_t> indices_;
+  std::shared_ptr<torch::nn::Module> stage_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <tessera/pipeline/mailbox.h>
+#include <tessera/pipeline/pipeline.h>
+
+namespace tessera::detail {
+
+/// The pipeline that this rank is part of.
+struct Stages {
+  int64_t count() const { return std::ssize(starts) - 1; }
+  size_t mesh_of(int64_t stage) const { return first_mesh + stage % meshes; }
+
+  Chain chain;
+  /// The first segment of each stage, and then the number of segments.
+  std::vector<size_t> starts;
+  /// The place of its first mesh among those of all pipelines, and how many it has.
+  size_t first_mesh = 0;
+  int64_t meshes = 1;
+  int64_t micro_batches = 1;
+  PipelineOptions options;
+  /// Under FSDP gradients are reduced after each micro-batch, or ranks would hold them whole.
+  bool reduces_each_pass = false;
+};
+
+/// Runs this mesh's actions of one step, on some rows of a batch.
+class Interpreter {
+ public:
+  Interpreter(const Stages& stages, Mailbox& mailbox, at::Tensor inputs, at::Tensor targets,
+              BatchPart rows, const LossFunction& loss);
+
+  /// For a dry run, in which no other stage answers: learns what each stage would be sent.
+  /// It needs the parameters of all stages.
+  Tensors rehearse() const;
+  /// The sum of the losses, which is zero except on the last stage.
+  at::Tensor run(bool trains, const Tensors& rehearsed);
+
+ private:
+  /// A micro-batch on a stage, between its forward and its backward pass.
+  struct Flight {
+    Parcel input;
+    at::Tensor output;
+  };
+
+  int64_t label_of(const Action& action) const;
+  BatchPart rows_of(int64_t micro_batch) const;
+  at::Tensor micro_batch_of(const at::Tensor& batch, int64_t micro_batch) const;
+  at::Tensor compute(const Action& action, at::Tensor activation) const;
+  void forward(const Action& action, bool trains, const Tensors& rehearsed);
+  void backward(const Action& action);
+
+  const Stages& stages_;
+  Mailbox& mailbox_;
+  at::Tensor inputs_;
+  at::Tensor targets_;
+  BatchPart rows_;
+  int64_t micro_batches_;
+  const LossFunction& loss_;
+  uint64_t random_key_;
+  std::map<std::pair<int64_t, int64_t>, Flight> flights_;
+  at::Tensor total_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,95 @@
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include <ATen/ATen.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/pipeline/links.h>
+
+namespace tessera::detail {
+namespace {
+
+/// The sender is the first member of a link, and the receiver the second.
+Completion pass_along(Group& link, const at::Tensor& tensor) {
+  const ScopedValue<std::string_view> op(Recording::op, "pipeline");
+  const Message nothing{tensor.new_empty({0})};
+  const Message data{tensor};
+  const bool sends = link.index() == 0;
+  return link.all_to_all({}, byte_size(data), {nothing, sends ? data : nothing},
+                         {sends ? nothing : data, nothing});
+}
+
+}  // namespace
+
+struct Links::Outbox {
+  void drain(Group& link) {
+    std::unique_lock lock(mutex);
+    for (; !queue.empty() && !error; queue.pop_front()) {
+      const auto tensor = queue.front();
+      lock.unlock();
+      std::exception_ptr failure;
+      try {
+        const c10::DeviceGuard on_its_device(tensor.device());
+        // On a GPU, finishing would make all later kernels wait for the receiver.
+        if (auto finish = pass_along(link, tensor); tensor.is_cpu()) {
+          finish();
+        } else {
+          unfinished.push_back(std::move(finish));
+        }
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      lock.lock();
+      error = failure;
+    }
+    is_draining = false;
+    drained.notify_all();
+  }
+
+  std::mutex mutex;
+  std::condition_variable drained;
+  std::deque<at::Tensor> queue;
+  std::vector<Completion> unfinished;
+  std::exception_ptr error;
+  bool is_draining = false;
+};
+
+void Links::send(int64_t receiver, at::Tensor tensor) {
+  if (world_.is_dry_run()) {
+    return;
+  }
+  auto& outbox = outboxes_[receiver];
+  outbox = outbox ? outbox : std::make_shared<Outbox>();
+  const std::scoped_lock lock(outbox->mutex);
+  outbox->queue.push_back(std::move(tensor));
+  if (!std::exchange(outbox->is_draining, true)) {
+    // Detached, so that a rank that throws reports it at once and does not wait for its sends.
+    std::thread([outbox, receiver, world = world_] {
+      outbox->drain(world.link(world.rank(), receiver));
+    }).detach();
+  }
+}
+
+void Links::receive(int64_t sender, const at::Tensor& target) const {
+  pass_along(world_.link(sender, world_.rank()), target)();
+}
+
+void Links::flush() {
+  for (const auto& [receiver, outbox] : outboxes_) {
+    std::unique_lock lock(outbox->mutex);
+    outbox->drained.wait(lock, [&] { return !outbox->is_draining; });
+    if (outbox->error) {
+      std::rethrow_exception(outbox->error);
+    }
+    for (const auto& finish : std::exchange(outbox->unfinished, {})) {
+      finish();
+    }
+  }
+}
+
+}  // namespace tessera::detail

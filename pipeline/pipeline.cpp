@@ -1,0 +1,192 @@
+#include <fmt/ranges.h>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/state.h>
+#include <tessera/pipeline/holdings.h>
+#include <tessera/pipeline/interpreter.h>
+#include <tessera/pipeline/pipeline.h>
+#include <tessera/plans/parameters.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+std::vector<size_t> stage_starts(const Chain& chain, const PipelineLayout& layout) {
+  std::vector<std::string> names;
+  for (const auto& segment : chain) {
+    TESSERA_CHECK(!segment.modules.empty() && segment.forward,
+                  "Pipeline: segment {} needs a module's name and a function.", names.size());
+    names.push_back(segment.modules[0]);
+  }
+  std::vector<size_t> starts{0};
+  for (const auto& point : layout.split_points) {
+    const size_t start = std::ranges::find(names, point) - names.begin();
+    TESSERA_CHECK(
+        start > starts.back() && start < names.size(),
+        "Pipeline: no stage can begin at \"{}\". Name later segments, in their order: {}.", point,
+        fmt::join(names, ", "));
+    starts.push_back(start);
+  }
+  starts.push_back(chain.size());
+  return starts;
+}
+
+void check_ranks_agree(const World& world, const torch::nn::Module& model,
+                       const std::vector<DeviceMesh>& meshes, const PipelineLayouts& layouts,
+                       const PipelineOptions& options) {
+  uint64_t hash = mix(random_state().seed, static_cast<uint64_t>(options.dtype));
+  for (const auto& mesh : meshes) {
+    hash = mix(hash, mesh.state().hash);
+  }
+  for (const auto& layout : layouts) {
+    hash = mix_bytes(hash, fmt::format("{} {} {}", layout.split_points, layout.batch_share,
+                                       layout.micro_batches));
+  }
+  for (const auto& [name, tensor] : distinct_parameters(model)) {
+    hash = mix_all(mix_bytes(hash, name), tensor.sizes());
+  }
+  const auto different = world.everyone().dissenters(hash);
+  TESSERA_CHECK(different.empty(),
+                "Pipeline: the layouts, the seed or the model on {} differ from those on rank 0.",
+                name_ranks(different));
+}
+
+}  // namespace
+
+struct Pipeline::State {
+  State(const World& world, const torch::nn::Module& model, Chain chain,
+        const PipelineLayouts& layouts, const PipelineOptions& options)
+      : mailbox(all_meshes(world, layouts)),
+        stages{.chain = std::move(chain), .options = options},
+        holdings(model, stages.chain, prepare(model, layouts), mailbox) {
+    for (const auto& parameter : holdings.stage()->parameters()) {
+      stages.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
+    }
+    if (!world.is_dry_run()) {
+      holdings.release_others();
+    }
+  }
+
+  /// Finds this rank's pipeline, and returns the meshes that run each segment.
+  std::vector<std::set<size_t>> prepare(const torch::nn::Module& model,
+                                        const PipelineLayouts& layouts) {
+    TESSERA_CHECK(!stages.chain.empty(), "Pipeline: the chain has no segment.");
+    const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
+    check_ranks_agree(mailbox.mesh().world(), model, mailbox.meshes(), layouts, stages.options);
+    std::vector<std::set<size_t>> runners(stages.chain.size());
+    size_t first_mesh = 0;
+    for (const auto& layout : layouts) {
+      const auto starts = stage_starts(stages.chain, layout);
+      for (size_t stage = 0; stage + 1 < starts.size(); ++stage) {
+        for (size_t segment = starts[stage]; segment < starts[stage + 1]; ++segment) {
+          runners[segment].insert(first_mesh + stage % layout.meshes.size());
+        }
+      }
+      if (first_mesh <= mailbox.own()) {
+        stages.starts = starts;
+        stages.first_mesh = first_mesh;
+        stages.meshes = std::ssize(layout.meshes);
+        stages.micro_batches = layout.micro_batches;
+        share = {all_shares, all_shares + layout.batch_share};
+      }
+      first_mesh += layout.meshes.size();
+      all_shares += layout.batch_share;
+    }
+    check_module(model, mailbox.mesh(), "Pipeline", "");
+    adopt_module(model, mailbox.mesh());
+    return runners;
+  }
+
+  void check_batch(const at::Tensor& inputs, const at::Tensor& targets) const {
+    TESSERA_CHECK(
+        inputs.dim() > 0 && targets.dim() > 0 && inputs.size(0) == targets.size(0) &&
+            inputs.size(0) > 0,
+        "Pipeline: the inputs {} and the targets {} need equally many rows, at least one.",
+        inputs.sizes().vec(), targets.sizes().vec());
+    TESSERA_CHECK(!is_distributed_tensor(inputs) && !is_distributed_tensor(targets),
+                  "Pipeline: pass the whole batch as plain tensors. The pipeline splits it.");
+    const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
+    for (const auto& part : {inputs, targets}) {
+      if (mailbox.meshes().size() > 1 && part.is_cpu()) {
+        check_replicated(part, mailbox.mesh().world().everyone(), "Pipeline: the batch",
+                         "Give every rank the whole batch.");
+      }
+    }
+  }
+
+  at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets, const LossFunction& loss,
+                 bool trains) {
+    check_batch(inputs, targets);
+    const auto& mesh = mailbox.mesh();
+    const int64_t first = inputs.size(0) * share.begin / all_shares;
+    const BatchPart rows{first, inputs.size(0) * share.end / all_shares - first};
+    Interpreter interpreter(stages, mailbox, inputs, targets, rows, loss);
+    if (mesh.world().is_dry_run() && rehearsed.empty()) {
+      rehearsed = interpreter.rehearse();
+      holdings.release_others();
+    }
+    at::Tensor total;
+    if (trains) {
+      holdings.summing_gradients([&] { total = interpreter.run(trains, rehearsed); });
+    } else {
+      total = interpreter.run(trains, rehearsed);
+      mailbox.flush();
+    }
+    if (mailbox.meshes().size() > 1) {
+      const ScopedValue<std::string_view> op(Recording::op, "pipeline loss");
+      const auto own = mesh.local_rank() == 0 ? total.clone() : at::zeros_like(total);
+      mesh.world().everyone().all_reduce({.axis = "world"}, {own}, {total})();
+    }
+    return total;
+  }
+
+  Mailbox mailbox;
+  Stages stages;
+  /// This pipeline's part of `all_shares`.
+  Interval share{0, 0};
+  int64_t all_shares = 0;
+  Holdings holdings;
+  Tensors rehearsed;
+};
+
+Pipeline::Pipeline(const World& world, const torch::nn::Module& model, Chain chain,
+                   const PipelineLayouts& layouts, const PipelineOptions& options)
+    : state_(std::make_unique<State>(world, model, std::move(chain), layouts, options)) {}
+
+Pipeline::Pipeline(Pipeline&&) noexcept = default;
+Pipeline& Pipeline::operator=(Pipeline&&) noexcept = default;
+Pipeline::~Pipeline() = default;
+
+torch::nn::Module& Pipeline::stage() const {
+  return *state_->holdings.stage();
+}
+
+const DeviceMesh& Pipeline::mesh() const {
+  return state_->mailbox.mesh();
+}
+
+at::Tensor Pipeline::forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
+                                      const LossFunction& loss) {
+  return state_->run(inputs, targets, loss, /*trains=*/true);
+}
+
+at::Tensor Pipeline::evaluate(const at::Tensor& inputs, const at::Tensor& targets,
+                              const LossFunction& loss) {
+  return state_->run(inputs, targets, loss, /*trains=*/false);
+}
+
+bool Pipeline::counts(const at::Tensor& parameter) const {
+  return state_->holdings.is_first_holder(parameter);
+}
+
+at::Tensor Pipeline::gather(const std::string& name) {
+  return state_->holdings.gather(name);
+}
+
+}  // namespace tessera

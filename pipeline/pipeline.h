@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+
+#include <tessera/pipeline/chain.h>
+#include <tessera/pipeline/layout.h>
+#include <tessera/pipeline/schedule.h>
+
+namespace tessera {
+
+struct PipelineOptions {
+  Scheduler schedule = one_f_one_b;
+  /// Keep only a stage's input, and run the stage again just before its backward pass.
+  bool recompute = false;
+  /// Forward passes run under this Autocast.
+  c10::ScalarType dtype = c10::kFloat;
+};
+
+/// A micro-batch's part of the loss. The parts are added, so for a mean over tokens divide each
+/// one's sum by the count of the whole batch. That weighs unequal pipelines rightly too.
+using LossFunction = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& targets)>;
+
+/// Runs a model in stages, as one pipeline or as several of unequal shape. The loss and the
+/// gradients are those of one process on the whole batch. Every rank must make each call.
+class Pipeline {
+ public:
+  /// Build `model` under DeferredInit on `stage_mesh(world, layouts)`, and apply any plan and data
+  /// parallelism on that mesh first. The parameters of other ranks' stages then never get memory.
+  Pipeline(const World& world, const torch::nn::Module& model, Chain chain,
+           const PipelineLayouts& layouts, const PipelineOptions& options = {});
+  Pipeline(Pipeline&&) noexcept;
+  Pipeline& operator=(Pipeline&&) noexcept;
+  ~Pipeline();
+
+  /// This rank's parameters and buffers under their names in the model, for optimizers and
+  /// checkpoints. A weight that is tied across stages is in each, and stays equal.
+  torch::nn::Module& stage() const;
+  const DeviceMesh& mesh() const;
+
+  /// Adds the batch's gradients to the parameters', and returns its loss as a plain fp64 number.
+  /// Every rank passes the whole batch, as plain tensors.
+  at::Tensor forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
+                              const LossFunction& loss);
+  /// The loss alone.
+  at::Tensor evaluate(const at::Tensor& inputs, const at::Tensor& targets,
+                      const LossFunction& loss);
+
+  /// Whether this is the one mesh, of those that hold `parameter`, on which it is to be counted.
+  bool counts(const at::Tensor& parameter) const;
+  /// On rank 0, the whole parameter or buffer of this name. Elsewhere it is undefined.
+  at::Tensor gather(const std::string& name);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,56 @@
+#include <nlohmann/json.hpp>
+
+#include "support/common.h"
+
+namespace tessera::testing {
+namespace {
+
+TEST_CASE_RANKS("a dry run has the collectives and the peak memory of the real step", 4) {
+  const TrainOptions base{.model = "small", .batch = 4, .sequence_length = 32};
+  std::vector jobs(4, base);
+  jobs[0].dims = {.dp_shard = 2, .tp = 2};
+  jobs[1].dims = {.dp_replicate = 2, .dp_shard = 2};
+  jobs[1].plan.recompute = models::RecomputeMode::Block;
+  jobs[2].dims = {.tp = 2};
+  jobs[2].stages.pp = 2;
+  jobs[2].micro_batches = 2;
+  jobs[3].dims = {.tp = 4};
+  jobs[3].dtype = at::kBFloat16;
+  jobs[3].batch = 1;
+  for (const auto& options : jobs) {
+    CAPTURE(&options - jobs.data());
+    const auto dry = nlohmann::json::parse(explain(options, world.rank()).json());
+    const auto real =
+        nlohmann::json::parse(detail::observe(world, detail::step_of(options)).json());
+    CHECK(real["collectives"].size() > 10);
+    CHECK(nlohmann::json::diff(dry["collectives"], real["collectives"]).dump() == "[]");
+    CHECK(dry["parameters"] == real["parameters"]);
+    CHECK(dry["unplanned"].dump() == "[]");
+    for (const auto& [name, bytes] : real["memory"].items()) {
+      CAPTURE(name);
+      CHECK(dry["memory"][name].get<double>() / bytes.get<double>() ==
+            doctest::Approx(1).epsilon(0.1).scale(0));
+    }
+  }
+}
+
+TEST_CASE("a user's own model is explained on a thousand ranks, with what no plan asked for") {
+  constexpr int64_t kWidth = 1 << 16;
+  const auto build = [](const World& world) -> TrainingStep {
+    const DeviceMesh mesh(world, {{"tp", world.size()}});
+    const auto layer = [&] {
+      const DeferredInit deferred(mesh);
+      return nn::Linear(torch::nn::LinearOptions(kWidth, kWidth).bias(false));
+    }();
+    parallelize_module(*layer.ptr(), mesh, {{"", ColwiseParallel()}});
+    return {layer.ptr(), [layer] { layer(torch::ones({8, kWidth})).cumsum(1).sum().backward(); }};
+  };
+  const auto explanation = explain(1024, build);
+  CHECK(explanation.memory.parameters == 4 * kWidth * kWidth / 1024);
+  REQUIRE(!explanation.unplanned.empty());
+  CHECK(explanation.unplanned[0].starts_with("cumsum needs to move [8, 65536] on tp: Shard(1)"));
+  CHECK(explanation.table().find("Float [65536, 65536] on tp: Shard(0)") != std::string::npos);
+}
+
+}  // namespace
+}  // namespace tessera::testing

@@ -1,0 +1,134 @@
+#include "support/common.h"
+
+namespace tessera::testing {
+namespace {
+
+constexpr Tolerance kSums{1e-4, 1e-6};
+
+/// Linear layers "0", "2", "4" and "6", with an in-place activation between them.
+torch::nn::Sequential stack_of_layers() {
+  torch::nn::Sequential model;
+  for (int layer = 0; layer < 4; ++layer) {
+    model->push_back(torch::nn::Linear(6, 6));
+    model->push_back(torch::nn::LeakyReLU(torch::nn::LeakyReLUOptions().inplace(true)));
+  }
+  return model;
+}
+
+at::Tensor squared_error(const at::Tensor& output, const at::Tensor& targets) {
+  return (output - targets).square().sum();
+}
+
+void assert_stage_gradients(const Pipeline& pipeline, const torch::nn::Module& reference) {
+  for (const auto& parameter : pipeline.stage().named_parameters()) {
+    CAPTURE(parameter.key());
+    const auto expected = reference.named_parameters()[parameter.key()].grad();
+    CHECK(difference(parameter->grad(), expected, kSums) == "");
+  }
+}
+
+TEST_SUITE("pipelines over gloo too") {
+  TEST_CASE_RANKS("a stock Sequential gives one process's gradients for any batch and length", 2) {
+    const std::vector<std::string> halves{"3"};
+    const std::vector<std::string> quarters{"1", "4", "6"};
+    for (const auto& options :
+         std::vector<PipelineOptions>{{gpipe}, {one_f_one_b}, {gpipe, true}}) {
+      for (const auto& points : {halves, quarters}) {
+        for (const int64_t parts : {1, 2, 7}) {
+          auto [model, reference] = twins(stack_of_layers);
+          Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, points, 1, parts}},
+                            options);
+          // Gradients accumulate over calls, whose shapes differ.
+          for (const int64_t length : {3, 5}) {
+            const auto inputs = torch::randn({5, length, 6});
+            const auto targets = torch::randn({5, length, 6});
+            const auto expected = squared_error(reference->forward(inputs), targets);
+            expected.backward();
+            assert_close(pipeline.evaluate(inputs, targets, squared_error),
+                         expected.to(at::kDouble));
+            assert_close(pipeline.forward_backward(inputs, targets, squared_error),
+                         expected.to(at::kDouble));
+            assert_stage_gradients(pipeline, *reference);
+          }
+        }
+      }
+    }
+  }
+
+  TEST_CASE_RANKS("unequal pipelines accumulate, skip frozen layers and may get no row", 3) {
+    auto [model, reference] = twins(stack_of_layers);
+    for (const auto& module : {model, reference}) {
+      for (const auto& parameter : module->ptr(0)->parameters()) {
+        parameter.requires_grad_(false);
+      }
+    }
+    const PipelineLayouts layouts{{{{}, {}}, {"2"}, 1, 2, {{2}, {0}}}, {{{}}, {}, 2, 1, {{1}}}};
+    Pipeline pipeline(world, *model, chain_of(model), layouts);
+    CHECK(pipeline.stage().parameters().size() == std::array{6, 8, 2}[world.rank()]);
+    for (const int64_t rows : {1, 7}) {
+      const auto inputs = torch::randn({rows, 6});
+      const auto targets = torch::randn({rows, 6});
+      squared_error(reference->forward(inputs), targets).backward();
+      pipeline.forward_backward(inputs, targets, squared_error);
+      assert_stage_gradients(pipeline, *reference);
+    }
+    assert_close(clip_grad_norm(pipeline, 0.5), clip_grad_norm(reference->parameters(), 0.5));
+    assert_stage_gradients(pipeline, *reference);
+  }
+}
+
+TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 3) {
+  constexpr int64_t kParts = 8;
+  for (const bool alternates : {true, false}) {
+    auto model = stack_of_layers();
+    const PipelineLayout layout{{{}, {}, {}}, {"2", "4"}, 1, kParts};
+    // Each forward pass leaves a token in its graph, which lives as long as the activations do.
+    const auto token = std::make_shared<int>();
+    int64_t most = 0;
+    auto chain = chain_of(model);
+    auto& first = chain[2 * world.rank()];
+    first.forward = [&, layer = first.forward](const auto& activation, const auto& inputs) {
+      const SavedTensorHooks counted(
+          [&, own = std::make_shared<std::shared_ptr<int>>(token)](const at::Tensor& saved) {
+            return [own, saved = saved.detach()] { return saved; };
+          });
+      most = std::max(most, token.use_count() - 1);
+      return layer(activation, inputs);
+    };
+    Pipeline pipeline(world, *model, chain, {layout}, {alternates ? one_f_one_b : gpipe});
+    pipeline.forward_backward(torch::randn({kParts, 6}), torch::randn({kParts, 6}), squared_error);
+    CHECK(most == (alternates ? 3 - world.rank() : kParts));
+    CHECK(token.use_count() == 1);
+  }
+}
+
+TEST_CASE_RANKS("mistakes in a pipeline are errors on every rank", 2) {
+  const auto refuses = [&](const PipelineLayouts& layouts, const std::string& cause) {
+    auto model = stack_of_layers();
+    assert_throws([&] { Pipeline(world, *model, chain_of(model), layouts); }, {cause});
+  };
+  refuses({{{{}, {}}, {"9"}}}, "no stage can begin at \"9\"");
+  refuses({{{{}, {}}, {"2", "4"}}}, "3 stages for 2 meshes");
+  refuses({{{{}, {.tp = 2}}, {"2"}}}, "tessera run -n 3");
+  refuses({{{{}, {}}, {"2"}, 1, 1, {{1}, {1}}}}, "rank 1 is used twice");
+  refuses({{}, {.batch_share = 0}}, "pipeline 1 has an empty batch");
+  refuses({{{{}, {}}, {world.rank() == 0 ? "2" : "4"}}}, "on rank 1 differ");
+
+  auto model = stack_of_layers();
+  auto shortened = chain_of(model);
+  shortened.resize(6);
+  const PipelineLayouts halves{{{{}, {}}, {"4"}}};
+  assert_throws([&] { Pipeline(world, *model, shortened, halves); }, {"6.weight is in no segment"});
+  Pipeline pipeline(world, *model, chain_of(model), halves);
+  const auto own = torch::full({2, 6}, static_cast<double>(world.rank()));
+  assert_throws([&] { pipeline.forward_backward(own, own, squared_error); }, {"whole batch"});
+  assert_throws([&] { model->forward(torch::ones({2, 6})); }, {"is not in the mesh"});
+
+  auto unequal = stack_of_layers();
+  unequal->parameters()[0].detach().add_(world.rank());
+  assert_throws([&] { Pipeline(world, *unequal, chain_of(unequal), {{}, {}}); },
+                {"0.weight", "differs"});
+}
+
+}  // namespace
+}  // namespace tessera::testing

@@ -1,0 +1,80 @@
+#include <regex>
+
+#include "support/common.h"
+
+namespace tessera::testing {
+namespace {
+
+const fs::path kRoot = TESSERA_SOURCE_DIR;
+
+std::vector<fs::path> files_in(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::recursive_directory_iterator(kRoot / folder)) {
+    if (entry.is_regular_file()) {
+      files.push_back(entry.path());
+    }
+  }
+  return files;
+}
+
+/// Each part of `text` that lies between `open` and the next `close`.
+std::vector<std::string> parts_between(const std::string& text, const std::string& open, const std::string& close) {
+  std::vector<std::string> parts;
+  for (size_t begin = 0; (begin = text.find(open, begin)) != std::string::npos;) {
+    begin += open.size();
+    parts.push_back(text.substr(begin, text.find(close, begin) - begin));
+  }
+  return parts;
+}
+
+std::string without_spaces(std::string text) {
+  std::erase_if(text, [](unsigned char letter) { return std::isspace(letter) != 0; });
+  return text;
+}
+
+TEST_CASE("a folder includes only those below it") {
+  // The rest of dtensor/ lies on the folders that are listed here.
+  const std::vector<std::string> layers{
+      "dtensor/support/", "dtensor/layout/", "dtensor/rules/", "dtensor/comm/", "dtensor/tensor/",
+      "dtensor/dispatch/", "dtensor/", "plans/", "testing/", "fsdp/", "pipeline/", "models/", "training/", "cli/"};
+  const auto level_of = [&](const std::string& path) {
+    return std::ranges::find_if(layers, [&](const auto& layer) { return path.starts_with(layer); }) - layers.begin();
+  };
+  for (const auto& layer : layers) {
+    for (const auto& file : files_in(layer)) {
+      const std::string name = file.lexically_relative(kRoot);
+      for (const auto& included : parts_between(read_file(file), "#include <tessera/", ">")) {
+        CHECK_MESSAGE(level_of(included) <= level_of(name), name, " includes ", included);
+      }
+    }
+  }
+}
+
+TEST_CASE("the docs' C++ is taken from files that are compiled, and their links lead somewhere") {
+  std::string compiled;
+  for (const char* folder : {"examples", "tests"}) {
+    for (const auto& file : files_in(folder)) {
+      compiled += file.extension() == ".cpp" || file.extension() == ".h" ? without_spaces(read_file(file)) : "";
+    }
+  }
+  auto pages = files_in("docs");
+  pages.push_back(kRoot / "README.md");
+  std::erase_if(pages, [](const fs::path& page) { return page.extension() != ".md"; });
+  for (const auto& page : pages) {
+    CAPTURE(page);
+    const auto text = read_file(page);
+    for (const auto& code : parts_between(text, "```cpp\n", "```")) {
+      CHECK_MESSAGE(compiled.find(without_spaces(code)) != std::string::npos, code);
+    }
+    const auto prose = std::regex_replace(text, std::regex("`[^`\n]*`"), "");
+    for (const auto& link : parts_between(prose, "](", ")")) {
+      const auto target = link.substr(0, link.find('#'));
+      if (link.find_first_of(" :&") == std::string::npos && !link.empty()) {
+        CHECK_MESSAGE(exists(page.parent_path() / target), link);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tessera::testing

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <tessera/models/hugging_face.h>
+#include <tessera/training/gradients.h>
+#include <tessera/training/optimizers.h>
+#include <tessera/training/token_data.h>
+#include <tessera/training/trainer.h>
+
+namespace tessera::detail {
+
+/// The model and the optimizer that a run's options describe, and the arithmetic of a step.
+/// A run without stages is a pipeline of one.
+class Learner {
+ public:
+  struct Gradient {
+    double loss;
+    /// Before clipping.
+    double norm;
+  };
+
+  Learner(const World& world, const TrainOptions& options);
+
+  /// Leaves clipped gradients. In fp16 it tries again while a smaller loss scale may help.
+  Gradient differentiate(const TokenBatch& batch, int64_t step);
+
+  void update(double learning_rate);
+  /// The sum over the batch's targets, without dropout.
+  double total_loss(const TokenBatch& batch);
+  /// This rank's part of all that a checkpoint needs.
+  StateDict state();
+
+  models::PipelinedModel pipelined;
+
+ private:
+  void clip_logits();
+
+  const TrainOptions& options_;
+  std::unique_ptr<optim::Optimizer> optimizer_;
+  LossScaler scaler_;
+  models::DecoderImpl* clipped_ = nullptr;
+};
+
+int64_t count_targets(const TokenBatch& batch);
+
+}  // namespace tessera::detail
