@@ -58,6 +58,7 @@ soak: tessera
 	build/bin/tessera run -n 2 build/bin/soak training 5000
 
 parity: build/build.ninja
+	$(RUN) python -m pip install --quiet --root-user-action ignore -r tests/parity/requirements.txt
 	$(BUILD) tessera_cli generate
 	$(RUN) python -m unittest discover --verbose -s tests/parity -p '*_test.py'
 

@@ -23,3 +23,4 @@ dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - transformers=5.9.0
+  - openmpi=5.0.11

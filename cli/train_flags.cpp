@@ -1,8 +1,6 @@
 #include "train_flags.h"
 
-#include <nlohmann/json.hpp>
-
-#include <tessera/dtensor/io/file.h>
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::cli {

@@ -1,6 +1,5 @@
-#include <nlohmann/json.hpp>
 
-#include <tessera/dtensor/io/file.h>
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/config.h>
 

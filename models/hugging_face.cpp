@@ -1,6 +1,6 @@
-#include <nlohmann/json.hpp>
 
 #include <tessera/dtensor/dispatch/deferred_init.h>
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>

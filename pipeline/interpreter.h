@@ -2,6 +2,7 @@
 
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/pipeline.h>
+#include <tessera/plans/hooks.h>
 
 namespace tessera::detail {
 

@@ -16,7 +16,7 @@ add_subdirectory(fuzz)
 add_subdirectory(parity)
 
 include("${doctest_DIR}/doctest.cmake")
-foreach(folder comm dtensor io plans fsdp pipeline models training cli)
+foreach(folder comm dtensor io plans fsdp pipeline models training cli project)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(sources)
     tessera_program(${folder}_tests SOURCES ${sources} USES test_support)

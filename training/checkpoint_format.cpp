@@ -1,5 +1,5 @@
-#include <nlohmann/json.hpp>
 
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/pieces.h>
 #include <tessera/training/checkpoint_format.h>

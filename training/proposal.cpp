@@ -1,9 +1,8 @@
 #include <numeric>
 
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
-#include <tessera/dtensor/io/file.h>
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/language_model.h>
 #include <tessera/training/proposal.h>

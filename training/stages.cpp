@@ -60,7 +60,7 @@ Counts deal_evenly(int64_t total, int64_t parts) {
 PipelineLayouts lay_out(const TrainOptions& options, const models::ModelConfig& config) {
   const auto& stages = options.stages;
   const auto degrees =
-      stages.tp.empty() ? std::vector{Counts(stages.pp, options.dims.tp)} : stages.tp;
+      stages.tp.empty() ? std::vector<Counts>(1, Counts(stages.pp, options.dims.tp)) : stages.tp;
   check_lists(options, degrees.size());
   const auto batches =
       stages.batches.empty() ? deal_evenly(options.batch, std::ssize(degrees)) : stages.batches;

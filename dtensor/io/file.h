@@ -1,9 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
-
-#include <nlohmann/json_fwd.hpp>
 
 namespace tessera::detail {
 
@@ -51,10 +50,5 @@ void sync_folder(const Path& path);
 
 /// UTF-8 without a byte order mark, from that or from UTF-16 with one, as Windows saves text.
 std::string as_utf8(std::string_view bytes);
-
-/// Refuses nesting deeper than 64 and repeated keys. Errors start with `source`.
-nlohmann::json parse_json(std::string_view text, std::string_view source);
-/// A JSON object from a file of at most 100 MB.
-nlohmann::json read_json(const Path& path);
 
 }  // namespace tessera::detail

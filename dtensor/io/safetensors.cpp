@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
-#include <nlohmann/json.hpp>
 
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/pieces.h>

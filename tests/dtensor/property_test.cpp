@@ -22,8 +22,6 @@ Computation with_contiguity(const Computation& computation, std::string& problem
         expected.push_back(is_contiguous);
       } else if (!is_contiguous && expected.at(index)) {
         problem += fmt::format("result {} is not contiguous. ", index);
-      } else if (is_contiguous && !expected.at(index) && getenv("SYM")) {
-        problem += "SYM";
       }
     }
     return results;

@@ -1,4 +1,5 @@
-#include <nlohmann/json.hpp>
+
+#include <tessera/dtensor/io/json.h>
 
 #include "support/common.h"
 

@@ -1,5 +1,6 @@
-#include <nlohmann/json.hpp>
 #include <sys/stat.h>
+
+#include <tessera/dtensor/io/json.h>
 
 #include "support/common.h"
 

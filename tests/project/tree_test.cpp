@@ -18,7 +18,8 @@ std::vector<fs::path> files_in(const fs::path& folder) {
 }
 
 /// Each part of `text` that lies between `open` and the next `close`.
-std::vector<std::string> parts_between(const std::string& text, const std::string& open, const std::string& close) {
+std::vector<std::string> parts_between(const std::string& text, const std::string& open,
+                                       const std::string& close) {
   std::vector<std::string> parts;
   for (size_t begin = 0; (begin = text.find(open, begin)) != std::string::npos;) {
     begin += open.size();
@@ -35,10 +36,13 @@ std::string without_spaces(std::string text) {
 TEST_CASE("a folder includes only those below it") {
   // The rest of dtensor/ lies on the folders that are listed here.
   const std::vector<std::string> layers{
-      "dtensor/support/", "dtensor/layout/", "dtensor/rules/", "dtensor/comm/", "dtensor/tensor/",
-      "dtensor/dispatch/", "dtensor/", "plans/", "testing/", "fsdp/", "pipeline/", "models/", "training/", "cli/"};
+      "dtensor/support/",  "dtensor/layout/", "dtensor/rules/", "dtensor/comm/", "dtensor/tensor/",
+      "dtensor/dispatch/", "dtensor/",        "plans/",         "testing/",      "fsdp/",
+      "pipeline/",         "models/",         "training/",      "cli/"};
   const auto level_of = [&](const std::string& path) {
-    return std::ranges::find_if(layers, [&](const auto& layer) { return path.starts_with(layer); }) - layers.begin();
+    return std::ranges::find_if(layers,
+                                [&](const auto& layer) { return path.starts_with(layer); }) -
+           layers.begin();
   };
   for (const auto& layer : layers) {
     for (const auto& file : files_in(layer)) {
@@ -54,7 +58,9 @@ TEST_CASE("the docs' C++ is taken from files that are compiled, and their links 
   std::string compiled;
   for (const char* folder : {"examples", "tests"}) {
     for (const auto& file : files_in(folder)) {
-      compiled += file.extension() == ".cpp" || file.extension() == ".h" ? without_spaces(read_file(file)) : "";
+      compiled += file.extension() == ".cpp" || file.extension() == ".h"
+                      ? without_spaces(read_file(file))
+                      : "";
     }
   }
   auto pages = files_in("docs");

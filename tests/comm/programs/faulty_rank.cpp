@@ -25,7 +25,7 @@ void mark(const std::string& name, int64_t rank) {
 }
 
 /// Loading takes unequal times, which a short timeout would otherwise have to cover.
-void start_together(const detail::RankVariables& place, int64_t absent) {
+void start_together(const tessera::detail::RankVariables& place, int64_t absent) {
   mark("loaded", place.rank);
   for (int64_t rank = 0; rank < place.size; ++rank) {
     while (rank != absent && !std::filesystem::exists(fmt::format("loaded-{}", rank))) {
@@ -42,7 +42,7 @@ void reduce_along(const DeviceMesh& axis) {
 }
 
 void run(const std::string& fault, int64_t victim, const std::string& backend, double timeout) {
-  const auto place = detail::read_rank_variables();
+  const auto place = tessera::detail::read_rank_variables();
   const bool is_victim = place.rank == victim;
   const auto suffers = [&](std::string_view name) { return is_victim && fault == name; };
   start_together(place, fault == "absent" ? victim : -1);
