@@ -1,5 +1,8 @@
+#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/support/hash.h>
 #include <tessera/plans/boundary.h>
+#include <tessera/plans/hooks.h>
 
 namespace tessera {
 
@@ -12,6 +15,7 @@ struct SharedBoundary {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> input;
   uint64_t signature;
   at::Tensor output;
+  std::vector<const void*> layers;
 };
 
 thread_local std::optional<SharedBoundary> last_shared;
@@ -70,6 +74,9 @@ bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placem
 }
 
 at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPtr& target) {
+  if (state_of(tensor) == nullptr && is_first_hooked_call) {
+    check_plain_input(tensor, grid_of(mesh), Recording::module);
+  }
   auto pinned = relayout(tensor, target, mesh.state().mask, "plan");
   state_of(pinned)->pinned = mesh.state().mask;
   return pinned;
@@ -89,7 +96,7 @@ at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
                 layout == spec->layout ? spec : make_spec(spec->mesh, std::move(layout)));
 }
 
-at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh) {
+at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer) {
   const AxisMask axes = mesh.state().mask;
   auto* state = state_of(tensor);
   if (state != nullptr && (axes & ~state->pinned) == 0) {
@@ -99,18 +106,21 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh) 
       return tensor;
     }
   }
-  if (state == nullptr && tensor.is_inference()) {
+  const bool tracks = at::GradMode::is_enabled() && tensor.requires_grad();
+  if (state == nullptr && !tracks) {
     return tensor;
   }
-  const uint64_t writes = state != nullptr ? state->owner().writes : tensor._version();
-  const bool tracks = at::GradMode::is_enabled() && tensor.requires_grad();
-  const uint64_t signature = mesh.state().hash + 2 * writes + (tracks ? 1 : 0);
+  uint64_t signature = mix(mesh.state().hash, tracks ? 1 : 0);
+  signature = mix(signature, tensor.is_inference() ? 0 : tensor._version());
+  signature = mix(signature, state != nullptr ? state->owner().writes : 0);
+  // A layer that comes again is in another pass, before which raw memory may have been written.
   if (!last_shared || last_shared->input._unsafe_get_target() != tensor.unsafeGetTensorImpl() ||
-      last_shared->signature != signature) {
+      last_shared->signature != signature || std::ranges::count(last_shared->layers, layer) > 0) {
     auto output = pin(tensor, mesh, Replicate());
     last_shared.emplace(decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature,
                         output);
   }
+  last_shared->layers.push_back(layer);
   return last_shared->output;
 }
 

@@ -15,7 +15,7 @@ at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
 namespace detail {
 
 /// `pin` to Replicate, except that layers that are given the same tensor share one boundary.
-at::Tensor pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh);
+at::Tensor pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer);
 /// Lets go of the tensor that is kept for them.
 void forget_shared_boundary();
 

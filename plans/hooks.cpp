@@ -86,7 +86,7 @@ std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
 
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
   const ScopedValue<std::string_view> module(Recording::module, hooks.name);
-  hooks.has_run = true;
+  const ScopedValue is_first(is_first_hooked_call, !hooks.has_run.exchange(true));
   for (const auto& hook : hooks.before) {
     hook(inputs);
   }

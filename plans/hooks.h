@@ -43,6 +43,9 @@ namespace detail {
 
 struct ModuleHooks;
 
+/// Whether the innermost module that is running has never run before.
+inline thread_local bool is_first_hooked_call = false;
+
 /// Null if the module has neither hooks nor a name.
 std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module);
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs);

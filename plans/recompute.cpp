@@ -4,6 +4,7 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/recompute.h>
@@ -12,8 +13,13 @@
 namespace tessera {
 namespace {
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+/// LibTorch's optimizers write past the version counter, but not past our count.
+uint64_t version_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_inference()) {
+    return 0;
+  }
+  auto* state = detail::state_of(tensor);
+  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
 }
 
 /// A tensor, and its version when it was put aside.
@@ -22,7 +28,7 @@ struct Watched {
   bool is_unchanged() const { return version_of(tensor) == version; }
 
   at::Tensor tensor;
-  int64_t version;
+  uint64_t version;
 };
 
 uint64_t shape_hash(const at::Tensor& tensor) {

@@ -70,10 +70,10 @@ Hook on_first(Change change) {
   };
 }
 
-Hook replicating_input(const DeviceMesh& mesh, const LayerOptions& options) {
-  return on_first([mesh, options](const at::Tensor& input) {
+Hook replicating_input(const ModulePlan& plan, const LayerOptions& options) {
+  return on_first([mesh = plan.mesh, layer = &plan.module, options](const at::Tensor& input) {
     return pin_shared(enter(input, mesh, options.local_input, options.input.value_or(Replicate())),
-                      mesh);
+                      mesh, layer);
   });
 }
 
@@ -160,7 +160,7 @@ void ColwiseParallel::apply(ModulePlan& plan) const {
   if (layer.bias.defined()) {
     plan.parameters.emplace_back(layer.bias, Shard(0, options_.cut));
   }
-  plan.input_hooks.push_back(replicating_input(plan.mesh, options_));
+  plan.input_hooks.push_back(replicating_input(plan, options_));
   plan.output_hooks.push_back(placing_output(plan.mesh, options_, Shard(-1)));
 }
 
@@ -176,7 +176,7 @@ void RowwiseParallel::apply(ModulePlan& plan) const {
     forget_shared_boundary();
     return pin(enter(input, mesh, options.local_input, options.input.value_or(Shard(-1))), mesh);
   });
-  plan.input_hooks.push_back(layer.is_embedding ? replicating_input(plan.mesh, options_) : pinning);
+  plan.input_hooks.push_back(layer.is_embedding ? replicating_input(plan, options_) : pinning);
   plan.output_hooks.push_back(placing_output(plan.mesh, options_, Replicate()));
 }
 

@@ -132,12 +132,13 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   all[kGenerator] = at::detail::getDefaultCPUGenerator().get_state();
 
   const auto unfinished = step_folder(folder_, kUnfinished, info.step);
-  together(world_, "save a checkpoint", [&] {
+  together(world_, "save a checkpoint", [&] { return fmt::format("step {}", info.step); });
+  together(world_, "make a checkpoint's folder", [&] {
     if (world_.rank() == 0) {
       remove_unfinished(folder_);
       make_folder(unfinished);
     }
-    return fmt::format("step {}", info.step);
+    return "";
   });
   const Catalogue catalogue(world_, all);
   const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes};

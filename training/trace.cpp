@@ -14,6 +14,7 @@ struct Event {
   double start;
   double duration;
   uint64_t thread;
+  bool is_collective;
 };
 
 struct Span final : at::ObserverContext {
@@ -49,7 +50,8 @@ void end_span(const at::RecordFunction& function, at::ObserverContext* context) 
     const std::string name = function.name();
     const std::scoped_lock lock(events_mutex);
     events.push_back({name.substr(name.starts_with(kBackward) ? kBackward.size() : 0), *span.start,
-                      microseconds() - *span.start, function.threadId()});
+                      microseconds() - *span.start, function.threadId(),
+                      !span.is_op && name.starts_with("tessera::")});
   }
 }
 
@@ -98,15 +100,14 @@ void Trace::write(const World& world, const std::filesystem::path& path) {
                                     {"args", {{"name", fmt::format("rank {}", world.rank())}}}}
                          .dump();
   for (const auto& event : events) {
-    text += ",\n" +
-            nlohmann::json{{"ph", "X"},
-                           {"name", event.name},
-                           {"cat", event.name.starts_with("tessera::") ? "collective" : "compute"},
-                           {"ts", event.start},
-                           {"dur", event.duration},
-                           {"pid", world.rank()},
-                           {"tid", event.thread}}
-                .dump();
+    text += ",\n" + nlohmann::json{{"ph", "X"},
+                                   {"name", event.name},
+                                   {"cat", event.is_collective ? "collective" : "compute"},
+                                   {"ts", event.start},
+                                   {"dur", event.duration},
+                                   {"pid", world.rank()},
+                                   {"tid", event.thread}}
+                        .dump();
   }
   text = gather_text(world.everyone(), std::move(text));
   if (world.rank() == 0) {

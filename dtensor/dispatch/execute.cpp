@@ -79,10 +79,7 @@ void check_plain_inputs(const Plan& plan, const Stack& stack) {
   const auto& grid = grid_of(plan.mesh);
   for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
     if (state_of(tensor) == nullptr) {
-      check_replicated(tensor, *grid.line(grid.all_axes()).group,
-                       fmt::format("{}: a plain input", Recording::op),
-                       "A plain tensor must be the same on every rank. Split a batch with "
-                       "shard_batch, or declare each rank's part with from_local.");
+      check_plain_input(tensor, grid, Recording::op);
     }
   });
 }

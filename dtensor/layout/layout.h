@@ -32,6 +32,11 @@ struct AxisState {
   bool is_partial() const { return kind == Kind::Partial; }
   /// Whether this is a sum or an average, which linear maps pass through.
   bool is_additive() const { return is_partial() && (op == ReduceOp::Sum || op == ReduceOp::Avg); }
+  /// Whether one rank holds everything under both cuts, whatever dims they name.
+  bool has_same_holder(const AxisState& other) const {
+    return is_cut() && other.is_cut() && owners.sole_owner() &&
+           owners.sole_owner() == other.owners.sole_owner();
+  }
   Placement placement() const;
   bool operator==(const AxisState&) const = default;
 

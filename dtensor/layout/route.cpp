@@ -23,7 +23,7 @@ Transition next_transition(const AxisState& from, const AxisState& to) {
     return {to.is_cut() ? Kind::Slice : Kind::Spread, to.op, to};
   }
   if (to.is_cut()) {
-    return {Kind::AllToAll, to.op, to};
+    return {from.has_same_holder(to) ? Kind::Slice : Kind::AllToAll, to.op, to};
   }
   if (to == AxisState::partial()) {
     return {Kind::Pad, to.op, to};

@@ -46,6 +46,20 @@ std::optional<Choice> cut_label(const Signature& signature, int id, const Owners
   return choice;
 }
 
+/// An operand that one rank holds whole is as well cut along any other dim, such as its batch.
+std::optional<Choice> on_one_rank(const Signature& signature, const Labels& labels,
+                                  int64_t holder) {
+  for (const Label label : labels) {
+    const auto keeps_it = [&](const Signature::Output& output) {
+      return std::ranges::count(output.labels, label.id, &Label::id) > 0;
+    };
+    if (label.id >= 0 && std::ranges::all_of(signature.outputs, keeps_it)) {
+      return cut_label(signature, label.id, Owners({{signature.label_sizes.at(label.id), holder}}));
+    }
+  }
+  return std::nullopt;
+}
+
 /// Lets the Partial input `source` through the op, with the others of its linear group.
 std::optional<Choice> keep_partial(const Signature& signature, const AxisStates& states,
                                    const std::vector<size_t>& group, size_t source) {
@@ -95,6 +109,8 @@ std::vector<Choice> choices_for(const Signature& signature, const AxisStates& st
           label.scale == 1 ? state.owners
                            : state.owners.factor(signature.label_sizes.at(label.id), label.scale);
       add(owners ? cut_label(signature, label.id, *owners) : std::nullopt);
+    } else if (const auto holder = state.owners.sole_owner()) {
+      add(on_one_rank(signature, signature.inputs[index].labels, *holder));
     }
   }
   for (const auto& group : signature.linear) {
@@ -109,7 +125,11 @@ std::vector<Choice> choices_for(const Signature& signature, const AxisStates& st
 }
 
 double move_cost(const AxisState& from, const AxisState& to, double bytes) {
-  if (from == to || from.is_replicated()) {
+  if (from == to || from.is_replicated() || from.has_same_holder(to)) {
+    return 0;
+  }
+  // What one rank holds whole is a sum already, to which the others add nothing.
+  if (from.owners.sole_owner() && to == AxisState::partial()) {
     return 0;
   }
   if (from.is_partial()) {

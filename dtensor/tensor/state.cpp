@@ -99,4 +99,11 @@ void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view wh
   }
 }
 
+void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user) {
+  check_replicated(plain, *grid.line(grid.all_axes()).group,
+                   fmt::format("{}{}a plain input", user, user.empty() ? "" : ": "),
+                   "A plain tensor must be the same on every rank. Split a batch with "
+                   "shard_batch, or declare each rank's part with from_local.");
+}
+
 }  // namespace tessera::detail

@@ -73,4 +73,7 @@ uint64_t fingerprint(const at::Tensor& plain);
 void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
                       std::string_view advice);
 
+/// The same over a whole grid, for the input of an op or a module.
+void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user);
+
 }  // namespace tessera::detail

@@ -66,13 +66,13 @@ TEST_CASE("a trace shows each rank's compute and collectives, for the chosen ste
   auto one_step = count_events("3");
   auto two_steps = count_events("2,4");
   for (const char* event :
-       {"0 compute aten::silu", "1 compute SiluBackward0", "0 collective tessera::all_gather",
+       {"0 compute tessera::swiglu", "1 compute MmBackward0", "0 collective tessera::all_gather",
         "1 collective tessera::reduce_scatter"}) {
     INFO(std::string(event));
     CHECK(one_step[event] > 0);
     CHECK(two_steps[event] == 2 * one_step[event]);
   }
-  CHECK(one_step["0 compute aten::silu"] == tiny_llama().num_hidden_layers);
+  CHECK(one_step["0 compute tessera::swiglu"] == tiny_llama().num_hidden_layers);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <list>
 
 #include "support/common.h"

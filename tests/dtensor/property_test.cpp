@@ -126,8 +126,8 @@ OpSampler differentiated(const OpSampler& sampler) {
 std::set<std::string> ops_seen;
 
 std::unique_ptr<at::ObserverContext> note_op(const at::RecordFunction& function) {
-  const auto inputs = function.inputs();
-  detail::for_each_operand({inputs.begin(), inputs.end()}, [&](Operand, const at::Tensor& tensor) {
+  const detail::Stack inputs(function.inputs().begin(), function.inputs().end());
+  detail::for_each_operand(inputs, [&](Operand, const at::Tensor& tensor) {
     if (is_distributed_tensor(tensor)) {
       ops_seen.insert(detail::base_name(function.name()));
     }
@@ -237,12 +237,14 @@ TEST_CASE_RANKS("the samples reach every rule that can run on a CPU", 2) {
 }
 
 TEST_CASE_RANKS("a wrong rule makes the property tests fail", 2) {
-  // Each rank would sum its own part of the dim, and each would add the bias.
+  // Each rank would sum its own part of the dim, and the parts of a product would not be added.
   register_rule("aten::cumsum", Rule::elementwise());
-  register_rule("aten::addmm", Rule("mn,mk,kn->mn"));
+  register_rule("aten::mv", Rule("mk,k->m").reduces(ReduceOp::Max));
   const auto mismatches = survey(written_samplers(), 2000, world).mismatches;
   CHECK(mismatches.find("cumsum") != std::string::npos);
-  CHECK(mismatches.find("addmm") != std::string::npos);
+  CHECK(mismatches.find(".mv(") != std::string::npos);
+  // Each rank would add the bias.
+  register_rule("aten::addmm", Rule("mn,mk,kn->mn"));
   const auto addmm = [](const Tensors& x) { return Tensors{x[0].addmm(x[1], x[2])}; };
   CHECK(check_rule(addmm, {counting({2, 2}), counting({2, 4}), counting({4, 2})},
                    line_mesh(world)) != "");

@@ -154,21 +154,20 @@ TEST_SUITE("mixed precision") {
       backward(model, text.split_over(mesh));
       const CollectiveRecorder recorder;
       const auto loss = backward(model, text.split_over(mesh));
-      int64_t elements = 0;
-      int64_t norm_elements = 0;
       for (const auto& parameter : model->parameters()) {
         CHECK((parameter.grad().scalar_type() == at::kFloat));
-        elements += parameter.numel();
-        norm_elements += parameter.dim() == 1 ? parameter.numel() : 0;
       }
+      // What is left to this rank's dp_shard group once tp has cut the matrices.
+      const int64_t block_matrices = (2 * 16 * 16 + 2 * 8 * 16 + 3 * 22 * 16) / 2;
+      const int64_t tables = 2 * 16 * (mesh.local_rank("tp") == 0 ? 19 : 18);
+      const int64_t norms = 5 * 16;
       std::map<std::string, int64_t> summed;
       for (const auto& record : gradient_sums(recorder)) {
         summed[record.axis] += record.bytes;
       }
       INFO(recorder.to_string());
-      CHECK(summed["dp_shard"] == 4 * elements);
-      CHECK(summed["tp"] == 4 * norm_elements);
-      const int64_t block_matrices = 2 * 16 * 16 + 2 * 8 * 16 + 3 * 22 * 16;
+      CHECK(summed["dp_shard"] == 4 * (2 * block_matrices + tables + norms));
+      CHECK(summed["tp"] == 4 * norms / 2);
       const auto gathers_a_narrow_block = [&](const CollectiveRecord& record) {
         return record.op == "fully_shard" && record.bytes == 2 * block_matrices + 4 * 2 * 16;
       };

@@ -15,10 +15,10 @@ TEST_CASE("a device of half the speed is proposed half the work") {
 
 TEST_CASE("blocks go where the memory is, and a model that fits nowhere is refused") {
   const auto config = models::read_config("llama3-8b");
-  const auto [best, even] = detail::propose(config, {{{2e5, 120}, {1e5, 35}}}, 16, 512);
+  const auto [best, even] = detail::propose(config, {{{2e5, 120}, {1e5, 37}}}, 16, 512);
   REQUIRE(best.stages.blocks.size() == 1);
   CHECK(best.stages.ranks[0][0] == std::vector<int64_t>{1});
-  // 16 bytes for each of the table's 525 million weights, and of a block's 218 million.
+  // The table's state takes 8.4 GB. A block's takes 3.5 GB, and its activations 0.4.
   CHECK(best.stages.blocks[0][0] == 7);
   CHECK(std::isinf(even.seconds));
   assert_throws([&] { detail::propose(config, {{{1e5, 24}, {1e5, 24}}}, 16, 512); },

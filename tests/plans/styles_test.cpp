@@ -142,6 +142,18 @@ TEST_SUITE("styles") {
     assert_throws([&] { layer(batch); }, {"use_local_output", "dp: Shard(0)"});
   }
 
+  TEST_CASE_RANKS("a plain input that differs by rank does not get past a boundary", 2) {
+    for (const bool tracks : {false, true}) {
+      nn::Linear layer(4, 6);
+      column_parallel(*layer, {""}, line_mesh(world));
+      const auto input = torch::full({3, 4}, world.rank(), at::kFloat).requires_grad_(tracks);
+      assert_throws([&] { layer(input); }, {"rank 1", "shard_batch"});
+    }
+    nn::LayerNorm norm(std::vector<int64_t>{4});
+    parallelize_module(*norm, line_mesh(world), {{"", SequenceParallel()}});
+    assert_throws([&] { norm(torch::full({1, 3, 4}, world.rank(), at::kFloat)); }, {"shard_batch"});
+  }
+
   TEST_CASE_RANKS("a faulty plan is named and changes nothing", 2) {
     const auto mesh = line_mesh(world);
     Hooked<NormedBlock> model;

@@ -36,15 +36,15 @@ std::string without_spaces(std::string text) {
 TEST_CASE("a folder includes only those below it") {
   // The rest of dtensor/ lies on the folders that are listed here.
   const std::vector<std::string> layers{
-      "dtensor/support/",  "dtensor/layout/", "dtensor/rules/", "dtensor/comm/", "dtensor/tensor/",
-      "dtensor/dispatch/", "dtensor/",        "plans/",         "testing/",      "fsdp/",
-      "pipeline/",         "models/",         "training/",      "cli/"};
+      "version.h",       "dtensor/support/",  "dtensor/layout/", "dtensor/rules/", "dtensor/comm/",
+      "dtensor/tensor/", "dtensor/dispatch/", "dtensor/",        "plans/",         "testing/",
+      "fsdp/",           "pipeline/",         "models/",         "training/",      "cli/"};
   const auto level_of = [&](const std::string& path) {
     return std::ranges::find_if(layers,
                                 [&](const auto& layer) { return path.starts_with(layer); }) -
            layers.begin();
   };
-  for (const auto& layer : layers) {
+  for (const auto& layer : layers | std::views::drop(1)) {
     for (const auto& file : files_in(layer)) {
       const std::string name = file.lexically_relative(kRoot);
       for (const auto& included : parts_between(read_file(file), "#include <tessera/", ">")) {

@@ -129,7 +129,7 @@ TEST_SUITE("Muon") {
     CHECK(recorder.collectives().size() == 2);
     CHECK(recorder.count(Collective::AllToAll) == 2);
     // Fourteen matrices are dealt to four ranks, and each takes five steps of three products.
-    CHECK(products == (world.rank() < 2 ? 4 : 3) * 15);
+    CHECK(products == (mesh.local_rank("tp") == 0 ? 4 : 3) * 15);
   }
 
   TEST_CASE_RANKS("QK-clip brings the real logits of every head down to the threshold", 4) {
