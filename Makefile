@@ -56,6 +56,7 @@ soak: tessera
 	$(BUILD) soak
 	for ranks in 2 3 8; do build/bin/tessera run -n $$ranks build/bin/soak shm 1000000 || exit; done
 	build/bin/tessera run -n 2 build/bin/soak training 5000
+	build/bin/tessera run -n 2 build/bin/soak large 2300000000
 
 parity: build/build.ninja
 	$(RUN) python -m pip install --quiet --root-user-action ignore -r tests/parity/requirements.txt

@@ -35,12 +35,15 @@ void time_dispatch(const World& world) {
   const auto local = torch::randn({4, 4});
   const auto rows = DistributedTensor::from_local(local, mesh, {Shard(0)});
   const auto whole = DistributedTensor::from_local(local, mesh, {Replicate()});
-  report(world, "plain add", 20000, [&] { return local + local; });
-  report(world, "add", 20000, [&] { return rows + rows; });
-  report(world, "plain mm", 20000, [&] { return local.mm(local); });
-  report(world, "mm", 20000, [&] { return rows.mm(whole); });
-  report(world, "plain view", 20000, [&] { return local.view({4, 2, 2}); });
-  report(world, "view", 20000, [&] { return rows.view({8, 2, 2}); });
+  // In turns, so that a slow spell of the machine meets an op and its plain twin alike.
+  for (int turn = 0; turn < 10; ++turn) {
+    report(world, "plain add", 2000, [&] { return local + local; });
+    report(world, "add", 2000, [&] { return rows + rows; });
+    report(world, "plain mm", 2000, [&] { return local.mm(local); });
+    report(world, "mm", 2000, [&] { return rows.mm(whole); });
+    report(world, "plain view", 2000, [&] { return local.view({4, 2, 2}); });
+    report(world, "view", 2000, [&] { return rows.view({8, 2, 2}); });
+  }
 
   // Planning needs no other rank, so a dry run can have three axes of two.
   const DeviceMesh cube(World::dry_run(0, 8), {{"a", 2}, {"b", 2}, {"c", 2}});
@@ -65,6 +68,12 @@ void time_collectives(const World& world) {
     report(world, name("all_reduce"), calls, [&] { return parts.redistribute({Replicate()}); });
     report(world, name("all_gather"), calls, [&] { return shards.redistribute({Replicate()}); });
     report(world, name("reduce_scatter"), calls, [&] { return parts.redistribute({Shard(0)}); });
+    for (const auto& [dtype, kind] :
+         {std::pair(at::kBFloat16, "bf16 all_reduce"), std::pair(at::kHalf, "fp16 all_reduce")}) {
+      const auto narrow =
+          DistributedTensor::from_local(torch::randn({kibibytes * 512}, dtype), mesh, {Partial()});
+      report(world, name(kind), calls, [&] { return narrow.redistribute({Replicate()}); });
+    }
   }
 }
 

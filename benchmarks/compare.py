@@ -4,144 +4,143 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import numpy
-from workloads import MICRO_BATCHES, WORKLOADS
+from runs import HERE, MESHES, VARIANTS, Lines, Runner
+from workloads import WORKLOADS
 
-HERE = Path(__file__).parent
-MESHES = {
-    "tp": ["--tp", "2"],
-    "fsdp": ["--dp-shard", "2"],
-    "replicate": ["--dp-replicate", "2"],
-    "pipeline": ["--pp", "2", "--micro-batches", str(MICRO_BATCHES)],
-    "one rank": [],
-}
-# For each variant of a row: our flags, and the peer's.
-VARIANTS = {
-    "": ([], []),
-    "bf16": (["--dtype", "bf16"], ["--bf16"]),
-    "gloo": (["--backend", "gloo"], []),
-    "compile": ([], ["--compile"]),
-}
+MODES = ("tp", "fsdp", "replicate")
 ROWS = [
-    *(("small", mode, "") for mode in MESHES),
-    *(
-        ("small", mode, variant)
-        for variant in ("bf16", "gloo")
-        for mode in ("tp", "fsdp", "replicate")
-    ),
+    *(("small", mode, "") for mode in (*MODES, "pipeline", "single")),
+    *(("small", mode, variant) for variant in ("bf16", "gloo") for mode in MODES),
     ("small", "tp", "compile"),
-    *(("medium", mode, "") for mode in ("tp", "fsdp", "replicate", "one rank")),
+    *(("medium", mode, "") for mode in (*MODES, "single")),
 ]
 
-Lines = list[dict[str, float]]
+
+def print_cells(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def json_lines(text: str) -> Lines:
-    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+def print_heading(*cells: str) -> None:
+    print()
+    print_cells(*cells)
+    print("|---|" + "--:|" * (len(cells) - 1))
 
 
-def run(command: Sequence[object]) -> Lines:
-    done = subprocess.run(
-        [str(part) for part in command], capture_output=True, text=True, check=False
+def alternate(sides: list[Callable[[], Lines]], rounds: int) -> tuple[list[float], list[float]]:
+    """Each side's median step and peak memory."""
+    steps: list[Lines] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, found in zip(sides, steps, strict=True):
+            found += side()
+    times = [statistics.median(step["step_ms"] for step in found) for found in steps]
+    return times, [max(step.get("peak_rss_mb", 0) for step in found) for found in steps]
+
+
+def print_steps(runner: Runner, only: str, rounds: int) -> None:
+    print_heading(
+        "Step", "Tessera, ms", "Peer, ms", "Speed-up", "On the peer's BLAS", "Peak MB a rank"
     )
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
-    return json_lines(done.stdout)
-
-
-@dataclass
-class Bench:
-    programs: Path
-    scratch: Path
-
-    def on_two_ranks(self, *command: object) -> Lines:
-        return run([self.programs / "tessera", "run", "-n", 2, *command])
-
-    def ours(self, workload: str, mode: str, variant: str) -> Lines:
-        shape = WORKLOADS[workload]
-        data, metrics = self.scratch / "tokens.npy", self.scratch / "metrics.jsonl"
-        numpy.save(data, numpy.random.default_rng(0).integers(shape.vocabulary, size=1 << 16))
-        metrics.unlink(missing_ok=True)
-        flags = {
-            "--model": workload,
-            "--data": data,
-            "--batch": shape.batch,
-            "--seq": shape.length,
-            "--steps": shape.warm_up_steps + shape.timed_steps,
-            "--threads": 1,
-            "--metrics": metrics,
-        }
-        arguments = [part for pair in flags.items() for part in pair]
-        run([self.programs / "tessera", "train", *arguments, *MESHES[mode], *VARIANTS[variant][0]])
-        return json_lines(metrics.read_text())
-
-    def peer(self, workload: str, mode: str, variant: str) -> Lines:
-        shape = WORKLOADS[workload]
-        if mode == "one rank":
-            steps = shape.warm_up_steps + shape.timed_steps
-            return run([self.programs / "bench_plain", workload, shape.batch, shape.length, steps])
-        script = HERE / "peer_train.py"
-        return self.on_two_ranks(sys.executable, script, workload, mode, *VARIANTS[variant][1])
-
-    def print_row(self, row: tuple[str, str, str], rounds: int) -> None:
-        sides: list[Callable[[str, str, str], Lines]] = [self.ours, self.peer]
-        steps: list[Lines] = [[], []]
-        for _ in range(rounds):
-            for side, found in zip(sides, steps, strict=True):
-                found += side(*row)[WORKLOADS[row[0]].warm_up_steps :]
-        ours, theirs = (statistics.median(step["step_ms"] for step in found) for found in steps)
-        peaks = [max(step.get("peak_rss_mb", 0) for step in found) for found in steps]
-        memory = f"{peaks[0]:.0f} / {peaks[1]:.0f}" if peaks[1] else ""
-        cells = [name_of(row), f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x", memory]
-        print("|", " | ".join(cells), "|", flush=True)
-
-    def print_micro(self) -> None:
-        ours, theirs = (
-            {name: time for line in lines for name, time in line.items()}
-            for lines in (
-                self.on_two_ranks(self.programs / "bench_micro"),
-                self.on_two_ranks(sys.executable, HERE / "peer_micro.py"),
-            )
+    medians = {}
+    for workload, mode, variant in ROWS:
+        if not re.search(only, name := f"{workload} {mode} {variant}".strip()):
+            continue
+        our_flags, peer_flags = VARIANTS[variant]
+        ours = partial(runner.ours, workload, *MESHES[mode], *our_flags)
+        peer = (
+            partial(runner.plain, workload)
+            if mode == "single"
+            else partial(runner.peer, workload, mode, *peer_flags)
         )
-        print("\n| Operation | Tessera, us | PyTorch, us |\n|---|--:|--:|")
-        for name in (name for name in ours if not name.startswith("plain")):
-            plain = f"plain {name}"
-            times = [
-                f"{side[name] - side.get(plain, 0):.2f}" if name in side else ""
-                for side in (ours, theirs)
-            ]
-            print(
-                f"| {name}{', above the plain op' if plain in ours else ''} | {' | '.join(times)} |"
+        (fast, slow, theirs), peaks = alternate([ours, partial(ours, matmul="blas"), peer], rounds)
+        memory = f"{peaks[0]:.0f} / {peaks[2]:.0f}" if peaks[2] else ""
+        print_cells(
+            name,
+            f"{fast:.0f}",
+            f"{theirs:.0f}",
+            f"{theirs / fast:.2f}x",
+            f"{theirs / slow:.2f}x",
+            memory,
+        )
+        medians[name] = (fast, slow)
+    if alone := medians.get("medium single"):
+        print_heading("Half of one rank's time, over two ranks'", "As built", "On the peer's BLAS")
+        for name in (name for mode in MODES if (name := f"medium {mode}") in medians):
+            print_cells(
+                name,
+                *(f"{one / 2 / two:.0%}" for one, two in zip(alone, medians[name], strict=True)),
             )
 
 
-def name_of(row: tuple[str, str, str]) -> str:
-    return " ".join(row).strip()
+def print_micro(runner: Runner) -> None:
+    ours, theirs = (
+        {
+            name: min(line[name] for line in lines if name in line)
+            for first in lines
+            for name in first
+        }
+        for lines in (
+            runner.on_ranks(2, runner.programs / "bench_micro"),
+            runner.on_ranks(2, sys.executable, HERE / "peer_micro.py"),
+        )
+    )
+    print_heading("Operation", "Tessera, us", "PyTorch, us")
+    for name in (name for name in ours if not name.startswith("plain")):
+        plain = f"plain {name}"
+        times = [
+            f"{side[name] - side.get(plain, 0):.2f}" if name in side else ""
+            for side in (ours, theirs)
+        ]
+        print_cells(f"{name}, above the plain op" if plain in ours else name, *times)
+
+
+def print_growth(runner: Runner, rounds: int) -> None:
+    shape = WORKLOADS["small"]
+    deep = runner.scratch / "config.json"
+    config = {
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": 10 * shape.depth,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+    }
+    deep.write_text(json.dumps(config))
+    print_heading("Ten times the", "Time", "Peak memory")
+    for mode in ("tp", "fsdp"):
+        base = partial(runner.ours, "small", *MESHES[mode], tokens=1 << 20)
+        larger = {
+            "layers": partial(base, "--model", deep),
+            "sequence": partial(base, "--seq", 10 * shape.length),
+            "data": partial(base, tokens=10 << 20),
+        }
+        times, peaks = alternate([base, *larger.values()], rounds)
+        for name, time, peak in zip(larger, times[1:], peaks[1:], strict=True):
+            print_cells(
+                f"{name}, small {mode}", f"{time / times[0]:.1f}x", f"{peak / peaks[0]:.1f}x"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds the built programs")
-    parser.add_argument("--only", default="", help='a regular expression for rows, or "micro"')
+    parser.add_argument(
+        "--only", default="", help='a regular expression for rows, "micro" or "growth"'
+    )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options.programs.resolve(), Path(scratch))
-        print(
-            "| Step | Tessera, ms | Peer, ms | Speed-up | Peak MB a rank |\n|---|--:|--:|--:|--:|"
-        )
-        for row in ROWS:
-            if re.search(options.only, name_of(row)):
-                bench.print_row(row, options.rounds)
+        runner = Runner(options.programs.resolve(), Path(scratch))
+        print_steps(runner, options.only, options.rounds)
         if re.search(options.only, "micro"):
-            bench.print_micro()
+            print_micro(runner)
+        if re.search(options.only, "growth"):
+            print_growth(runner, options.rounds)
 
 
 if __name__ == "__main__":

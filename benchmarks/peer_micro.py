@@ -37,6 +37,8 @@ def main() -> None:
             "all_reduce": partial(distributed.all_reduce, full),
             "all_gather": partial(distributed.all_gather_into_tensor, full, half),
             "reduce_scatter": partial(distributed.reduce_scatter_tensor, half, full),
+            "bf16 all_reduce": partial(distributed.all_reduce, full.view(torch.bfloat16)),
+            "fp16 all_reduce": partial(distributed.all_reduce, full.view(torch.float16)),
         }
         for kind, call in collectives.items():
             report(f"{kind} {kibibytes} KiB", calls, call)

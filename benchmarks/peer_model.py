@@ -34,7 +34,7 @@ class Rotation:
 
     def __call__(self, heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, -1)
-        return heads * self.cosines + torch.cat([-second, first], -1) * self.sines
+        return (heads * self.cosines + torch.cat([-second, first], -1) * self.sines).to(heads.dtype)
 
 
 class Attention(nn.Module):

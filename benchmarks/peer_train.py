@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -28,7 +29,7 @@ def pipelined(shape: Workload) -> tuple[nn.Module, Pass]:
     whole = llama(shape)
     stage = whole[middle:] if rank else whole[:middle]
     schedule = Schedule1F1B(
-        PipelineStage(stage, rank, 2, torch.device("cpu")), MICRO_BATCHES, loss_fn=loss_of
+        PipelineStage(stage, rank, 2, torch.get_default_device()), MICRO_BATCHES, loss_fn=loss_of
     )
 
     def run(inputs: Tensor, targets: Tensor) -> None:
@@ -41,7 +42,8 @@ def pipelined(shape: Workload) -> tuple[nn.Module, Pass]:
 
 
 def sharded(shape: Workload, mode: str, bf16: bool, compiles: bool) -> tuple[nn.Module, Pass]:
-    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    device = torch.get_default_device().type
+    mesh = init_device_mesh(device, (distributed.get_world_size(),))
     layers = llama(shape)
     blocks = list(layers)[1:-2]
     if mode == "tp":
@@ -62,7 +64,7 @@ def sharded(shape: Workload, mode: str, bf16: bool, compiles: bool) -> tuple[nn.
                 rows.chunk(mesh.size())[distributed.get_rank()] for rows in (inputs, targets)
             )
         with loss_parallel() if mode == "tp" else nullcontext():
-            with torch.autocast("cpu", enabled=bf16 and mode != "fsdp"):
+            with torch.autocast(device, torch.bfloat16, enabled=bf16 and mode != "fsdp"):
                 loss = loss_of(model(inputs), targets)
             torch.autograd.backward(loss)
 
@@ -84,11 +86,15 @@ def main() -> None:
     parser.add_argument("mode", choices=["tp", "fsdp", "replicate", "pipeline"])
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     shape = WORKLOADS[options.workload]
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    distributed.init_process_group("gloo")
+    if on_gpu := options.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device("cuda")
+    distributed.init_process_group("nccl" if on_gpu else "gloo")
     model, run = (
         pipelined(shape)
         if options.mode == "pipeline"
@@ -103,13 +109,18 @@ def main() -> None:
         clip(model, across_stages=options.mode == "pipeline")
         optimizer.step()
         optimizer.zero_grad()
-        spent = time.perf_counter() - start
-        worst = torch.tensor(
-            [1e3 * spent, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
-        )
+        if on_gpu:
+            torch.cuda.synchronize()
+        own = {
+            "step_ms": 1e3 * (time.perf_counter() - start),
+            "peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        }
+        if on_gpu:
+            own["peak_gpu_mb"] = torch.cuda.max_memory_allocated() / 2**20
+        worst = torch.tensor(list(own.values()))
         distributed.all_reduce(worst, distributed.ReduceOp.MAX)
         if distributed.get_rank() == 0:
-            print(json.dumps({"step_ms": worst[0].item(), "peak_rss_mb": worst[1].item()}))
+            print(json.dumps(dict(zip(own, worst.tolist(), strict=True))))
     distributed.destroy_process_group()
 
 

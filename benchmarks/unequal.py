@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from compare import json_lines, run
+from runs import json_lines, run
 
 JOB = ["--model", "small", "--batch", "12", "--seq", "256"]
 # Each rank keeps to a core of its own, so that the busy loop slows rank 1 alone.
@@ -37,8 +37,12 @@ def main() -> None:
         devices = Path(folder, "devices.json")
         listed = [{"speed": options.speed / share, "memory_gb": 8} for share in (1, 2)]
         devices.write_text(json.dumps({"devices": listed}))
-        answer = subprocess.check_output([options.program, "propose", "--devices", devices, *JOB], text=True)
-        busy = subprocess.Popen(["taskset", "-c", str(cores[1]), sys.executable, "-c", "while 1: 0"])
+        answer = subprocess.check_output(
+            [options.program, "propose", "--devices", devices, *JOB], text=True
+        )
+        busy = subprocess.Popen(
+            ["taskset", "-c", str(cores[1]), sys.executable, "-c", "while 1: 0"]
+        )
         try:
             for name, predicted, flags in re.findall(r"(.*), (\S+) s a step:\n(.*)", answer):
                 measured = step_seconds(options.program, cores, shlex.split(flags), Path(folder))

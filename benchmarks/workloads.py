@@ -24,4 +24,7 @@ WORKLOADS = {
     "medium": Workload(
         768, 12, 12, 4, 2048, 32000, batch=2, length=256, warm_up_steps=2, timed_steps=3
     ),
+    "llama3-1b": Workload(
+        2048, 16, 32, 8, 8192, 128256, batch=8, length=1024, warm_up_steps=3, timed_steps=10
+    ),
 }

@@ -103,7 +103,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   job.path(
       "--model", train.model, "X",
       "A Hugging Face folder, a config.json for new weights, or a preset: tiny, small, medium, "
-      "llama3-8b, llama3-70b, llama3-405b");
+      "llama3-1b, llama3-8b, llama3-70b, llama3-405b");
   job.path("--data", train.data, "FILE",
            "Token ids in a 1-D .npy file, or text that is read as bytes");
   job.count("--steps", train.steps, 0, "The step to stop after");
@@ -125,6 +125,10 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
            "Replicate activations between TP layers");
   mesh.off("--no-reshard-after-forward", train.plan.reshard_after_forward,
            "Keep FSDP's weights gathered until backward ends");
+  command
+      .add_flag("--offload", train.plan.offload,
+                "Keep FSDP's shards and optimizer in the host's memory")
+      ->group(mesh.heading);
   using Recompute = models::RecomputeMode;
   mesh.choice<Recompute>(
       "--recompute", train.plan.recompute,
@@ -201,6 +205,8 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   output.count("--eval-every", train.eval_every, 0, "Also evaluate after every N steps");
   output.count("--eval-batches", train.eval_batches, 1, "Batches of it to use, at most", 1 << 20);
   output.path("--metrics", train.metrics, "FILE", "Append a JSON line for each step");
+  output.number("--peak-tflops", train.peak_tflops,
+                "One device's peak, which adds mfu to the metrics");
   output.path("--tensorboard", train.tensorboard, "DIR", "Write an event file there");
   output.path("--trace", train.trace, "FILE", "Write a Chrome trace of all ranks");
   command.add_option("--trace-steps", train.trace_steps, "The steps to trace")

@@ -102,6 +102,8 @@ at::Tensor shard_losses(const at::Tensor& logits, const at::Tensor& targets, con
         targets.masked_select((targets.lt(0) | targets.ge(classes.total)) & ~ignored);
     TORCH_CHECK_INDEX(wrong.numel() == 0, "cross_entropy: target ", wrong[0].item<int64_t>(),
                       " is out of range for ", classes.total, " classes.");
+  } else {
+    at::_assert_async((targets.ge(0) | ignored).all(), "cross_entropy: a target is negative.");
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return RowLosses::apply(logits.reshape({targets.numel(), logits.size(-1)}),

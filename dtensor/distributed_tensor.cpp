@@ -2,6 +2,7 @@
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/layout/route.h>
+#include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
@@ -199,7 +200,11 @@ DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh) {
                      "shard_batch: the batch",
                      "Ranks that are to hold the same rows must be given the same batch.");
   }
-  return DistributedTensor(sharded.to(mesh.world().device()));
+  const auto device = mesh.world().device();
+  return DistributedTensor(
+      sharded.device() == device
+          ? sharded
+          : wrap_shard(send_to(device, unwrap_shard(sharded, target)), target));
 }
 
 }  // namespace tessera

@@ -56,8 +56,11 @@ ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
       "{}. Slice or flatten it.",
       mesh.to_string());
   const auto along = mesh[mesh.axis_names().back()];
+  TESSERA_CHECK(!options.offload || along.size() > 1,
+                "fully_shard: offload needs two ranks or more to shard over, but the mesh is {}.",
+                mesh.to_string());
   const auto parameters = untaken_parameters(module, mesh, "fully_shard");
-  std::string description = options.reshard_after_forward ? "reshard" : "keep";
+  auto description = fmt::format("{} {}", options.reshard_after_forward, options.offload);
   std::vector<Layout> layouts;
   for (const auto& [name, tensor] : parameters) {
     const bool stays_whole =
@@ -75,7 +78,8 @@ ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
   const auto bucket = std::make_shared<Bucket>(mesh.state().mask);
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto slot =
-        distribute_parameter(parameters[index], mesh, layouts[index], along.state().mask);
+        distribute_parameter(parameters[index], mesh, layouts[index],
+                             {.storage = along.state().mask, .is_offloaded = options.offload});
     join(bucket, slot);
     unit->add(*state_of(parameters[index].tensor), slot->identity);
   }

@@ -19,6 +19,9 @@ struct FullyShardOptions {
   std::function<int64_t(const at::Tensor& parameter)> shard_dim;
   /// Parameters that stay whole on every rank. Their gradients are still summed.
   std::vector<at::Tensor> ignored;
+  /// On a GPU, keeps the shards, their gradients and their optimizer state in pinned host memory,
+  /// where the optimizer then runs. The mesh must shard over two ranks or more.
+  bool offload = false;
 };
 
 /// The parameters of one call of `fully_shard`, which are gathered and reduced together.

@@ -124,7 +124,7 @@ void Unit::start() {
   std::vector<Transfer::Item> items;
   for (auto& member : members_) {
     if (const auto parameter = member.parameter.lock()) {
-      items.push_back({current_shard(*parameter).to(member.dtype), member.move, member.identity});
+      items.push_back({shard_on_device(*parameter).to(member.dtype), member.move, member.identity});
       member.writes = parameter->writes;
       member.is_requested = true;
     }

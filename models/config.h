@@ -78,7 +78,7 @@ struct Gpt2Config {
 using ModelConfig = std::variant<LlamaConfig, MotifConfig, Gpt2Config>;
 
 /// From a Hugging Face folder, a config.json of version 4 or 5, or the name of a preset: "tiny",
-/// "small", "medium", "llama3-8b", "llama3-70b" or "llama3-405b".
+/// "small", "medium", "llama3-1b", "llama3-8b", "llama3-70b" or "llama3-405b".
 ModelConfig read_config(const std::filesystem::path& source);
 
 /// The text of a config.json. Keys that we do not use are kept from `original`, if it is given.

@@ -201,6 +201,7 @@ std::vector<std::pair<std::string, LlamaConfig>> presets() {
   return {{"tiny", {}},
           {"small", sized(4096, 256, 768, 4, 8, 4)},
           {"medium", sized(32000, 768, 2048, 12, 12, 4)},
+          {"llama3-1b", sized(128256, 2048, 8192, 16, 32, 8)},
           {"llama3-8b", sized(128256, 4096, 14336, 32, 32, 8)},
           {"llama3-70b", sized(128256, 8192, 28672, 80, 64, 8)},
           {"llama3-405b", sized(128256, 16384, 53248, 126, 128, 8)}};

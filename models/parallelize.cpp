@@ -28,11 +28,14 @@ void parallelize(LanguageModelImpl& model, const DeviceMesh& mesh, const PlanOpt
       parallelize_module(*layer, tp, {{"", Recompute()}});
     }
   }
-  if (dp.size("dp_shard") == 1) {
+  if (dp.size("dp_shard") == 1 && !options.offload) {
     replicate(model, dp);
     return;
   }
-  const FullyShardOptions sharding{.reshard_after_forward = options.reshard_after_forward};
+  const FullyShardOptions sharding{.reshard_after_forward = options.reshard_after_forward,
+                                   .offload = options.offload};
+  // Apart from the head, or each of the two would be gathered whenever the other is needed.
+  fully_shard(*model.named_modules()[model.chain()[0].modules[0]], dp, sharding);
   for (const auto& layer : model.layers()) {
     fully_shard(*layer, dp, sharding);
   }

@@ -16,7 +16,9 @@ enum class RecomputeMode : uint8_t {
 struct PlanOptions {
   bool sequence_parallel = true;
   RecomputeMode recompute = RecomputeMode::None;
+  /// As FullyShardOptions has them.
   bool reshard_after_forward = true;
+  bool offload = false;
 };
 
 /// Megatron's plan for `degree` ranks. Heads stay whole, and the logits are sharded by vocabulary.

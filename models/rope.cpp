@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/fused/fused.h>
+#include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/rope.h>
 
@@ -22,8 +23,8 @@ at::Tensor RopeTable::operator()(int64_t length, const at::Tensor& position_ids,
     length = highest.item<int64_t>() + 1;
   }
   longest_ = length < max_positions_ ? max_positions_ : std::max(longest_, length);
-  const auto angles =
-      at::outer(at::arange(length, at::dtype(at::kFloat).device(device)), frequencies().to(device));
+  const auto angles = at::outer(at::arange(length, at::dtype(at::kFloat).device(device)),
+                                detail::send_to(device, frequencies()));
   return at::complex(angles.cos() * amplitude(), angles.sin() * amplitude());
 }
 

@@ -41,7 +41,7 @@ class Reduction {
           layout.axes[axis] = (has_axis(axes, axis) ? home->layout : layout).axes[axis];
         }
         const auto shard =
-            state_of(gradient) ? current_shard(*state_of(gradient)) : gradient.detach();
+            state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
         items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
         targets_.push_back(
             {gradient, layout == home->layout ? home : make_spec(home->mesh, layout)});
@@ -101,9 +101,14 @@ class GradientSync {
     }
     const auto& wanted = *state_of(incoming)->spec;
     const auto present = spec_on(existing, wanted.mesh);
-    if (present->grid().id == wanted.grid().id && present->layout != wanted.layout &&
+    if (present->grid().id != wanted.grid().id) {
+      return;
+    }
+    if (present->layout != wanted.layout &&
         !plan_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
       existing.set_data(moved_to(existing, make_spec(wanted.mesh, wanted.layout)));
+    } else if (present->marks.is_offloaded && !wanted.marks.is_offloaded) {
+      existing.set_data(moved_to(existing, make_spec(present->mesh, present->layout)));
     }
   }
 

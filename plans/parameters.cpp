@@ -38,7 +38,12 @@ std::shared_ptr<ParameterSlot> make_slot(const at::Tensor& parameter) {
 
 at::Tensor placed_on_device(const at::Tensor& tensor, const SpecPtr& spec) {
   const auto state = state_of(moved_to(tensor, spec))->retained();
-  state->local = state->local.to(spec->mesh.world().device());
+  const auto device = spec->mesh.world().device();
+  if (!spec->marks.is_offloaded) {
+    state->local = state->local.to(device);
+  } else if (device.is_cuda() && !state->initializer) {
+    state->local = state->local.pin_memory();
+  }
   return wrap(state);
 }
 
@@ -95,10 +100,11 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
 
 std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parameter,
                                                     const DeviceMesh& mesh, const Layout& layout,
-                                                    AxisMask storage) {
+                                                    Marks marks) {
   install();
   const auto& tensor = parameter.tensor;
-  const auto spec = make_spec(mesh, layout, {.storage = storage, .is_weight = true});
+  marks.is_weight = true;
+  const auto spec = make_spec(mesh, layout, marks);
   const auto placed = placed_on_device(tensor, spec);
   state_of(placed)->awaits_input_check = true;
   tensor.set_data(placed);

@@ -46,7 +46,7 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
 /// Gives the parameter, and any gradient, a layout in place, on the world's device.
 std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parameter,
                                                     const DeviceMesh& mesh, const Layout& layout,
-                                                    AxisMask storage = 0);
+                                                    Marks marks = {});
 
 /// Names the modules under `root`, moves its buffers to the device, and replicates on `mesh` those
 /// of its parameters that are not distributed yet.

@@ -1,7 +1,10 @@
 #include <filesystem>
 
+#include <ATen/Context.h>
+
 #include <tessera/dtensor/comm/job.h>
 #include <tessera/dtensor/comm/launcher.h>
+#include <tessera/dtensor/comm/rank_variables.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/testing/ranks.h>
@@ -82,13 +85,16 @@ DOCTEST_REGISTER_REPORTER("tessera-rank", 1, RankReporter);
 
 void run_as_rank(void (*body)(const World& world)) {
   try {
-    const char* backend = std::getenv("TESSERA_TEST_BACKEND");
-    const bool uses_gloo = backend != nullptr && std::string_view(backend) == "gloo";
-    const auto world =
-        World::from_environment({.backend = uses_gloo ? BackendKind::Gloo : BackendKind::Auto,
-                                 .device = c10::kCPU,
-                                 .timeout = std::chrono::seconds(60),
-                                 .threads = 1});
+    const bool uses_gloo = detail::environment_variable("TESSERA_TEST_BACKEND") == "gloo";
+    const bool uses_gpu = detail::environment_variable("TESSERA_TEST_DEVICE") == "cuda";
+    // NCCL needs a GPU for each rank. Through Gloo, ranks share them.
+    const bool shares_gpus =
+        uses_gpu && std::cmp_less(at::getNumGPUs(), detail::read_rank_variables().size);
+    const auto world = World::from_environment(
+        {.backend = uses_gloo || shares_gpus ? BackendKind::Gloo : BackendKind::Auto,
+         .device = uses_gpu ? c10::kCUDA : c10::kCPU,
+         .timeout = std::chrono::seconds(60),
+         .threads = 1});
     manual_seed(0);
     body(world);
     world.barrier();

@@ -12,7 +12,8 @@
 ///
 /// It runs once for each number of ranks. The first failure on any rank ends the others, and is
 /// reported once, with its rank. A rank that asserts nothing fails. The program needs only
-/// doctest's usual `main`. TESSERA_TEST_BACKEND=gloo runs the same tests over Gloo.
+/// doctest's usual `main`. TESSERA_TEST_BACKEND=gloo runs the same tests over Gloo, and
+/// TESSERA_TEST_DEVICE=cuda makes that the world's device.
 #define TEST_CASE_RANKS(name, ...) \
   TESSERA_DETAIL_TEST_CASE(name, DOCTEST_ANONYMOUS(tessera_test_body_), __VA_ARGS__)
 

@@ -41,7 +41,8 @@ void multiply(const std::vector<at::Tensor>& gradients, const at::Tensor& factor
     return;
   }
   for (const auto& gradient : gradients) {
-    local_values(gradient).mul_(factor);
+    const auto values = local_values(gradient);
+    values.mul_(values.is_cpu() ? factor.cpu() : factor);
     mark_written(gradient);
   }
 }

@@ -2,6 +2,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/state.h>
@@ -180,7 +181,7 @@ void qk_clip(models::DecoderImpl& model, double threshold) {
       const auto keys = attention.key_heads();
       const auto key_scales =
           scales.new_ones({keys.back() + 1})
-              .scatter_reduce(0, at::tensor(keys).to(scales.device()), scales, "amin");
+              .scatter_reduce(0, send_to(scales.device(), at::tensor(keys)), scales, "amin");
       scale_heads(attention.q_proj, scales);
       scale_heads(attention.k_proj, key_scales);
     }

@@ -31,9 +31,11 @@ void Optimizer::prepare(Slot& slot) const {
   for (const auto& kind : state_kinds(slot)) {
     auto& tensor = slot.state[kind];
     if (kind == "step") {
-      tensor = tensor.defined()
-                   ? tensor
-                   : at::zeros({}, at::dtype(at::kFloat).device(slot.parameter.device()));
+      const auto* state = state_of(slot.parameter);
+      const bool is_offloaded = state != nullptr && state->spec->marks.is_offloaded;
+      const auto device = is_offloaded ? at::kCPU : slot.parameter.device();
+      tensor = tensor.defined() ? tensor.to(device)
+                                : at::zeros({}, at::dtype(at::kFloat).device(device));
     } else if (tensor.defined()) {
       tensor = laid_out_as(tensor, slot.parameter);
     } else if (const auto* state = state_of(slot.parameter)) {

@@ -5,6 +5,7 @@
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/language_model.h>
+#include <tessera/training/costs.h>
 #include <tessera/training/proposal.h>
 
 namespace tessera::detail {
@@ -22,51 +23,6 @@ constexpr double kUpdateFlops = 300;
 /// Fewer tokens than this in a micro-batch leave matrix products short of full speed.
 constexpr int64_t kEfficientTokens = 256;
 
-/// Sizes in numbers. Flops and activations are for one sequence, forward and backward.
-struct Costs {
-  Costs(const models::ModelConfig& config, int64_t length) : depth(models::block_count(config)) {
-    const auto tokens = static_cast<double>(length);
-    double width = 0;
-    double inner = 0;
-    double vocabulary = 0;
-    std::visit(
-        [&](const auto& known) {
-          vocabulary = static_cast<double>(known.vocab_size);
-          if constexpr (requires { known.n_embd; }) {
-            width = static_cast<double>(known.n_embd);
-            inner = static_cast<double>(known.n_inner.value_or(4 * known.n_embd));
-            block_weights = width * (4 * width + 2 * inner);
-            heads = known.n_head;
-          } else {
-            width = static_cast<double>(known.hidden_size);
-            inner = static_cast<double>(known.intermediate_size);
-            heads = known.num_attention_heads;
-            const int64_t channels = known.head_size() * (heads + known.kv_heads());
-            block_weights = width * (2 * static_cast<double>(channels) + 3 * inner);
-          }
-        },
-        config);
-    table_weights = vocabulary * width;
-    block_flops = 6 * tokens * (block_weights + tokens * width);
-    head_flops = 6 * tokens * table_weights;
-    boundary = tokens * width;
-    block_activations = tokens * (10 * width + 4 * inner);
-    head_activations = 3 * tokens * vocabulary;
-    smallest_micro_batch = std::max<int64_t>(kEfficientTokens / length, 1);
-  }
-
-  int64_t depth;
-  int64_t heads = 1;
-  int64_t smallest_micro_batch;
-  double block_weights = 0;
-  double table_weights;
-  double block_flops;
-  double head_flops;
-  double boundary;
-  double block_activations;
-  double head_activations;
-};
-
 /// One pipeline of a candidate.
 struct Line {
   std::vector<RankList> stages;
@@ -76,7 +32,10 @@ struct Line {
 
 class Search {
  public:
-  Search(const Costs& costs, const Cluster& cluster) : costs_(costs), cluster_(cluster) {}
+  Search(const Costs& costs, const Cluster& cluster, int64_t length)
+      : costs_(costs),
+        cluster_(cluster),
+        smallest_micro_batch_(std::max<int64_t>(kEfficientTokens / length, 1)) {}
 
   /// Deals blocks, and then sequences, one at a time to where they hurt least.
   void balance(std::vector<Line>& lines, int64_t batch) const {
@@ -120,7 +79,7 @@ class Search {
 
  private:
   int64_t micro_batches(const Line& line) const {
-    return std::max(line.batch / costs_.smallest_micro_batch,
+    return std::max(line.batch / smallest_micro_batch_,
                     std::min(line.batch, std::ssize(line.stages)));
   }
 
@@ -186,6 +145,7 @@ class Search {
 
   const Costs& costs_;
   const Cluster& cluster_;
+  int64_t smallest_micro_batch_;
 };
 
 /// Stages of up to `degree` ranks of like speed, the fastest first.
@@ -246,7 +206,7 @@ std::string Proposal::flags() const {
 Proposals propose(const models::ModelConfig& config, const Cluster& cluster, int64_t batch,
                   int64_t length) {
   const Costs costs(config, length);
-  const Search search(costs, cluster);
+  const Search search(costs, cluster, length);
   std::vector<Line> winner;
   double least = INFINITY;
   for (int64_t degree = 1; degree <= std::min<int64_t>(costs.heads, 8); degree *= 2) {

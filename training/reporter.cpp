@@ -56,8 +56,12 @@ void Reporter::report(const StepMetrics& metrics) {
                                                      {"step_ms", metrics.step_ms},
                                                      {"tokens_per_s", metrics.tokens_per_s},
                                                      {"peak_rss_mb", metrics.peak_rss_mb}};
-  if (metrics.eval_loss) {
-    values.emplace_back("eval_loss", *metrics.eval_loss);
+  for (const auto& [name, value] :
+       {std::pair("eval_loss", metrics.eval_loss), std::pair("peak_gpu_mb", metrics.peak_gpu_mb),
+        std::pair("mfu", metrics.mfu)}) {
+    if (value) {
+      values.emplace_back(name, *value);
+    }
   }
   auto json = fmt::format("{{\"step\": {}", metrics.step);
   for (const auto& [name, value] : values) {
@@ -78,7 +82,7 @@ void Reporter::report(const StepMetrics& metrics) {
       "step {:>{}}/{}  loss {:.4f}  {:.0f} tokens/s  {} left  {:.0f} MB{}", metrics.step,
       std::to_string(last_step_).size(), last_step_, metrics.loss, metrics.tokens_per_s,
       duration_text(milliseconds / 1000 * static_cast<double>(last_step_ - metrics.step)),
-      metrics.peak_rss_mb,
+      metrics.peak_gpu_mb.value_or(metrics.peak_rss_mb),
       metrics.eval_loss ? fmt::format("  eval loss {:.4f}", *metrics.eval_loss) : "");
   const bool stays =
       is_first || metrics.eval_loss || metrics.step == last_step_ ||

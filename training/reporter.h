@@ -14,6 +14,8 @@ struct StepMetrics {
   double tokens_per_s;
   double peak_rss_mb;
   std::optional<double> eval_loss;
+  std::optional<double> peak_gpu_mb;
+  std::optional<double> mfu;
 };
 
 /// Tells the user about a run: on the terminal, in the metrics file and in TensorBoard.

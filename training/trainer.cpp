@@ -1,6 +1,7 @@
 #include <csignal>
 #include <numbers>
 
+#include <ATen/DeviceAccelerator.h>
 #include <c10/util/ScopeExit.h>
 #include <sys/resource.h>
 
@@ -8,6 +9,7 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/training/checkpoint.h>
+#include <tessera/training/costs.h>
 #include <tessera/training/learner.h>
 #include <tessera/training/reporter.h>
 #include <tessera/training/token_data.h>
@@ -44,6 +46,26 @@ std::map<std::string, std::string> settings(const TrainOptions& options) {
           {"steps", schedule.decay == Decay::Constant ? "any" : fmt::to_string(options.steps)},
           {"weight-decay", fmt::to_string(options.weight_decay)},
           {"clip", fmt::to_string(options.clip)}};
+}
+
+double in_mebibytes(int64_t bytes) {
+  return static_cast<double>(bytes) / (1 << 20);
+}
+
+/// The stop signal, and the peak bytes on the host and on the GPU.
+std::array<int64_t, 3> worst_of_all_ranks(const World& world) {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const auto device = world.device();
+  const int64_t gpu_bytes =
+      device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
+                       : 0;
+  std::array<int64_t, 3> worst{};
+  for (const auto& other :
+       world.everyone().share({stop_signal, 1024 * usage.ru_maxrss, gpu_bytes})) {
+    std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
+  }
+  return worst;
 }
 
 class Trainer {
@@ -188,21 +210,28 @@ class Trainer {
     learner_.update(learning_rate);
     position_.add_(options_.batch);
 
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    int64_t signal = 0;
-    int64_t peak_kib = 0;
-    for (const auto& other : world_.everyone().share({stop_signal, usage.ru_maxrss})) {
-      signal = std::max(signal, other[0]);
-      peak_kib = std::max(peak_kib, other[1]);
-    }
+    const auto [signal, host_bytes, gpu_bytes] = worst_of_all_ranks(world_);
     const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    const bool evaluates =
-        !options_.eval_data.empty() && (is_due(options_.eval_every) || step_ == options_.steps);
-    reporter_.report({step_, loss, norm, learning_rate, 1000 * seconds,
-                      static_cast<double>(batch.inputs.numel()) / seconds,
-                      static_cast<double>(peak_kib) / 1024,
-                      evaluates ? std::optional(evaluate()) : std::nullopt});
+    detail::StepMetrics metrics{step_,
+                                loss,
+                                norm,
+                                learning_rate,
+                                1000 * seconds,
+                                static_cast<double>(batch.inputs.numel()) / seconds,
+                                in_mebibytes(host_bytes)};
+    if (world_.device().is_cuda()) {
+      metrics.peak_gpu_mb = in_mebibytes(gpu_bytes);
+    }
+    if (options_.peak_tflops > 0) {
+      const double flops = detail::Costs(model_.config(), options_.sequence_length).flops() *
+                           static_cast<double>(options_.batch);
+      metrics.mfu =
+          flops / seconds / (1e12 * options_.peak_tflops * static_cast<double>(world_.size()));
+    }
+    if (!options_.eval_data.empty() && (is_due(options_.eval_every) || step_ == options_.steps)) {
+      metrics.eval_loss = evaluate();
+    }
+    reporter_.report(metrics);
     if (is_due(options_.save_every)) {
       save();
     }

@@ -51,6 +51,8 @@ struct TrainOptions {
   int64_t eval_every = 0;
   int64_t eval_batches = 8;
   std::filesystem::path metrics;
+  /// Of one device. Zero leaves MFU out of the metrics.
+  double peak_tflops = 0;
   std::filesystem::path tensorboard;
   std::filesystem::path trace;
   std::vector<int64_t> trace_steps{2};

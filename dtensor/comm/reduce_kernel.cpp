@@ -3,8 +3,13 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
+#include <c10/util/SmallVector.h>
 
 #include <tessera/dtensor/comm/reduce_kernel.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
 namespace tessera::detail {
 namespace {
@@ -56,9 +61,28 @@ template <typename Element, typename Combine>
 }
 
 #if defined(__x86_64__)
+/// Compilers do not find F16C's conversions by themselves. Returns how many bytes it has summed.
+[[gnu::target("avx2,f16c")]] int64_t sum_halves(std::byte* output, Inputs inputs, int64_t bytes) {
+  int64_t done = 0;
+  for (; done + 16 <= bytes; done += 16) {
+    __m256 total = _mm256_set1_ps(-0.0F);
+    for (const auto* input : inputs) {
+      total += _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(input + done)));
+    }
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(output + done),
+                     _mm256_cvtps_ph(total, _MM_FROUND_TO_NEAREST_INT));
+  }
+  return done;
+}
+
 [[gnu::target("avx2,f16c")]] bool sum_with_avx2(std::byte* output, Inputs inputs, int64_t bytes,
                                                 c10::ScalarType dtype) {
-  return sum_common_types(output, inputs, bytes, dtype);
+  const int64_t done = dtype == at::kHalf ? sum_halves(output, inputs, bytes) : 0;
+  c10::SmallVector<const std::byte*, 16> rest;
+  for (const auto* input : inputs) {
+    rest.push_back(input + done);
+  }
+  return sum_common_types(output + done, rest, bytes - done, dtype);
 }
 #endif
 

@@ -88,8 +88,8 @@ void set_threads(const WorldOptions& options, const Job& job) {
 /// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.
 void keep_freed_memory() {
   if (std::getenv("MALLOC_MMAP_THRESHOLD_") == nullptr) {
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
   }
 }
 

@@ -138,8 +138,8 @@ void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device
 
 void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
   OpCall call(entry.op, stack, plan.layouts, plan.regions);
-  if (!plan.size_argument.empty()) {
-    call.set(plan.size_argument, sizes_of(plan.regions.back()));
+  if (plan.local_sizes) {
+    stack[plan.local_sizes->first] = plan.local_sizes->second;
   }
   if (plan.kernel) {
     plan.kernel(call);
@@ -211,10 +211,28 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
   }
 }
 
-void run_view(const OpEntry& entry, const Plan& plan, Stack& stack) {
+void run_view(const OpEntry& entry, Plan& plan, Stack& stack) {
   const auto base = std::move(stack[0]).toTensor();
-  stack[0] = current_shard(*state_of(base));
-  call_on_shards(entry, plan, stack);
+  const auto& shard = current_shard(*state_of(base));
+  if (const auto& window = plan.window;
+      window && window->keys == shard.key_set() && shard.strides() == window->base_strides) {
+    auto view = at::detail::make_tensor<c10::TensorImpl>(
+        c10::TensorImpl::VIEW, c10::Storage(shard.storage()), shard.key_set(), shard.dtype());
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(plan.outputs[0].spec->local_sizes,
+                                                      window->strides,
+                                                      shard.storage_offset() + window->offset);
+    stack.resize(1);
+    stack[0] = std::move(view);
+  } else {
+    stack[0] = shard;
+    call_on_shards(entry, plan, stack);
+    if (const auto view = stack[0].isTensor() ? stack[0].toTensor() : at::Tensor();
+        view.defined() && view.is_alias_of(shard) && view.key_set() == shard.key_set() &&
+        view.dtype() == shard.dtype()) {
+      plan.window = {shard.key_set(), shard.strides().vec(), view.strides().vec(),
+                     view.storage_offset() - shard.storage_offset()};
+    }
+  }
   wrap_views(plan, stack, base);
 }
 

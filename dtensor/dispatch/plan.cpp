@@ -110,7 +110,11 @@ class Planner {
         plan_->inputs[index].replacement = operands_[index].state->spec;
       }
     }
-    plan_->marks = {any & kept, operands_.size() == 1 && is_weight_[0]};
+    const bool stays_on_host = !OpCall(entry_.op, stack_).has("device") &&
+                               std::ranges::any_of(operands_, [](const Argument& operand) {
+                                 return operand.marks().is_offloaded;
+                               });
+    plan_->marks = {any & kept, operands_.size() == 1 && is_weight_[0], stays_on_host};
     return plan_->mode == Mode::GatherStorage;
   }
 
@@ -213,7 +217,7 @@ class Planner {
     plan_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
                             (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
     plan_->reduction = signature.reduction;
-    plan_->size_argument = signature.size_argument;
+
     if (signature.kernel || signature.needs_elements || !signature.size_argument.empty()) {
       for (const auto& layout : plan_->layouts) {
         plan_->regions.push_back(layout.region(coordinates));
@@ -224,6 +228,8 @@ class Planner {
     }
     if (!signature.size_argument.empty()) {
       plan_->regions.push_back(Layout{signature.sizes, plan_->outputs[0].axes}.region(coordinates));
+      plan_->local_sizes.emplace(&call[signature.size_argument] - stack_.data(),
+                                 sizes_of(plan_->regions.back()));
     }
   }
 

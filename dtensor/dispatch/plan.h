@@ -35,12 +35,21 @@ struct Plan {
     MovePtr reduction;
   };
 
+  /// Where a view lay in a shard. It lies there in any shard with those strides and keys.
+  struct Window {
+    c10::DispatchKeySet keys;
+    Sizes base_strides;
+    Sizes strides;
+    int64_t offset;
+  };
+
   explicit Plan(DeviceMesh mesh) : mesh(std::move(mesh)) {}
 
   Mode mode = Mode::Local;
   DeviceMesh mesh;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  std::optional<Window> window;
   Marks marks;
   /// Strides whose order the results follow.
   std::optional<Sizes> order;
@@ -48,7 +57,8 @@ struct Plan {
   /// The operands' layouts and this rank's regions, as the kernel or the composite sees them.
   std::vector<Layout> layouts;
   std::vector<Region> regions;
-  std::string size_argument;
+  /// The place of the argument that gives the result's sizes, and this rank's value for it.
+  std::optional<std::pair<size_t, c10::IValue>> local_sizes;
   Rule::Kernel kernel;
   Rule::Composite composite;
   /// The communication that the op needs, for strict mode. Empty if there is none.

@@ -135,7 +135,7 @@ void inherit_gatherer(const OpEntry& entry, const Stack& arguments, TensorState&
                       const Stack& results) {
   size_t index = 0;
   for_each_operand(results, [&](Operand, const at::Tensor& result) {
-    if (result.device() == source.local.device()) {
+    if (state_of(result)->local.device() == source.local.device()) {
       state_of(result)->gatherer =
           std::make_shared<DerivedGatherer>(entry, arguments, source, index);
     }

@@ -44,7 +44,8 @@ class FieldWriter {
     for (int64_t done = 0; done < length; ++done) {
       const uint64_t high = engine();
       const uint64_t bits = (high << 32 | engine()) >> 12;
-      *output_++ = static_cast<Element>(quantile_((static_cast<double>(bits) + 0.5) * 0x1p-52));
+      *output_++ =
+          static_cast<Element>(quantile_.of_number((static_cast<double>(bits) + 0.5) * 0x1p-52));
     }
   }
 
@@ -58,7 +59,8 @@ class FieldWriter {
 }  // namespace
 
 Quantile normal_quantile(double mean, double deviation) {
-  return [=](double level) { return mean + deviation * calc_ndtri(level); };
+  return {[=](double level) { return mean + deviation * calc_ndtri(level); },
+          [=](const at::Tensor& levels) { return mean + deviation * at::special_ndtri(levels); }};
 }
 
 void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
@@ -68,9 +70,13 @@ void fill_random(const at::Tensor& shard, const Region& region, const Sizes& siz
   if (skips_values) {
     return;
   }
+  if (!shard.is_cpu()) {
+    fill_random_by_ops(shard, region, sizes, key, offset, quantile);
+    return;
+  }
   const bool fits_float = shard.is_floating_point() && shard.scalar_type() != at::kDouble;
   const auto dtype = fits_float ? at::kFloat : at::kDouble;
-  const bool in_place = shard.is_cpu() && shard.is_contiguous() && shard.scalar_type() == dtype;
+  const bool in_place = shard.is_contiguous() && shard.scalar_type() == dtype;
   const auto values = in_place ? shard : at::empty(shard.sizes(), dtype);
   if (fits_float) {
     FieldWriter(values.data_ptr<float>(), region, sizes, key, quantile).write(0, offset);

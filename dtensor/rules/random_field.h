@@ -9,7 +9,16 @@
 namespace tessera::detail {
 
 /// Maps a uniform value in (0, 1) to a value of some distribution.
-using Quantile = std::function<double(double)>;
+struct Quantile {
+  /// `formula` takes a double, or a tensor of them.
+  template <typename Formula>
+  static Quantile of(const Formula& formula) {
+    return {formula, formula};
+  }
+
+  std::function<double(double)> of_number;
+  std::function<at::Tensor(const at::Tensor&)> of_tensor;
+};
 
 Quantile normal_quantile(double mean, double deviation);
 
@@ -17,5 +26,9 @@ Quantile normal_quantile(double mean, double deviation);
 /// the element's row-major index plus `offset`, so every mesh gets the same tensor.
 void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
                  int64_t offset, const Quantile& quantile);
+
+/// What that does on a GPU: the same values, made by tensor ops on the shard's device.
+void fill_random_by_ops(const at::Tensor& shard, const Region& region, const Sizes& sizes,
+                        uint64_t key, int64_t offset, const Quantile& quantile);
 
 }  // namespace tessera::detail

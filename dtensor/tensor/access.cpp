@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/transfer.h>
@@ -43,9 +44,15 @@ void bring_up_to_date(TensorState& state) {
 const at::Tensor& shard_to_overwrite(TensorState& state) {
   if (std::exchange(state.initializer, nullptr)) {
     const c10::InferenceMode normal(false);
-    state.local = state.local.new_empty_strided(state.spec->local_sizes, state.spec->local_strides);
+    state.local = allocate_shard(*state.spec, state.local.options());
   }
   return current_shard(state);
+}
+
+at::Tensor shard_on_device(TensorState& state) {
+  const auto& spec = *state.spec;
+  const auto& shard = current_shard(state);
+  return spec.marks.is_offloaded ? send_to(spec.mesh.world().device(), shard) : shard;
 }
 
 void note_write(TensorState& state) {
@@ -70,7 +77,7 @@ at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy) 
                 "Partial(avg) needs a floating dtype, not {}.",
                 c10::toString(tensor.scalar_type()));
   auto* state = state_of(tensor);
-  const auto source = state != nullptr ? current_shard(*state) : tensor.alias();
+  const auto source = state != nullptr ? shard_on_device(*state) : tensor.alias();
   at::Tensor shard;
   if (state == nullptr) {
     const auto whole = replicated_layout(target.mesh, tensor.sizes());
@@ -112,7 +119,7 @@ at::Tensor gather_storage(TensorState& state, at::ScalarType dtype) {
   }
   const auto spec = gathered_spec(*state.spec);
   const auto move = plan_move(spec->mesh, state.spec->layout, spec->layout);
-  return wrap(move_shard(current_shard(state).to(dtype), move), spec);
+  return wrap(move_shard(shard_on_device(state).to(dtype), move), spec);
 }
 
 }  // namespace tessera::detail

@@ -20,6 +20,9 @@ inline const at::Tensor& current_shard(TensorState& state) {
 /// The same, except that a deferred tensor is left uninitialised.
 const at::Tensor& shard_to_overwrite(TensorState& state);
 
+/// `current_shard`, or a copy on the world's device if it is offloaded.
+at::Tensor shard_on_device(TensorState& state);
+
 /// Must follow every write to a shard, on every rank. It passes a copy's change to its original.
 void note_write(TensorState& state);
 

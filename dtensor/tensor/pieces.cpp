@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/tensor/pieces.h>
 
 namespace tessera::detail {
@@ -38,7 +39,7 @@ c10::List<std::optional<at::Tensor>> index_grid(const Region& positions, at::Dev
   for (size_t dim = 0; dim < positions.size(); ++dim) {
     Sizes shape(positions.size(), 1);
     shape[dim] = count(positions[dim]);
-    grid.push_back(at::tensor(indices(positions[dim]), at::kLong).view(shape).to(device));
+    grid.push_back(send_to(device, at::tensor(indices(positions[dim]), at::kLong).view(shape)));
   }
   return grid;
 }

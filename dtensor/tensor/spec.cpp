@@ -71,6 +71,7 @@ SpecPtr make_spec(DeviceMesh mesh, Layout layout, Marks marks, std::optional<Siz
     mesh = submesh(mesh, used | mesh.state().mask);
   }
   marks.storage &= layout.axes_where(&AxisState::is_cut);
+  marks.is_offloaded &= marks.storage != 0;
   const auto contiguous = c10::contiguous_strides(layout.sizes);
   Spec spec{std::move(mesh), std::move(layout),
             std::move(strides).value_or(Sizes(contiguous.begin(), contiguous.end())), marks};
@@ -78,7 +79,8 @@ SpecPtr make_spec(DeviceMesh mesh, Layout layout, Marks marks, std::optional<Siz
   spec.local_strides =
       grid.has_this_rank() ? at::infer_dense_strides(spec.local_sizes, spec.strides) : Sizes{1};
   spec.hash = mix_all(mix(spec.mesh.state().hash, spec.layout.hash()), spec.strides);
-  spec.hash = mix(spec.hash, marks.storage << 1 | (marks.is_weight ? 1 : 0));
+  spec.hash =
+      mix(mix(spec.hash, marks.storage), (marks.is_weight ? 1 : 0) | (marks.is_offloaded ? 2 : 0));
   return std::make_shared<const Spec>(std::move(spec));
 }
 

@@ -10,6 +10,8 @@ struct Marks {
   AxisMask storage = 0;
   /// A parameter, whose cuts the solver leaves alone if it can.
   bool is_weight = false;
+  /// The shard lies in the host's memory, though the tensor counts as on the world's device.
+  bool is_offloaded = false;
 };
 
 /// Everything about a distributed tensor but its values and dtype. Immutable and shared.

@@ -50,12 +50,13 @@ void TensorState::release_resources() {
 
 at::Tensor wrap(StatePtr state) {
   const auto& local = state->local;
-  const auto device = local.device();
+  const auto& spec = *state->spec;
+  const auto device = spec.marks.is_offloaded ? spec.mesh.world().device() : local.device();
   const auto backend = c10::computeDispatchKey(std::nullopt, at::kStrided, device);
   auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(shared_storage(device)),
                                                    c10::DispatchKeySet({backend, kDispatchKey}),
                                                    local.dtype());
-  impl->set_sizes_and_strides(state->spec->layout.sizes, state->spec->strides);
+  impl->set_sizes_and_strides(spec.layout.sizes, spec.strides);
   if (local.is_conj() || local.is_neg()) {
     impl->_set_conj(local.is_conj());
     impl->_set_neg(local.is_neg());
@@ -69,14 +70,21 @@ at::Tensor wrap(at::Tensor local, SpecPtr spec) {
     fail("a shard of shape {} does not fit {}, of which this rank holds {}.", local.sizes().vec(),
          spec->to_string(), spec->local_sizes);
   }
-  if (!has_memory_order(local, *spec)) {
-    local = local.new_empty_strided(spec->local_sizes, spec->local_strides).copy_(local);
+  if (!has_memory_order(local, *spec) || (spec->marks.is_offloaded && !local.is_cpu())) {
+    local = allocate_shard(*spec, local.options()).copy_(local);
   }
   return wrap(c10::make_intrusive<TensorState>(std::move(local), std::move(spec)));
 }
 
+at::Tensor allocate_shard(const Spec& spec, at::TensorOptions options) {
+  if (spec.marks.is_offloaded) {
+    options = options.device(at::kCPU).pinned_memory(spec.mesh.world().device().is_cuda());
+  }
+  return at::empty_strided(spec.local_sizes, spec.local_strides, options);
+}
+
 at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options) {
-  auto local = at::empty_strided(spec->local_sizes, spec->local_strides, options);
+  auto local = allocate_shard(*spec, options);
   return wrap(std::move(local), std::move(spec));
 }
 

@@ -61,7 +61,8 @@ inline TensorState* state_of(const at::Tensor& tensor) {
 at::Tensor wrap(StatePtr state);
 /// The same on a new state. `local` is copied if its dims are not in the spec's memory order.
 at::Tensor wrap(at::Tensor local, SpecPtr spec);
-/// An uninitialised tensor.
+/// An uninitialised shard, and a tensor on one.
+at::Tensor allocate_shard(const Spec& spec, at::TensorOptions options);
 at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options);
 
 /// Makes `tensor` stand for `other`'s state and shape, keeping its identity and autograd history.

@@ -30,8 +30,10 @@ TEST_CASE("a terminal gets a progress line for every step, and a pipe gets a few
 TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
   const Workspace workspace;
   write_file(workspace / "metrics.jsonl", "{\"earlier\": 1}\n");
-  workspace.run(Workspace::kTrain +
-                std::string("--steps 6 --lr 0.04 --warmup 2 --lr-schedule linear --dp-shard 2"));
+  workspace.run(
+      Workspace::kTrain +
+      std::string(
+          "--steps 6 --lr 0.04 --warmup 2 --lr-schedule linear --dp-shard 2 --peak-tflops 0.5"));
   const auto metrics = workspace.metrics();
   CHECK(metrics.column("earlier").size() == 1);
   CHECK(metrics.column("step") == std::vector<double>{1, 2, 3, 4, 5, 6});
@@ -41,6 +43,10 @@ TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
     const double tokens = line.at("tokens_per_s").get<double>() * line.at("step_ms").get<double>();
     CHECK(tokens / 1000 == doctest::Approx(4 * 16));
     CHECK(line.at("grad_norm").get<double>() > 0);
+    // Six operations a token for each weight of a matrix, and for each key's channel.
+    const double flops = 6 * (2 * (16 * (16 + 8 + 8 + 16 + 3 * 22) + 16 * 16) + 16 * 256);
+    CHECK(line.at("mfu").get<double>() * 2 * 0.5e12 ==
+          doctest::Approx(flops * line.at("tokens_per_s").get<double>()));
     // LibTorch alone takes tens of megabytes, so this catches a wrong unit.
     CHECK(line.at("peak_rss_mb").get<double>() > 20);
     CHECK(line.at("peak_rss_mb").get<double>() < 8000);

@@ -14,14 +14,19 @@ using detail::Backend;
 using detail::Call;
 using detail::Message;
 
+at::Device device_under_test = at::kCPU;
+
 /// Small whole numbers, so that every dtype holds their sums and products exactly.
 at::Tensor part_of(int64_t from, int64_t to, int64_t rows, at::ScalarType dtype) {
-  return (counting({rows, 3}) * (from + 1) + from + 2 * to).remainder(4).to(dtype);
+  return (counting({rows, 3}) * (from + 1) + from + 2 * to)
+      .remainder(4)
+      .to(device_under_test, dtype);
 }
 
 /// Room for `rows` x 3 elements, which are not adjacent if `has_gaps`.
 at::Tensor room_for(int64_t rows, at::ScalarType dtype, bool has_gaps) {
-  return torch::full({rows, has_gaps ? 5 : 3}, 9, dtype).narrow(1, 0, 3);
+  return torch::full({rows, has_gaps ? 5 : 3}, 9, at::dtype(dtype).device(device_under_test))
+      .narrow(1, 0, 3);
 }
 
 at::Tensor reduction_of(int64_t members, int64_t to, int64_t rows, const Call& call) {
@@ -95,7 +100,7 @@ void check_backend(Backend& backend, const World& world) {
     }
   }
   for (const auto op : {ReduceOp::Max, ReduceOp::Min}) {
-    auto values = torch::ones({world.size()});
+    auto values = torch::ones({world.size()}, device_under_test);
     values[world.rank()] = NAN;
     complete(backend.all_reduce({.op = op, .dtype = at::kFloat}, {values}, {values}));
     CHECK(values.isnan().all().item<bool>());
@@ -135,6 +140,21 @@ TEST_CASE_RANKS("every backend is exact for all dtypes, reductions, sizes and st
     CHECK(first.equal(second));
   }
   world.barrier();
+}
+
+TEST_SUITE("backends, on any device") {
+  TEST_CASE_RANKS("NCCL's adapter is exact on the world's device, on one rank too", 1, 2) {
+    device_under_test = world.device();
+    const auto members = membership(world, "device");
+    const auto host = make_gloo_backend(membership(world, "host"));
+    if (world.device().is_cpu()) {
+      check_backend(*adapt_c10d(connect_gloo(members), members, at::kCPU, *host), world);
+    } else if (world.backend() != "gloo") {
+      check_backend(*make_nccl_backend(members, world.device(), *host), world);
+    } else {
+      check_backend(*host, world);
+    }
+  }
 }
 
 TEST_SUITE("groups, also over gloo") {

@@ -24,8 +24,8 @@ TEST_CASE_RANKS("a mesh is sliced by one name or several, and flattened", 4) {
   // Collectives run along exactly the ranks of a slice.
   for (const auto& line : {mesh["inner"], mesh["outer"], mesh["single"], turned.flatten()}) {
     INFO(line.to_string());
-    const auto own =
-        DistributedTensor::from_local(torch::full({1}, rank, at::kLong), line, {Shard(0)}, {.check = false});
+    const auto own = DistributedTensor::from_local(torch::full({1}, rank, at::kLong), line,
+                                                   {Shard(0)}, {.check = false});
     assert_close(own.full_tensor(), torch::tensor(line.ranks()), kExact);
   }
 

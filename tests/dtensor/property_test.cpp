@@ -34,7 +34,9 @@ std::optional<std::string> run_case(const OpCase& drawn, Draw& draw, const Devic
   Tensors laid_out;
   std::string layouts;
   const int64_t surely_distributed = draw.below(std::ssize(drawn.inputs));
-  for (const auto& input : drawn.inputs) {
+  for (const auto& on_host : drawn.inputs) {
+    const auto input =
+        on_host.detach().to(mesh.world().device()).requires_grad_(on_host.requires_grad());
     const bool stays_plain = std::ssize(laid_out) != surely_distributed && draw.below(6) == 0;
     laid_out.push_back(stays_plain ? input : draw.lay_out(input, mesh));
     whole.push_back(at::empty_strided(input.sizes(), laid_out.back().strides(), input.options())
@@ -176,7 +178,7 @@ void take_random_step(Tensors& values, Draw& draw, const DeviceMesh& mesh) {
 
 }  // namespace
 
-TEST_SUITE_BEGIN("properties");
+TEST_SUITE_BEGIN("properties, on any device");
 
 TEST_CASE_RANKS("ops equal one process in values and gradients on any layout", 2, 4, 6, 8) {
   check_property(written_samplers(), 2000, world);
@@ -209,6 +211,9 @@ TEST_CASE_RANKS("random programs of views, writes and moves equal one process", 
   };
   check_property({program}, 800, world);
 }
+
+TEST_SUITE_END();
+TEST_SUITE_BEGIN("properties");
 
 TEST_CASE_RANKS("the samples reach every rule that can run on a CPU", 2) {
   const auto handle = at::addThreadLocalCallback(

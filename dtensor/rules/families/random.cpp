@@ -11,6 +11,12 @@
 namespace tessera::detail {
 namespace {
 
+// With these, one formula serves numbers and tensors.
+using std::ceil;
+using std::floor;
+using std::log;
+using std::tan;
+
 using Distribution = Quantile (*)(const OpCall& call);
 
 double positive(const OpCall& call, const char* name, bool allow_zero = false) {
@@ -35,7 +41,8 @@ Quantile uniform(const OpCall& call) {
   const double steps = AT_DISPATCH_FLOATING_TYPES_AND2(
       at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_",
       [] { return std::ldexp(1.0, std::numeric_limits<scalar_t>::digits); });
-  return [=](double level) { return from + (to - from) * std::floor(level * steps) / steps; };
+  return Quantile::of(
+      [=](const auto& level) { return from + (to - from) * floor(level * steps) / steps; });
 }
 
 Quantile normal(const OpCall& call) {
@@ -43,27 +50,32 @@ Quantile normal(const OpCall& call) {
 }
 
 Quantile log_normal(const OpCall& call) {
-  return [inner = normal(call)](double level) { return std::exp(inner(level)); };
+  const auto inner = normal(call);
+  return {[=](double level) { return std::exp(inner.of_number(level)); },
+          [=](const at::Tensor& levels) { return inner.of_tensor(levels).exp(); }};
 }
 
 Quantile exponential(const OpCall& call) {
-  return [rate = positive(call, "lambd")](double level) { return -std::log(level) / rate; };
+  return Quantile::of(
+      [rate = positive(call, "lambd")](const auto& level) { return -log(level) / rate; });
 }
 
 Quantile cauchy(const OpCall& call) {
-  return [median = call["median"].toDouble(), width = positive(call, "sigma")](double level) {
-    return median + width * std::tan(std::numbers::pi * (level - 0.5));
-  };
+  const double median = call["median"].toDouble();
+  return Quantile::of([median, width = positive(call, "sigma")](const auto& level) {
+    return median + width * tan(std::numbers::pi * (level - 0.5));
+  });
 }
 
 Quantile geometric(const OpCall& call) {
-  return [miss = std::log1p(-probability(call))](double level) {
-    return std::ceil(std::log(level) / miss);
-  };
+  return Quantile::of([miss = std::log1p(-probability(call))](const auto& level) {
+    return ceil(log(level) / miss);
+  });
 }
 
 Quantile bernoulli(const OpCall& call) {
-  return [chance = probability(call)](double level) { return level < chance ? 1.0 : 0.0; };
+  return Quantile::of(
+      [chance = probability(call)](const auto& level) { return (level < chance) * 1.0; });
 }
 
 Quantile integers(const OpCall& call) {
@@ -74,7 +86,7 @@ Quantile integers(const OpCall& call) {
   const double to = call.has("to") ? static_cast<double>(call["to"].toInt())
                                    : std::ldexp(1.0, std::min(digits, 52));
   TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
-  return [=](double level) { return from + std::floor(level * (to - from)); };
+  return Quantile::of([=](const auto& level) { return from + floor(level * (to - from)); });
 }
 
 /// An op that overwrites `self` with samples. Its functional twin does so to a new tensor.

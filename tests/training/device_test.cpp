@@ -1,0 +1,92 @@
+// These follow the world's device, and compare it with one CPU process.
+
+#include <tessera/dtensor/rules/random_field.h>
+
+#include "support/common.h"
+#include "support/training_step.h"
+
+#ifdef USE_C10D_NCCL
+#include <c10/cuda/CUDAFunctions.h>
+#endif
+
+namespace tessera::testing {
+namespace {
+
+/// Makes it an error for the host to wait for a GPU.
+void forbid_stalls([[maybe_unused]] bool forbids) {
+#ifdef USE_C10D_NCCL
+  using Mode = c10::cuda::SyncDebugMode;
+  c10::cuda::warning_state().set_sync_debug_mode(forbids ? Mode::L_ERROR : Mode::L_DISABLED);
+#endif
+}
+
+void check_training(const World& world, const ParallelDims& dims, bool offloads) {
+  INFO(describe(dims), offloads ? ", offloaded" : "");
+  const auto mesh = dims.build_mesh(world);
+  auto [model, reference] = twin_models(tiny_llama());
+  models::parallelize(*model, mesh, {.offload = offloads});
+  // A large epsilon, or Adam would magnify the rounding of gradients that are near zero.
+  optim::AdamW optimizer(*model, {.eps = 1e-2});
+  optim::AdamW expected(*reference, {.eps = 1e-2});
+  for (int step = 0; step < 3; ++step) {
+    const std::array texts{Text::random(37, 4, 6), Text::random(37, 4, 5)};
+    // Gloo and offloading copy to the host, and the first step checks its inputs there.
+    forbid_stalls(step > 0 && !offloads && world.backend() != "gloo");
+    for (const auto& text : texts) {
+      backpropagate(*model, text.split_over(mesh));
+    }
+    const auto norm = clip_grad_norm(model->parameters(), 0.5);
+    optimizer.step();
+    forbid_stalls(false);
+    for (const auto& text : texts) {
+      backpropagate(*reference, text);
+    }
+    assert_close(norm, clip_grad_norm(reference->parameters(), 0.5), kReordered);
+    assert_grads_close(*model, *reference, kReordered);
+    expected.step();
+    optimizer.zero_grad();
+    expected.zero_grad();
+  }
+  assert_params_equal(*model, *reference, kReordered);
+  for (const auto& parameter : model->parameters()) {
+    CHECK(parameter.device() == world.device());
+    CHECK(local_part(parameter).device() == (offloads ? at::kCPU : world.device()));
+  }
+}
+
+}  // namespace
+
+TEST_SUITE("training, on any device") {
+  TEST_CASE_RANKS("steps on the device equal the CPU's, offloaded or not", 1, 2, 4) {
+    for (const auto& dims : all_dims(world)) {
+      check_training(world, dims, /*offloads=*/false);
+      if (dims.dp_shard > 1) {
+        check_training(world, dims, /*offloads=*/true);
+      }
+    }
+    const auto alone = ParallelDims{.tp = world.size()}.build_mesh(world);
+    assert_throws(
+        [&] { models::parallelize(*models::llama(tiny_llama()), alone, {.offload = true}); },
+        {"offload needs two ranks"});
+  }
+
+  TEST_CASE_RANKS("random values that are made by ops on the device are the host's", 1) {
+    const detail::Sizes sizes{5, 3, 8};
+    const detail::Region region{{{1, 2}, {3, 5}}, {{0, 3}}, {{1, 4}, {7, 8}}};
+    const auto uniform = detail::Quantile::of([](const auto& level) { return level; });
+    const auto normal = detail::normal_quantile(1, 2);
+    for (const int64_t offset : {int64_t{0}, (int64_t{1} << 40) + 1}) {
+      for (const auto* quantile : {&uniform, &normal}) {
+        const uint64_t key = 0xfedcba9876543210;
+        const auto expected = at::empty({3, 3, 4}, at::kDouble);
+        const auto made =
+            at::empty({4, 3, 3}, at::dtype(at::kDouble).device(world.device())).transpose(0, 2);
+        detail::fill_random(expected, region, sizes, key, offset, *quantile);
+        detail::fill_random_by_ops(made, region, sizes, key, offset, *quantile);
+        assert_close(made, expected, quantile == &uniform ? kExact : Tolerance{1e-12, 1e-12});
+      }
+    }
+  }
+}
+
+}  // namespace tessera::testing

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <tessera/models/config.h>
+
+namespace tessera::detail {
+
+/// Sizes in numbers. Flops and activations are for one sequence, forward and backward.
+struct Costs {
+  Costs(const models::ModelConfig& config, int64_t length);
+
+  double flops() const { return static_cast<double>(depth) * block_flops + head_flops; }
+
+  int64_t depth;
+  int64_t heads = 1;
+  double block_weights = 0;
+  double table_weights;
+  double block_flops;
+  double head_flops;
+  double boundary;
+  double block_activations;
+  double head_activations;
+};
+
+}  // namespace tessera::detail
