@@ -17,7 +17,7 @@ MODES = ("tp", "fsdp", "replicate")
 ROWS = [
     *(("small", mode, "") for mode in (*MODES, "pipeline", "single")),
     *(("small", mode, variant) for variant in ("bf16", "gloo") for mode in MODES),
-    ("small", "tp", "compile"),
+    ("small", "fsdp", "compile"),
     *(("medium", mode, "") for mode in (*MODES, "single")),
 ]
 

@@ -44,7 +44,7 @@ TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
     CHECK(tokens / 1000 == doctest::Approx(4 * 16));
     CHECK(line.at("grad_norm").get<double>() > 0);
     // Six operations a token for each weight of a matrix, and for each key's channel.
-    const double flops = 6 * (2 * (16 * (16 + 8 + 8 + 16 + 3 * 22) + 16 * 16) + 16 * 256);
+    const double flops = 6 * (2 * (16 * (16 + 8 + 8 + 16 + 3 * 22) + 16 * 16) + 16 * 128);
     CHECK(line.at("mfu").get<double>() * 2 * 0.5e12 ==
           doctest::Approx(flops * line.at("tokens_per_s").get<double>()));
     // LibTorch alone takes tens of megabytes, so this catches a wrong unit.

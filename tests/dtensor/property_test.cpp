@@ -128,7 +128,7 @@ OpSampler differentiated(const OpSampler& sampler) {
 std::set<std::string> ops_seen;
 
 std::unique_ptr<at::ObserverContext> note_op(const at::RecordFunction& function) {
-  const detail::Stack inputs(function.inputs().begin(), function.inputs().end());
+  const torch::jit::Stack inputs(function.inputs().begin(), function.inputs().end());
   detail::for_each_operand(inputs, [&](Operand, const at::Tensor& tensor) {
     if (is_distributed_tensor(tensor)) {
       ops_seen.insert(detail::base_name(function.name()));
