@@ -146,7 +146,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                 options.label_smoothing);
   const ScopedValue<std::string_view> op(Recording::op, "cross_entropy");
   const auto classes = targets.to(at::kLong);
-  const auto losses =
+  auto losses =
       is_distributed_tensor(logits) || is_distributed_tensor(targets)
           ? distributed_losses(logits, classes, options)
           : shard_losses(logits, classes, {logits.size(-1), {{0, logits.size(-1)}}}, options);

@@ -92,8 +92,7 @@ at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
   }
   auto layout = place(spec->layout, mesh, {*placement}, "parallelize_module");
   layout = tensor.dim() == 0 ? layout.reduced() : layout;
-  return pin_to(tensor, mesh,
-                layout == spec->layout ? spec : make_spec(spec->mesh, std::move(layout)));
+  return pin_to(tensor, mesh, layout == spec->layout ? spec : make_spec(spec->mesh, layout));
 }
 
 at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer) {

@@ -123,4 +123,5 @@ Linear tied_linear(const at::Tensor& weight);
 }  // namespace tessera
 
 /// Use in place of TORCH_MODULE.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a name
 #define TESSERA_MODULE(Name) using Name = ::tessera::Hooked<Name##Impl>

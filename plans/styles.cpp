@@ -62,7 +62,7 @@ at::Tensor leave(const at::Tensor& tensor, const DeviceMesh& mesh, bool as_part)
 
 /// A hook on the first argument or result.
 template <typename Change>
-Hook on_first(Change change) {
+Hook on_first(const Change& change) {
   return [change](Tensors& values) {
     if (!values.empty() && values[0].defined()) {
       values[0] = change(values[0]);

@@ -36,6 +36,9 @@ class LayerStyle : public ParallelStyle {
   LayerOptions options_;
 
  private:
+  friend Style;
+  LayerStyle() = default;
+
   template <typename Field, typename Value>
   Style& set(Field& field, Value value) {
     field = value;

@@ -88,7 +88,7 @@ Trace::~Trace() {
   events.clear();
 }
 
-void Trace::record(bool enabled) {  // NOLINT(readability-make-member-function-const)
+void Trace::record(bool enabled) {
   (enabled ? at::reenableCallback : at::disableCallback)(callback_);
 }
 

@@ -18,7 +18,7 @@ struct Job::Links {
   pid_t process = getpid();
   std::optional<StoreServer> server;
   std::unique_ptr<Contact> contact;
-  std::optional<Watch> watch;
+  std::unique_ptr<Watch> watch;
 };
 
 namespace {
@@ -169,8 +169,9 @@ Job::Job(std::chrono::milliseconds timeout) : links_(std::make_unique<Links>()) 
   }
   store = contact->store;
   address = contact->address;
-  auto& watch = links_->watch.emplace(options.identity, std::move(contact->hub_socket),
-                                      contact->token, hooks_of_rank(rank));
+  links_->watch = std::make_unique<Watch>(options.identity, std::move(contact->hub_socket),
+                                          contact->token, hooks_of_rank(rank));
+  auto& watch = *links_->watch;
   Activity::get().set_explain(std::bind_front(&Watch::explain, &watch));
   if (rank == 0 && variables.has_store && Lifeline::inherited() < 0) {
     when_closed(contact->store_socket.get(), [&watch] {

@@ -46,9 +46,10 @@ class Nodes {
             .version = fmt::format("{} and -n {} --nnodes {} --max-restarts {}", library_versions(),
                                    options.ranks, options.nodes, options.max_restarts)} {
     if (options.nodes > 1) {
-      rendezvous_.emplace(RendezvousOptions{identity_,
-                                            {options.master_addr, options.master_port},
-                                            fmt::format("tessera/nodes/{}", attempt)});
+      rendezvous_ =
+          std::make_unique<Rendezvous>(RendezvousOptions{identity_,
+                                                         {options.master_addr, options.master_port},
+                                                         fmt::format("tessera/nodes/{}", attempt)});
     }
   }
 
@@ -121,8 +122,8 @@ class Nodes {
       const auto status = [this, joining] {
         return have_met_ ? RankStatus() : RankStatus{"", {joining}};
       };
-      watch_.emplace(identity_, std::move(contact_->hub_socket), contact_->token,
-                     Watch::Hooks{status});
+      watch_ = std::make_unique<Watch>(identity_, std::move(contact_->hub_socket), contact_->token,
+                                       Watch::Hooks{status});
       joined_ = gather(joining.gathering, joining.what);
       if (own_failure_) {
         watch_->fail(*own_failure_);
@@ -132,9 +133,9 @@ class Nodes {
 
   Identity identity_;
   std::atomic<bool> have_met_ = false;
-  std::optional<Rendezvous> rendezvous_;
+  std::unique_ptr<Rendezvous> rendezvous_;
   std::unique_ptr<Contact> contact_;
-  std::optional<Watch> watch_;
+  std::unique_ptr<Watch> watch_;
   std::future<Watch::Answer> joined_;
   std::optional<std::string> own_failure_;
   std::optional<std::string> unreachable_;

@@ -82,7 +82,7 @@ Stack element_of(const OpEntry& entry, const Stack& stack, int64_t element) {
     if (value.isList() && !value.toListRef().empty()) {
       c10::impl::GenericList list(value.toList().elementType());
       list.push_back(value.toListRef()[element]);
-      value = std::move(list);
+      value = list;
     } else if (value.isTensor() && entry.op.schema().arguments()[index].name() == "scalars") {
       value = value.toTensor().narrow(0, element, 1);
     }

@@ -107,11 +107,11 @@ void transform_operands(torch::jit::Stack& stack, Change change) {
     } else if (value.isList() && std::ranges::any_of(value.toListRef(), is_operand)) {
       auto list = value.toList().copy();
       for (size_t element = 0; element < list.size(); ++element) {
-        if (const auto item = list.get(element); is_operand(item)) {
+        if (const auto& item = list.get(element); is_operand(item)) {
           list.set(element, change(index++, item.toTensor()));
         }
       }
-      value = std::move(list);
+      value = list;
     }
   }
 }

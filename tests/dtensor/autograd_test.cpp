@@ -116,7 +116,7 @@ TEST_CASE_RANKS("autocast computes in bf16, and never on weights from before sha
 
   const auto [layer, reference] = twins([] { return nn::Linear(4, 6); });
   const auto input = at::randn({3, 4});
-  const auto run = [&](nn::Linear module) { return module(input); };
+  const auto run = [&](const nn::Linear& module) { return module(input); };
   {
     const Autocast autocast(at::kCPU, at::kBFloat16);
     run(layer);

@@ -39,7 +39,7 @@ OpCase elementwise_case(const c10::OperatorHandle& op, Draw& draw) {
       [&](auto* word) { return schema.name().find(word) != std::string::npos; });
   const bool differentiates = !has_out && draw.flag();
   const std::array shapes{draw.shape(draw.below(4)), draw.shape(2)};
-  const auto operand = [&](const c10::Argument& argument, std::vector<int64_t> sizes) {
+  const auto operand = [&](const c10::Argument& argument, const std::vector<int64_t>& sizes) {
     if (argument.name() == "mask" || argument.name() == "condition") {
       return draw.integers(sizes, 0, 1).to(at::kBool);
     }

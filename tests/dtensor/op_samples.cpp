@@ -35,7 +35,8 @@ int64_t reduction(Draw& draw) {
   return draw.below(3);
 }
 
-at::Tensor attention(const Tensors& x, int64_t group, std::optional<at::Tensor> mask, bool causal) {
+at::Tensor attention(const Tensors& x, int64_t group, const std::optional<at::Tensor>& mask,
+                     bool causal) {
   const auto query = x[0].narrow(2, 0, group).flatten(1, 2).contiguous();
   return at::scaled_dot_product_attention(query, x[1].contiguous(), x[2].contiguous(), mask, 0,
                                           causal, {}, group > 1);

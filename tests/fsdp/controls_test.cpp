@@ -159,7 +159,7 @@ TEST_SUITE("mixed precision") {
       }
       // What is left to this rank's dp_shard group once tp has cut the matrices.
       const int64_t block_matrices = (2 * 16 * 16 + 2 * 8 * 16 + 3 * 22 * 16) / 2;
-      const int64_t tables = 2 * 16 * (mesh.local_rank("tp") == 0 ? 19 : 18);
+      const int64_t tables = (19 - mesh.local_rank("tp")) * 2 * 16;
       const int64_t norms = 5 * 16;
       std::map<std::string, int64_t> summed;
       for (const auto& record : gradient_sums(recorder)) {

@@ -27,6 +27,6 @@ void read_npy(std::string_view file) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   tessera::testing::read_raw_and_framed({reinterpret_cast<const char*>(data), size},
-                                        {"\x93NUMPY\x01", 8}, 2, read_npy);
+                                        std::string("\x93NUMPY\x01") + '\0', 2, read_npy);
   return 0;
 }

@@ -31,7 +31,7 @@ TEST_CASE("a .npy file gives the extremes of every integer type") {
 
 TEST_CASE("a .npy file may be big-endian, of any version, with its keys in any order") {
   const std::vector<int64_t> expected{258, -2};
-  for (const char version : {1, 2, 3}) {
+  for (const char version : {'\1', '\2', '\3'}) {
     CHECK(npy_values(npy_bytes(npy_header(">i2", "(2,)"), "\x01\x02\xff\xfe", version)) ==
           expected);
   }

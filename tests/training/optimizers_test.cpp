@@ -8,7 +8,7 @@ using Step = std::function<void()>;
 using MakeStep = std::function<Step(torch::nn::Module&)>;
 
 template <typename Optimizer, typename Options>
-MakeStep of_libtorch(Options options) {
+MakeStep of_libtorch(const Options& options) {
   return [options](torch::nn::Module& module) -> Step {
     return [optimizer = std::make_shared<Optimizer>(module.parameters(), options)] {
       optimizer->step();

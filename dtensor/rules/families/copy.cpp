@@ -13,7 +13,7 @@ Rule alike_except(const char* names, int64_t ndim, const Sizes& whole) {
 
 /// Carries a cut of one of `dims` of the only operand through `change`.
 template <typename Change>
-Rule::Carry changing_cuts(Sizes dims, int64_t shift, Change change) {
+Rule::Carry changing_cuts(const Sizes& dims, int64_t shift, const Change& change) {
   return [=](const AxisStates& states) -> std::optional<AxisStates> {
     if (!states[0].is_cut() || std::ranges::count(dims, states[0].dim) == 0) {
       return std::nullopt;

@@ -8,7 +8,7 @@ namespace tessera::detail {
 namespace {
 
 /// A product whose result, labelled `result`, is added to a broadcast `self`.
-RuleFunction plus_self(const char* equation, Labels result) {
+RuleFunction plus_self(const char* equation, const Labels& result) {
   return [=](const OpCall& call) {
     const auto operands = call.operands();
     const auto left = call.tensor(operands.at(1));
