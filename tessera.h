@@ -1,7 +1,7 @@
 #pragma once
 
-// The whole public API. Anything in a namespace `detail`, or marked "For the library", may change in
-// any release.
+// The whole public API. Anything in a namespace `detail`, or marked "For the library", may change
+// in any release.
 
 #include <tessera/dtensor/comm/device_mesh.h>
 #include <tessera/dtensor/comm/recorder.h>

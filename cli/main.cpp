@@ -47,7 +47,8 @@ void add_run_flags(CLI::App& run, detail::LaunchOptions& options) {
          },
          "Seconds to wait for the launchers of the other hosts (default 300)")
       ->check(CLI::Range(0.001, 1e9));
-  run.prefix_command()->usage("tessera run -n N [OPTIONS] PROGRAM [ARGS...]");
+  run.prefix_command()->footer(
+      "The program and its arguments come last: tessera run -n 2 ./trainer --steps 5");
 }
 
 int run_program(Strings command, const detail::LaunchOptions& options) {
