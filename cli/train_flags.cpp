@@ -111,7 +111,8 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   job.count("--seq", train.sequence_length, 1, "Tokens a sequence");
   job.off("--no-shuffle", train.shuffle, "Take sequences in file order");
   job.add(command.add_option("--seed", train.seed, "Of new weights, dropout and data order"), "N")
-      ->capture_default_str();
+      ->capture_default_str()
+      ->check(between(0, 0x1p64, false));
 
   const Section mesh{command, "Mesh"};
   mesh.count("--dp-replicate", train.dims.dp_replicate, 1, "Data-parallel replicas",

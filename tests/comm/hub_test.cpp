@@ -57,8 +57,8 @@ TEST_CASE("a second rank of one number, a wrong token and stray bytes do not dis
   auto second = job.join(identity_of(1));
   const auto meet = [&](const std::string& key) {
     auto early = first.gather(key, {0, 1}, "to meet", "first");
-    CHECK(second.gather(key, {0, 1}, "to meet", std::string("se\0cond", 7)).get().texts ==
-          early.get().texts);
+    auto late = second.gather(key, {0, 1}, "to meet", std::string("se\0cond", 7));
+    CHECK(late.get().texts == early.get().texts);
   };
   meet("before");
   CHECK(count_in(job.join(identity_of(1)).failure(100s).value_or(""), "no place for it") == 1);

@@ -87,7 +87,7 @@ TEST_SUITE("styles") {
   }
 
   TEST_CASE_RANKS("a norm that the plan leaves out sees whole heads or the whole width", 2, 3) {
-    for (const int64_t group : {2, 12}) {
+    for (const int64_t group : {3, 4, 12}) {
       INFO("features in a norm: ", group);
       auto [model, reference] = twins([&] { return mlp_with_norm(group); });
       parallelize_module(*model, line_mesh(world), column_then_row());

@@ -78,7 +78,9 @@ void add_pointwise_rules(RuleTable& rule) {
   rule("zero", Rule::elementwise()).linear_in("self");
   rule("clone", Rule::elementwise()).copies();
   rule("copy", copy);
+  // Their results are contiguous, whatever the operands are.
   rule("masked_fill", "*,*,*->*");
+  rule("mvlgamma", "*->*");
   rule("_to_copy", cast);
   rule("empty_like zeros_like ones_like full_like", Rule::elementwise()).shape_only("self");
   rule("new_empty new_zeros new_ones new_full new_empty_strided", new_tensor);
