@@ -4,6 +4,7 @@
 #include <tessera/dtensor/comm/local_ranks.h>
 #include <tessera/dtensor/comm/rendezvous.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/openmp.h>
 
 namespace tessera::detail {
 namespace {
@@ -203,6 +204,7 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
   if (options.node_rank == 0) {
     options.master_port = server.emplace(Endpoint{options.master_addr, options.master_port}).port;
   }
+  remove_openmp_mark();
   received_signal = 0;
   was_signalled = false;
   const SignalTrap interrupt(SIGINT);

@@ -13,6 +13,7 @@
 #include <tessera/dtensor/comm/world.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/openmp.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
@@ -118,6 +119,7 @@ World World::from_environment(const WorldOptions& options) {
   World world(std::make_shared<State>(job.rank, job.size, job.local_rank, options,
                                       choose_device(options, job), worlds++));
   set_threads(options, job);
+  detail::remove_openmp_mark();
   keep_freed_memory();
   check_same_options(job, world, options);
   // Through the job, so that no backend connects before a collective needs it.

@@ -55,7 +55,7 @@ TEST_CASE("any program gets torchrun's variables, and its first bad status ends 
   missing.assert_error({"cannot run \"./absent\""});
 }
 
-TEST_CASE("a killed launcher leaves no rank, even inside a script, and no port") {
+TEST_CASE("a killed launcher leaves no rank, even inside a script, no port and no file") {
   Processes job;
   const int port = free_port();
   const pid_t launcher = job.start(
@@ -69,6 +69,9 @@ TEST_CASE("a killed launcher leaves no rank, even inside a script, and no port")
   job.wait(launcher);
   job.wait_until([&] { return std::ranges::none_of(ranks, is_running); });
   CHECK_NOTHROW(detail::listen_on({"127.0.0.1", port}));
+  for (const pid_t process : {launcher, ranks[0], ranks[1]}) {
+    CHECK_FALSE(fs::exists(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", process, getuid())));
+  }
 }
 
 TEST_CASE("two jobs on one host do not meet, and their shared memory has no name to open") {

@@ -14,6 +14,7 @@ struct Host {
             "unshare --net --uts --mount sh -ec 'hostname {0}; ip link set lo up; "
             "echo 127.0.0.1 localhost > hosts-{0}; echo 192.0.2.1 alpha >> hosts-{0}; "
             "echo 192.0.2.2 beta >> hosts-{0}; echo 127.0.0.1 solo >> hosts-{0}; "
+            "echo ::ffff:192.0.2.1 alpha >> hosts-{0}; echo ::ffff:192.0.2.2 beta >> hosts-{0}; "
             "mount --bind hosts-{0} /etc/hosts; mount -t tmpfs -o size={1} tmpfs /dev/shm; "
             "touch {0}; exec sleep 900'",
             name, shm_size))) {
@@ -29,7 +30,7 @@ struct Host {
 };
 
 struct TwoHosts {
-  explicit TwoHosts(Processes& job) : alpha(job, "alpha", "4k"), beta(job, "beta", "4k") {
+  explicit TwoHosts(Processes& job) : alpha(job, "alpha", "64k"), beta(job, "beta", "64k") {
     job.run(
         alpha.run(fmt::format("ip link add wire type veth peer name wire netns {}", beta.holder)));
     job.run(alpha.run("sh -ec 'ip addr add 192.0.2.1/24 dev wire; ip link set wire up'"));
