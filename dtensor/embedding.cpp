@@ -1,8 +1,8 @@
 #include <torch/autograd.h>
-#include <torch/library.h>
 
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/support/library.h>
 
 // LibTorch's gradient of `embedding` never sees the table, so it would be full-size on every rank.
 // For a table that is sharded by vocabulary, this one takes its place.
@@ -74,9 +74,8 @@ void embedding(const c10::OperatorHandle& op, Stack* stack) {
 
 void install_embedding_gradient() {
   for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
-    // Never destroyed, so that the kernel stays registered.
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-    library->impl("embedding", torch::CppFunction::makeFromBoxedFunction<&embedding>());
+    auto& library = lasting_library(torch::Library::IMPL, "aten", key);
+    library.impl("embedding", torch::CppFunction::makeFromBoxedFunction<&embedding>());
   }
 }
 

@@ -1,11 +1,11 @@
 #include <ATen/ATen.h>
-#include <torch/library.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/library.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 // LibTorch makes some ops of other ops, above autograd, and yet reads their arguments' memory.
@@ -56,13 +56,11 @@ at::Tensor pool_1d(const at::Tensor& self, at::IntArrayRef size, at::IntArrayRef
 void install_memory_readers() {
   for (const auto key :
        {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA, kDispatchKey}) {
-    // Never destroyed, so that the kernels stay registered.
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+    auto& library = lasting_library(torch::Library::IMPL, "aten", key);
     for (const auto& name : split(kReadingMemory)) {
-      library->impl(name.c_str(),
-                    torch::CppFunction::makeFromBoxedFunction<&gather_what_is_read>());
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&gather_what_is_read>());
     }
-    library->impl("max_pool1d", pool_1d);
+    library.impl("max_pool1d", pool_1d);
   }
 }
 

@@ -1,10 +1,10 @@
 #include <torch/autograd.h>
-#include <torch/library.h>
 
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/fused/fused.h>
 #include <tessera/dtensor/fused/kernels.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/library.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera::fused {
@@ -36,12 +36,10 @@ at::Tensor rotate_anywhere(const at::Tensor& heads, const at::Tensor& cosines,
 /// on first use, since a static library's initialisers may be left out of a program.
 template <typename Kernel>
 auto define(const std::string& name, const char* arguments, Kernel* kernel, const Rule& rule) {
-  // Never destroyed, so that the op stays registered.
-  auto* library =
-      new torch::Library(torch::Library::FRAGMENT, "tessera", std::nullopt, __FILE__, __LINE__);
-  library->def((name + arguments).c_str());
+  auto& library = detail::lasting_library(torch::Library::FRAGMENT, "tessera");
+  library.def((name + arguments).c_str());
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library->impl(name.c_str(), torch::dispatch(key, kernel));
+    library.impl(name.c_str(), torch::dispatch(key, kernel));
   }
   register_rule("tessera::" + name, rule);
   const auto op = c10::Dispatcher::singleton()

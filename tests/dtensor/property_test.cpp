@@ -163,7 +163,8 @@ void take_random_step(Tensors& values, Draw& draw, const DeviceMesh& mesh) {
       value.add_(other.sum() / 8);
       return;
     case 6:
-      value.copy_(value.abs().clamp_max(2) - 1);
+      // Without the copy, autograd would save the tensor in its own history, and leak both.
+      value.copy_(value.clone().abs().clamp_max(2) - 1);
       return;
     case 7:
       return values.push_back(value * 2 + (value.sizes() == other.sizes() ? other : other.sum()));
