@@ -138,8 +138,8 @@ TEST_CASE("a rank that never starts is named") {
 TEST_CASE("ranks with different meshes or backends stop without waiting for the timeout") {
   Processes meshes;
   CHECK(meshes.wait(meshes.start(launched(4, faulty("mesh", 3, "gloo")))) == 1);
-  meshes.assert_error(
-      {"wait for each other", "same mesh", "connect ranks 0, 1, 2, 3", "connect ranks 2, 3"});
+  meshes.assert_error({"wait for each other", "same mesh", "connect ranks 0, 1, 2, 3",
+                       "waits for rank 3 to connect"});
   Processes backends;
   CHECK(backends.wait(backends.start(launched(2, faulty("backend", 1, "auto")))) == 1);
   backends.assert_error({rank_here(1), "backend gloo", "backend auto"});
