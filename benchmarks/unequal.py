@@ -27,15 +27,24 @@ def step_seconds(program: Path, cores: list[int], flags: list[str], scratch: Pat
     return statistics.median(step["step_ms"] for step in json_lines(metrics.read_text())[1:]) / 1e3
 
 
+def core_speed(program: Path, scratch: Path) -> float:
+    """In GFLOP/s, which is the MFU of a device whose peak is one."""
+    metrics = scratch / "alone.jsonl"
+    options = ["--data", __file__, "--steps", 4, "--threads", 1, "--metrics", metrics]
+    run([program, "train", *JOB, *options, "--micro-batches", 12, "--peak-tflops", 0.001])
+    return statistics.median(step["mfu"] for step in json_lines(metrics.read_text())[1:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="build/bin/tessera")
-    parser.add_argument("--speed", type=float, default=45, help="a core's sustained GFLOP/s")
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as folder:
+        speed = core_speed(options.program, Path(folder))
+        print(f"One core sustains {speed:.0f} GFLOP/s")
         devices = Path(folder, "devices.json")
-        listed = [{"speed": options.speed / share, "memory_gb": 8} for share in (1, 2)]
+        listed = [{"speed": speed / share, "memory_gb": 8} for share in (1, 2)]
         devices.write_text(json.dumps({"devices": listed}))
         answer = subprocess.check_output(
             [options.program, "propose", "--devices", devices, *JOB], text=True

@@ -1,9 +1,9 @@
 #include <csignal>
+#include <fstream>
 #include <numbers>
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/util/ScopeExit.h>
-#include <sys/resource.h>
 
 #include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/support/error.h>
@@ -52,17 +52,25 @@ double in_mebibytes(int64_t bytes) {
   return static_cast<double>(bytes) / (1 << 20);
 }
 
+/// `getrusage` would count the process that started this one, if that was larger.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return 1024 * kibibytes;
+}
+
 /// The stop signal, and the peak bytes on the host and on the GPU.
 std::array<int64_t, 3> worst_of_all_ranks(const World& world) {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
   const auto device = world.device();
   const int64_t gpu_bytes =
       device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
                        : 0;
   std::array<int64_t, 3> worst{};
   for (const auto& other :
-       world.everyone().share({stop_signal, 1024 * usage.ru_maxrss, gpu_bytes})) {
+       world.everyone().share({stop_signal, peak_resident_bytes(), gpu_bytes})) {
     std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
   }
   return worst;
