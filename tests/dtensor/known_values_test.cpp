@@ -79,6 +79,11 @@ TEST_CASE_RANKS("extremes and norms are right across empty shards and unlike mes
   }
 }
 
+TEST_CASE_RANKS("a row of pairs can be viewed as complex where a rank holds none of it", 2) {
+  const auto row = distribute_tensor(counting({2, 1}), line_mesh(world), {Shard(1)}).t();
+  assert_close(at::view_as_complex(row), at::view_as_complex(counting({1, 2})), kExact);
+}
+
 TEST_CASE_RANKS("a table cut by vocabulary is never whole, and nor is its gradient", 2, 4) {
   const auto mesh = plane_mesh(world);
   const auto tokens = at::tensor({0, 6, 3, 3, 1, 6, 2, 0}, at::kLong).view({4, 2});

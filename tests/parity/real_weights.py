@@ -71,6 +71,8 @@ class RealWeights(ParityTest):
 
         model = load(folder)
         self.check_generation(folder, model, tokenizer)
+        # In fp32 the oracle's own rounding would take up the tolerance.
+        model = model.double()
         before = model(tokens).logits.detach()
         steps = self.job.theirs(model)
         after = model.eval()(tokens).logits.detach()

@@ -218,7 +218,13 @@ Interval slice_bounds(const OpCall& call, int64_t size) {
 void add_view_rules(RuleTable& rule) {
   rule("alias detach lift_fresh", "*->*").copies();
   rule("_conj _neg_view view_as_real", "*->*").linear_in("self");
-  rule("view_as_complex", "*_->*");
+  rule("view_as_complex", "*_->*").locally([](OpCall& local) {
+    // The op checks strides, which mean nothing in an empty shard.
+    if (const auto shard = local.tensor(); shard.numel() == 0) {
+      local.set("self", shard.new_empty(shard.sizes()));
+    }
+    local.run();
+  });
   rule("as_strided", "->").locally([](OpCall& local) {
     // A shard need not start where its memory does.
     if (local.has("storage_offset")) {
