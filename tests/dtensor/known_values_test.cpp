@@ -84,6 +84,12 @@ TEST_CASE_RANKS("a row of pairs can be viewed as complex where a rank holds none
   assert_close(at::view_as_complex(row), at::view_as_complex(counting({1, 2})), kExact);
 }
 
+TEST_CASE_RANKS("index_reduce gives a contiguous result, with no index too", 2) {
+  const auto table = distribute_tensor(counting({2, 4}), line_mesh(world), {Shard(0)}).t();
+  const auto result = table.index_reduce(1, at::empty({0}, at::kLong), at::empty({4, 0}), "amin");
+  assert_close(result.view(-1), counting({2, 4}).t().flatten(), kExact);
+}
+
 TEST_CASE_RANKS("a table cut by vocabulary is never whole, and nor is its gradient", 2, 4) {
   const auto mesh = plane_mesh(world);
   const auto tokens = at::tensor({0, 6, 3, 3, 1, 6, 2, 0}, at::kLong).view({4, 2});

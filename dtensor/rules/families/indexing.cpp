@@ -71,7 +71,9 @@ Rule gather(const OpCall& call) {
 RuleFunction writing_along(const char* names) {
   return [names](const OpCall& call) {
     const auto labels = label_dims(call.tensor().dim(), {call.dim(call.tensor().dim())});
-    return Rule().input(names, labels).output(labels).keeps_memory_order();
+    Rule rule = Rule().input(names, labels).output(labels);
+    // The others' results are contiguous.
+    return base_name(call.schema().name()) == "index_fill" ? rule.keeps_memory_order() : rule;
   };
 }
 
