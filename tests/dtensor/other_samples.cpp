@@ -43,7 +43,7 @@ std::vector<OpSampler> other_samplers() {
       OP("a,a:3", x[0].repeat_interleave(x[1], 0)), OP("AB", constant(x[0]).fill_diagonal_(3)), OP("Ab", filled_by_rows(x[0])),
       OP("a,b", at::meshgrid(x, "ij")), OP("ab,cd", at::kron(x[0].contiguous(), x[1].contiguous())), OP("a,b", at::outer(x[0], x[1])),
       OP("abc,bcd", at::tensordot(x[0], x[1], {1, 2}, {0, 1})), OP("a3,a3", at::linalg_cross(x[0], x[1])), OP("ab,cd", at::block_diag(x)),
-      OP("abc", x[0].movedim(0, 2).tile({2, 1})), OP("a5", x[0].narrow_copy(1, 1, 3)), OP("a5", x[0].chunk(3, 1)),
+      OP("abc", x[0].movedim(0, 2).tile({2, 1})), OP("a5", (draw.flag() ? x[0] : constant(x[0])).narrow_copy(1, 1, 3)), OP("a5", x[0].chunk(3, 1)),
       OP("a5,1:5", x[0].tensor_split(x[1], 1)), OP("AA,A", x[0].diagonal_scatter(x[1])), OP("a", x[0].diag()),
       OP("AB", x[0].renorm(2, 0, 0.7)), OP("AB,A1", at::_weight_norm(x[0].contiguous(), x[1], 0)), OP("AB", F::normalize(x[0])),
       OP("AB,AB", at::cosine_similarity(x[0], x[1])), OP("A3,B3", at::cdist(x[0], x[1] + 4)), OP("A4", x[0].cov()),
