@@ -73,7 +73,7 @@ std::vector<OpSampler> arithmetic() {
       OP("*", x[0].new_empty_strided(x[0].sizes(), x[0].strides()).fill_(1)),
       OP("*,~*?", x[0].masked_fill(x[1], 2)),
       OP("*", at::log_sigmoid(x[0])), OP("aB,B", at::prelu(x[0], x[1])),
-      OP("*,*", at::view_as_real(at::complex(x[0], x[1]).conj() * 2)),
+      OP("*,*", at::view_as_real(at::complex(x[0], x[1]).conj() * 2 + at::_conj_physical(at::complex(x[1], x[0])))),
       OP("*2", at::imag(at::view_as_complex(x[0].contiguous()).conj()) * 1),
       OP("*,*,*,*", fused_step(x, draw.below(4))),
       OP("*,ab", at::_foreach_norm({x[0], x[1]})), OP("Ab,C", at::_foreach_max({constant(x[0]), constant(x[1])})),
