@@ -18,21 +18,23 @@ JOB = ["--model", "small", "--batch", "12", "--seq", "256"]
 ON_OWN_CORE = 'shift "$RANK"; core=$1; shift $((2 - RANK)); exec taskset -c "$core" "$@"'
 
 
-def step_seconds(program: Path, cores: list[int], flags: list[str], scratch: Path) -> float:
+def median_of(metric: str, command: list[object], scratch: Path) -> float:
+    """Over the steps after the first. `command` is `tessera train` and its layout's flags."""
     metrics = scratch / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
+    run([*command, *JOB, "--data", __file__, "--steps", 4, "--threads", 1, "--metrics", metrics])
+    return statistics.median(step[metric] for step in json_lines(metrics.read_text())[1:])
+
+
+def step_seconds(program: Path, cores: list[int], flags: list[str], scratch: Path) -> float:
     launch = [program, "run", "-n", 2, "sh", "-c", ON_OWN_CORE, "sh", *cores]
-    options = ["--data", __file__, "--steps", 4, "--threads", 1, "--metrics", metrics]
-    run([*launch, program, "train", *JOB, *options, *flags])
-    return statistics.median(step["step_ms"] for step in json_lines(metrics.read_text())[1:]) / 1e3
+    return median_of("step_ms", [*launch, program, "train", *flags], scratch) / 1e3
 
 
 def core_speed(program: Path, scratch: Path) -> float:
     """In GFLOP/s, which is the MFU of a device whose peak is one."""
-    metrics = scratch / "alone.jsonl"
-    options = ["--data", __file__, "--steps", 4, "--threads", 1, "--metrics", metrics]
-    run([program, "train", *JOB, *options, "--micro-batches", 12, "--peak-tflops", 0.001])
-    return statistics.median(step["mfu"] for step in json_lines(metrics.read_text())[1:])
+    command = [program, "train", "--micro-batches", 12, "--peak-tflops", 0.001]
+    return median_of("mfu", command, scratch)
 
 
 def main() -> None:
