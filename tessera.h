@@ -1,7 +1,6 @@
 #pragma once
 
-// The whole public API. Anything in a namespace `detail`, or marked "For the library", may change
-// in any release.
+// The whole public API. Anything in a namespace `detail` may change in any release.
 
 #include <tessera/dtensor/comm/device_mesh.h>
 #include <tessera/dtensor/comm/recorder.h>
@@ -9,6 +8,7 @@
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/dispatch/deferred_init.h>
 #include <tessera/dtensor/dispatch/registry.h>
+#include <tessera/dtensor/dispatch/strict_mode.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/factories.h>
 #include <tessera/dtensor/fused/fused.h>
@@ -18,6 +18,7 @@
 #include <tessera/models/gpt2.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/models/llama.h>
+#include <tessera/models/load.h>
 #include <tessera/models/motif.h>
 #include <tessera/models/plans.h>
 #include <tessera/pipeline/pipeline.h>
@@ -26,7 +27,6 @@
 #include <tessera/plans/gradient_sync.h>
 #include <tessera/plans/module.h>
 #include <tessera/plans/recompute.h>
-#include <tessera/plans/saved_tensors.h>
 #include <tessera/plans/state_dict.h>
 #include <tessera/plans/styles.h>
 #include <tessera/training/checkpoint.h>
@@ -34,6 +34,7 @@
 #include <tessera/training/gradients.h>
 #include <tessera/training/muon.h>
 #include <tessera/training/optimizers.h>
+#include <tessera/training/qk_clip.h>
 #include <tessera/training/token_data.h>
 #include <tessera/training/trace.h>
 #include <tessera/training/trainer.h>

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <torch/torch.h>
 
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/tessera.h>
 
 namespace tessera {
@@ -46,7 +47,7 @@ void time_dispatch(const World& world) {
   }
 
   // Planning needs no other rank, so a dry run can have three axes of two.
-  const DeviceMesh cube(World::dry_run(0, 8), {{"a", 2}, {"b", 2}, {"c", 2}});
+  const DeviceMesh cube(detail::dry_run_world(0, 8), {{"a", 2}, {"b", 2}, {"c", 2}});
   constexpr int kShapes = 40;
   const auto weight = tessera::ones({8, 8}, cube, {Replicate(), Replicate(), Shard(1)});
   std::vector<at::Tensor> inputs;

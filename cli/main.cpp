@@ -3,7 +3,9 @@
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/training/explain.h>
+#include <tessera/training/flags.h>
 #include <tessera/training/proposal.h>
+#include <tessera/training/stages.h>
 
 #include "train_flags.h"
 
@@ -70,7 +72,7 @@ int run_training(TrainFlags& flags, Strings arguments) {
   }
   TESSERA_CHECK(ranks <= kMostLocalRanks, "the mesh has {} ranks, but one host starts {} at most.",
                 ranks, kMostLocalRanks);
-  check_options(flags.train);
+  detail::check_options(flags.train);
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch_and_report(arguments, {.ranks = static_cast<int>(ranks)});
 }

@@ -167,6 +167,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
                                   "Default adamw, with betas 0.9 and 0.95 and eps 1e-8");
   optimizer.number("--lr", train.learning_rate.peak, "The peak learning rate");
   optimizer.count("--warmup", train.learning_rate.warmup, 0, "Steps of linear warm-up");
+  using Decay = LearningRateSchedule::Decay;
   optimizer.choice<Decay>(
       "--lr-schedule", train.learning_rate.decay,
       {{"constant", Decay::Constant}, {"cosine", Decay::Cosine}, {"linear", Decay::Linear}},
@@ -222,7 +223,8 @@ void TrainFlags::finish() {
     const detail::MappedFile file(config_);
     TESSERA_CHECK(file.bytes().size() <= kLargestConfig, "{}: a config may have {} bytes at most.",
                   config_.string(), kLargestConfig);
-    auto lines = detail::as_utf8(file.bytes());
+    std::string converted;
+    std::string lines(detail::as_utf8(file.bytes(), converted, config_.string()));
     std::ranges::replace(lines, '\r', '\n');
     std::istringstream text(lines);
     std::set<std::string> seen;

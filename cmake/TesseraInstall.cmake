@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 # A header is public if tessera.h or the test harness includes it.
-file(GLOB pending RELATIVE "${PROJECT_SOURCE_DIR}" tessera.h testing/*.h)
+set(pending tessera.h testing/check_rule.h testing/ranks.h)
 set(headers)
 while(pending)
   list(POP_FRONT pending header)

@@ -5,6 +5,7 @@
 #include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/agreement.h>
 
 namespace tessera {
 
@@ -49,7 +50,7 @@ struct Parts {
       for (size_t axis = 0; axis < std::min<size_t>(placements.size(), mesh.ndim()); ++axis) {
         const auto* shard = std::get_if<Shard>(&placements[axis]);
         if (shard != nullptr && (shard->dim == dim || shard->dim == dim - std::ssize(shape))) {
-          for (const size_t part : mesh.state().axes[axis].parts) {
+          for (const size_t part : MeshState::of(mesh).axes[axis].parts) {
             cutting |= axis_bit(part);
           }
         }
@@ -195,8 +196,7 @@ DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh) {
   // Reading a tensor on a GPU would stall the host in every step.
   if (const auto& grid = grid_of(mesh); batch.is_cpu()) {
     const ScopedValue<std::string_view> op(Recording::op, "shard_batch");
-    check_replicated(state_of(sharded)->local,
-                     *grid.line(grid.all_axes() & ~mesh.state().mask).group,
+    check_replicated(state_of(sharded)->local, *grid.line(grid.all_axes() & ~mask_of(mesh)).group,
                      "shard_batch: the batch",
                      "Ranks that are to hold the same rows must be given the same batch.");
   }

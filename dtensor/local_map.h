@@ -3,10 +3,9 @@
 #include <functional>
 
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/support/tensors.h>
 
 namespace tessera {
-
-using Tensors = std::vector<at::Tensor>;
 
 /// Runs `function` on this rank's parts of `inputs`, placed as `input_placements` says, and takes
 /// its results for parts placed as `output_placements` says. The function sees plain tensors.

@@ -7,6 +7,7 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/library.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/support/text.h>
 
 // LibTorch makes some ops of other ops, above autograd, and yet reads their arguments' memory.
 // These kernels take their place.

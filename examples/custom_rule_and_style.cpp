@@ -61,7 +61,7 @@ struct GainParallel : ParallelStyle {
     }
     plan.parameters.emplace_back(gain->gains, Shard(0));
     plan.input_hooks.emplace_back(
-        [mesh = plan.mesh](Tensors& inputs) { inputs[0] = pin(inputs[0], mesh, Shard(1)); });
+        [mesh = plan.mesh](Tensors& inputs) { inputs[0] = pin_layout(inputs[0], mesh, Shard(1)); });
   }
 };
 

@@ -21,7 +21,7 @@ std::vector<NamedParameter> untaken_parameters(const torch::nn::Module& module,
   });
   for (const auto& [name, tensor] : parameters) {
     const auto spec = spec_on(tensor, mesh);
-    TESSERA_CHECK(spec->layout == spec->layout.replicated_on(mesh.state().mask),
+    TESSERA_CHECK(spec->layout == spec->layout.replicated_on(mask_of(mesh)),
                   "{}: {} is {}, so {} cannot be used for data parallelism too.", operation, name,
                   spec->to_string(), mesh.to_string());
   }
@@ -75,11 +75,11 @@ ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
   }
   check_module(module, mesh, "fully_shard", description);
   const auto unit = std::make_shared<Unit>(options.reshard_after_forward);
-  const auto bucket = std::make_shared<Bucket>(mesh.state().mask);
+  const auto bucket = std::make_shared<Bucket>(mask_of(mesh));
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto slot =
         distribute_parameter(parameters[index], mesh, layouts[index],
-                             {.storage = along.state().mask, .is_offloaded = options.offload});
+                             {.storage = mask_of(along), .is_offloaded = options.offload});
     join(bucket, slot);
     unit->add(*state_of(parameters[index].tensor), slot->identity);
   }
@@ -95,7 +95,7 @@ void replicate(torch::nn::Module& module, const DeviceMesh& mesh, const Replicat
   // Backward reaches parameters in about the reverse of their order.
   for (const auto& parameter : parameters | std::views::reverse) {
     if (!bucket || bytes >= options.bucket_bytes) {
-      bucket = std::make_shared<Bucket>(mesh.state().mask);
+      bucket = std::make_shared<Bucket>(mask_of(mesh));
       bytes = 0;
     }
     // The global size, so that all ranks draw the same lines.

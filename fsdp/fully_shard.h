@@ -32,9 +32,12 @@ class ShardedUnit {
   /// Frees the gathered copies. Every rank must call it.
   void reshard() const;
 
+ private:
+  friend ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
+                                 const FullyShardOptions& options);
+
   explicit ShardedUnit(std::shared_ptr<detail::Unit> unit) : unit_(std::move(unit)) {}
 
- private:
   std::shared_ptr<detail::Unit> unit_;
 };
 

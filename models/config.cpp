@@ -1,8 +1,13 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/config.h>
 
-namespace tessera::models {
+namespace tessera::detail {
 namespace {
+
+using models::Gpt2Config;
+using models::LlamaConfig;
+using models::MotifConfig;
+using models::RopeConfig;
 
 /// Far beyond any model, and small enough that a product of two does not overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 28;
@@ -94,8 +99,8 @@ void check(const Gpt2Config& config) {
 
 }  // namespace
 
-void validate(const ModelConfig& config) {
+void validate(const models::ModelConfig& config) {
   std::visit([](const auto& known) { check(known); }, config);
 }
 
-}  // namespace tessera::models
+}  // namespace tessera::detail

@@ -84,7 +84,11 @@ ModelConfig read_config(const std::filesystem::path& source);
 /// The text of a config.json. Keys that we do not use are kept from `original`, if it is given.
 std::string config_json(const ModelConfig& config, const std::filesystem::path& original = {});
 
-/// Throws an error that names the key whose value cannot work.
-void validate(const ModelConfig& config);
-
 }  // namespace tessera::models
+
+namespace tessera::detail {
+
+/// Throws an error that names the key whose value cannot work.
+void validate(const models::ModelConfig& config);
+
+}  // namespace tessera::detail

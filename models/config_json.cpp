@@ -1,4 +1,3 @@
-
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/config.h>
@@ -241,7 +240,7 @@ ModelConfig read_config(const std::filesystem::path& source) {
   const auto json = detail::read_json(config_file(source));
   try {
     auto config = parse({json});
-    validate(config);
+    detail::validate(config);
     return config;
   } catch (const c10::Error& error) {
     fail("{}: {}", config_file(source).string(), detail::message_of(error));

@@ -1,12 +1,9 @@
-
-#include <tessera/dtensor/dispatch/deferred_init.h>
+#include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
-#include <tessera/models/gpt2.h>
 #include <tessera/models/hugging_face.h>
-#include <tessera/models/motif.h>
 #include <tessera/plans/state_dict.h>
 
 namespace tessera::models {
@@ -161,43 +158,7 @@ void write_folder(const LanguageModelImpl& model, const World& world, const fs::
   world.barrier();
 }
 
-LanguageModel build_on(const DeviceMesh& mesh, const fs::path& source, const PlanOptions& options) {
-  auto model = [&, config = read_config(source)] {
-    const DeferredInit deferred(mesh);
-    return build(config);
-  }();
-  parallelize(*model, mesh, options);
-  return model;
-}
-
 }  // namespace
-
-LanguageModel build(const ModelConfig& config) {
-  if (const auto* known = std::get_if<Gpt2Config>(&config)) {
-    return gpt2(*known);
-  }
-  const auto* known = std::get_if<MotifConfig>(&config);
-  return std::shared_ptr<LanguageModelImpl>(
-      (known != nullptr ? motif(*known) : llama(std::get<LlamaConfig>(config))).ptr());
-}
-
-PipelinedModel load(const fs::path& source, const World& world, const PipelineLayouts& layouts,
-                    const PlanOptions& plan, const PipelineOptions& options) {
-  auto model = build_on(stage_mesh(world, layouts), source, plan);
-  Pipeline pipeline(world, *model, model->chain(), layouts, options);
-  if (is_directory(source) && !world.is_dry_run()) {
-    load_weights(*model, source);
-  }
-  return {model, std::move(pipeline)};
-}
-
-LanguageModel load(const fs::path& source, const DeviceMesh& mesh, const PlanOptions& options) {
-  auto model = build_on(mesh, source, options);
-  if (is_directory(source)) {
-    load_weights(*model, source);
-  }
-  return model;
-}
 
 void load_weights(LanguageModelImpl& model, const fs::path& folder) {
   const Weights weights(model, folder);

@@ -24,7 +24,7 @@ void draw(const std::string& name, const at::Tensor& parameter, double deviation
 
 LanguageModelImpl::LanguageModelImpl(std::string name, ModelConfig config)
     : Module(std::move(name)), config_(std::move(config)) {
-  validate(config_);
+  detail::validate(config_);
 }
 
 at::Tensor LanguageModelImpl::forward(const at::Tensor& tokens, const at::Tensor& attention_mask,

@@ -2,6 +2,7 @@
 
 #include <tessera/models/attention.h>
 #include <tessera/models/motif.h>
+#include <tessera/plans/module_names.h>
 
 namespace tessera::models {
 namespace {
@@ -94,7 +95,7 @@ Decoder motif(const MotifConfig& config) {
     std::shared_ptr<MlpImpl> mlp = std::make_shared<PolyNormMlpImpl>(config);
     return DecoderLayer(config, std::move(attention), std::move(mlp));
   });
-  add_plan_alias(*model->named_children()["lm_head"], "output");
+  detail::add_plan_alias(*model->named_children()["lm_head"], "output");
   return model;
 }
 

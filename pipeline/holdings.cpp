@@ -3,14 +3,16 @@
 #include <fmt/ranges.h>
 #include <torch/nn/modules/linear.h>
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/pipeline/holdings.h>
 #include <tessera/plans/hooks.h>
+#include <tessera/plans/module_names.h>
 #include <tessera/plans/parameters.h>
 
 namespace tessera::detail {
@@ -92,7 +94,7 @@ Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
       add_to_stage(entry);
     }
   }
-  if (mailbox_.meshes().size() > 1 && !mailbox_.mesh().world().is_dry_run()) {
+  if (mailbox_.meshes().size() > 1 && !is_dry_run(mailbox_.mesh().world())) {
     compare_with_other_holders();
   }
 }
@@ -135,8 +137,10 @@ void Holdings::compare_with_other_holders() {
     card.insert(card.end(), {key, values[key] = values_of(entries_[index].tensor)});
     encode(state_of(entries_[index].tensor)->spec->layout, card);
   }
-  const auto cards = mesh.world().everyone().exchange(
-      "build a pipeline", mesh.local_rank() == 0 ? fmt::format("{}", fmt::join(card, " ")) : "");
+  const auto cards =
+      everyone_in(mesh.world())
+          .exchange("build a pipeline",
+                    mesh.local_rank() == 0 ? fmt::format("{}", fmt::join(card, " ")) : "");
   for (size_t other = 0; other < mailbox_.meshes().size(); ++other) {
     const int64_t rank = grid_of(mailbox_.meshes()[other]).ranks[0];
     std::istringstream text(cards[rank]);

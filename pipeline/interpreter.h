@@ -36,6 +36,8 @@ class Interpreter {
   at::Tensor run(bool trains, const Tensors& rehearsed);
 
  private:
+  using Action = Schedule::Action;
+
   /// A micro-batch on a stage, between its forward and its backward pass.
   struct Flight {
     Parcel input;

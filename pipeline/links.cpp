@@ -6,8 +6,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/pipeline/links.h>
 
@@ -60,7 +60,7 @@ struct Links::Outbox {
 };
 
 void Links::send(int64_t receiver, at::Tensor tensor) {
-  if (world_.is_dry_run()) {
+  if (is_dry_run(world_)) {
     return;
   }
   auto& outbox = outboxes_[receiver];
@@ -70,13 +70,13 @@ void Links::send(int64_t receiver, at::Tensor tensor) {
   if (!std::exchange(outbox->is_draining, true)) {
     // Detached, so that a rank that throws reports it at once and does not wait for its sends.
     std::thread([outbox, receiver, world = world_] {
-      outbox->drain(world.link(world.rank(), receiver));
+      outbox->drain(link_between(world, world.rank(), receiver));
     }).detach();
   }
 }
 
 void Links::receive(int64_t sender, const at::Tensor& target) const {
-  pass_along(world_.link(sender, world_.rank()), target)();
+  pass_along(link_between(world_, sender, world_.rank()), target)();
 }
 
 void Links::flush() {

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/transfer.h>
@@ -148,7 +149,7 @@ void Mailbox::receive_next(size_t from) {
 }
 
 Parcel Mailbox::receive(size_t from, int64_t label, const at::Tensor& expected) {
-  if (from != own_ && mesh().world().is_dry_run()) {
+  if (from != own_ && is_dry_run(mesh().world())) {
     const auto layout = spec_on(expected, mesh())->layout.reduced();
     return {allocate(make_spec(mesh(), layout), expected.options()), {}, true};
   }

@@ -1,10 +1,11 @@
 #include <fmt/ranges.h>
 
-#include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/pipeline/holdings.h>
 #include <tessera/pipeline/interpreter.h>
@@ -42,7 +43,7 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
                        const PipelineOptions& options) {
   uint64_t hash = mix(random_state().seed, static_cast<uint64_t>(options.dtype));
   for (const auto& mesh : meshes) {
-    hash = mix(hash, mesh.state().hash);
+    hash = mix(hash, MeshState::of(mesh).hash);
   }
   for (const auto& layout : layouts) {
     hash = mix_bytes(hash, fmt::format("{} {} {}", layout.split_points, layout.batch_share,
@@ -51,7 +52,7 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
   for (const auto& [name, tensor] : distinct_parameters(model)) {
     hash = mix_all(mix_bytes(hash, name), tensor.sizes());
   }
-  const auto different = world.everyone().dissenters(hash);
+  const auto different = everyone_in(world).dissenters(hash);
   TESSERA_CHECK(different.empty(),
                 "Pipeline: the layouts, the seed or the model on {} differ from those on rank 0.",
                 name_ranks(different));
@@ -68,7 +69,7 @@ struct Pipeline::State {
     for (const auto& parameter : holdings.stage()->parameters()) {
       stages.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
     }
-    if (!world.is_dry_run()) {
+    if (!is_dry_run(world)) {
       holdings.release_others();
     }
   }
@@ -114,7 +115,7 @@ struct Pipeline::State {
     const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
     for (const auto& part : {inputs, targets}) {
       if (mailbox.meshes().size() > 1 && part.is_cpu()) {
-        check_replicated(part, mailbox.mesh().world().everyone(), "Pipeline: the batch",
+        check_replicated(part, everyone_in(mailbox.mesh().world()), "Pipeline: the batch",
                          "Give every rank the whole batch.");
       }
     }
@@ -127,7 +128,7 @@ struct Pipeline::State {
     const int64_t first = inputs.size(0) * share.begin / all_shares;
     const BatchPart rows{first, inputs.size(0) * share.end / all_shares - first};
     Interpreter interpreter(stages, mailbox, inputs, targets, rows, loss);
-    if (mesh.world().is_dry_run() && rehearsed.empty()) {
+    if (is_dry_run(mesh.world()) && rehearsed.empty()) {
       rehearsed = interpreter.rehearse();
       holdings.release_others();
     }
@@ -141,7 +142,7 @@ struct Pipeline::State {
     if (mailbox.meshes().size() > 1) {
       const ScopedValue<std::string_view> op(Recording::op, "pipeline loss");
       const auto own = mesh.local_rank() == 0 ? total.clone() : at::zeros_like(total);
-      mesh.world().everyone().all_reduce({.axis = "world"}, {own}, {total})();
+      everyone_in(mesh.world()).all_reduce({.axis = "world"}, {own}, {total})();
     }
     return total;
   }
@@ -181,7 +182,7 @@ at::Tensor Pipeline::evaluate(const at::Tensor& inputs, const at::Tensor& target
   return state_->run(inputs, targets, loss, /*trains=*/false);
 }
 
-bool Pipeline::counts(const at::Tensor& parameter) const {
+bool Pipeline::is_first_holder(const at::Tensor& parameter) const {
   return state_->holdings.is_first_holder(parameter);
 }
 

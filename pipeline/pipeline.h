@@ -45,8 +45,8 @@ class Pipeline {
   at::Tensor evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                       const LossFunction& loss);
 
-  /// Whether this is the one mesh, of those that hold `parameter`, on which it is to be counted.
-  bool counts(const at::Tensor& parameter) const;
+  /// Whether this mesh is the first of those that hold `parameter`, for sums that count it once.
+  bool is_first_holder(const at::Tensor& parameter) const;
   /// On rank 0, the whole parameter or buffer of this name. Elsewhere it is undefined.
   at::Tensor gather(const std::string& name);
 

@@ -9,8 +9,8 @@
 namespace tessera {
 namespace {
 
+using Action = Schedule::Action;
 using Pass = Action::Kind;
-using Duration = std::function<double(const Action&)>;
 
 double usual_time(const Action& action) {
   return action.kind == Pass::Forward ? 1 : 2;
@@ -25,14 +25,14 @@ std::string action_text(const Action& action) {
 /// Runs a schedule on a clock, and so finds when each action ends, or that one never starts.
 class Simulation {
  public:
-  Simulation(const Schedule& schedule, const Duration& time_of)
+  explicit Simulation(const Schedule& schedule)
       : schedule_(schedule), clocks_(schedule.actions.size()), next_(schedule.actions.size()) {
     check_complete();
     ends_.resize(2 * schedule.stages * schedule.micro_batches);
     for (bool moved = true; moved;) {
       moved = false;
       for (size_t mesh = 0; mesh < next_.size(); ++mesh) {
-        moved = advance(mesh, time_of) || moved;
+        moved = advance(mesh) || moved;
       }
     }
     std::vector<std::string> stuck;
@@ -90,7 +90,7 @@ class Simulation {
     return ends_[index_of(action)];
   }
 
-  bool advance(size_t mesh, const Duration& time_of) {
+  bool advance(size_t mesh) {
     const size_t before = next_[mesh];
     for (const auto& actions = schedule_.actions[mesh]; next_[mesh] < actions.size();
          ++next_[mesh]) {
@@ -99,7 +99,8 @@ class Simulation {
       if (!ready) {
         break;
       }
-      ends_[index_of(action)] = clocks_[mesh] = std::max(clocks_[mesh], *ready) + time_of(action);
+      ends_[index_of(action)] = clocks_[mesh] =
+          std::max(clocks_[mesh], *ready) + usual_time(action);
     }
     return next_[mesh] != before;
   }
@@ -150,21 +151,17 @@ void check_counts(int64_t meshes, int64_t stages, int64_t micro_batches) {
 
 }  // namespace
 
-double detail::step_time(const Schedule& schedule, const Duration& time_of) {
-  return Simulation(schedule, time_of).total();
-}
-
 void Schedule::check() const {
-  detail::step_time(*this, usual_time);
+  const Simulation runs_to_its_end(*this);
 }
 
 double Schedule::idle_share() const {
-  const double spent = detail::step_time(*this, usual_time) * static_cast<double>(actions.size());
+  const double spent = Simulation(*this).total() * static_cast<double>(actions.size());
   return spent > 0 ? 1 - static_cast<double>(3 * stages * micro_batches) / spent : 0;
 }
 
 std::string Schedule::timeline() const {
-  const Simulation simulation(*this, usual_time);
+  const Simulation simulation(*this);
   const auto label = [&](const Action& action) {
     return fmt::format("{}{}{}", action.kind == Pass::Forward ? 'F' : 'B', action.micro_batch,
                        stages > std::ssize(actions) ? fmt::format("s{}", action.stage) : "");

@@ -7,17 +7,17 @@
 
 namespace tessera {
 
-struct Action {
-  enum class Kind : uint8_t { Forward, Backward };
-
-  Kind kind;
-  int64_t stage;
-  int64_t micro_batch;
-};
-
 /// What the ranks of each mesh of one pipeline do in a step, in order. Stage s runs on mesh
 /// s % meshes. A send never waits, so an action waits only for its input.
 struct Schedule {
+  struct Action {
+    enum class Kind : uint8_t { Forward, Backward };
+
+    Kind kind;
+    int64_t stage;
+    int64_t micro_batch;
+  };
+
   /// Throws unless each pass runs once, on its own mesh, and no mesh waits for ever.
   void check() const;
   /// The share of a step that meshes spend waiting, if backward takes twice as long as forward.
@@ -42,10 +42,4 @@ Schedule gpipe(int64_t meshes, int64_t stages, int64_t micro_batches);
 /// holds more.
 Schedule one_f_one_b(int64_t meshes, int64_t stages, int64_t micro_batches);
 
-namespace detail {
-
-/// How long a step takes, given the time of each action.
-double step_time(const Schedule& schedule, const std::function<double(const Action&)>& time_of);
-
-}  // namespace detail
 }  // namespace tessera

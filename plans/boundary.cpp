@@ -1,8 +1,10 @@
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/hooks.h>
+#include <tessera/plans/module_hooks.h>
 
 namespace tessera {
 
@@ -56,10 +58,10 @@ SpecPtr spec_in_use(const at::Tensor& tensor, const DeviceMesh& mesh) {
   if (spec->grid().id != grid_of(mesh).id) {
     return make_spec(mesh, replicated_layout(mesh, tensor.sizes()));
   }
-  const AxisMask own = spec->mesh.state().mask;
-  return (mesh.state().mask & ~own) == 0
+  const AxisMask own = mask_of(spec->mesh);
+  return (mask_of(mesh) & ~own) == 0
              ? spec
-             : make_spec(submesh(mesh, own | mesh.state().mask), spec->layout, spec->marks);
+             : make_spec(submesh(mesh, own | mask_of(mesh)), spec->layout, spec->marks);
 }
 
 bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placement) {
@@ -68,7 +70,7 @@ bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placem
     return false;
   }
   const int64_t dim = shard->dim < 0 ? shard->dim + std::ssize(spec.layout.sizes) : shard->dim;
-  return std::ranges::all_of(mesh.state().axes[0].parts, [&](size_t axis) {
+  return std::ranges::all_of(MeshState::of(mesh).axes[0].parts, [&](size_t axis) {
     return spec.grid().sizes[axis] == 1 || spec.layout.axes[axis].cuts(dim);
   });
 }
@@ -77,15 +79,15 @@ at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPt
   if (state_of(tensor) == nullptr && is_first_hooked_call) {
     check_plain_input(tensor, grid_of(mesh), Recording::module);
   }
-  auto pinned = relayout(tensor, target, mesh.state().mask, "plan");
-  state_of(pinned)->pinned = mesh.state().mask;
+  auto pinned = relayout(tensor, target, mask_of(mesh), "plan");
+  state_of(pinned)->pinned = mask_of(mesh);
   return pinned;
 }
 
 }  // namespace
 
-at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
-               const std::optional<Placement>& placement) {
+at::Tensor pin_layout(const at::Tensor& tensor, const DeviceMesh& mesh,
+                      const std::optional<Placement>& placement) {
   const auto spec = spec_in_use(tensor, mesh);
   if (!placement || is_cut_as(*spec, mesh, *placement)) {
     return pin_to(tensor, mesh, spec);
@@ -96,7 +98,7 @@ at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
 }
 
 at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer) {
-  const AxisMask axes = mesh.state().mask;
+  const AxisMask axes = mask_of(mesh);
   auto* state = state_of(tensor);
   if (state != nullptr && (axes & ~state->pinned) == 0) {
     const auto& spec = *state->spec;
@@ -109,13 +111,13 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   if (state == nullptr && !tracks) {
     return tensor;
   }
-  uint64_t signature = mix(mesh.state().hash, tracks ? 1 : 0);
+  uint64_t signature = mix(MeshState::of(mesh).hash, tracks ? 1 : 0);
   signature = mix(signature, tensor.is_inference() ? 0 : tensor._version());
   signature = mix(signature, state != nullptr ? state->owner().writes : 0);
   // A layer that comes again is in another pass, before which raw memory may have been written.
   if (!last_shared || last_shared->input._unsafe_get_target() != tensor.unsafeGetTensorImpl() ||
       last_shared->signature != signature || std::ranges::count(last_shared->layers, layer) > 0) {
-    auto output = pin(tensor, mesh, Replicate());
+    auto output = pin_layout(tensor, mesh, Replicate());
     last_shared.emplace(decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature,
                         output);
   }
@@ -129,9 +131,9 @@ void detail::forget_shared_boundary() {
 
 at::Tensor detail::pin_as_shard(const at::Tensor& tensor, const DeviceMesh& mesh) {
   const auto spec = spec_in_use(tensor, mesh);
-  const AxisMask cut = spec->layout.axes_where(&AxisState::is_cut) & mesh.state().mask;
+  const AxisMask cut = spec->layout.axes_where(&AxisState::is_cut) & mask_of(mesh);
   if (cut == 0) {
-    return pin(tensor, mesh, Replicate());
+    return pin_layout(tensor, mesh, Replicate());
   }
   auto pinned = pin_to(tensor, mesh, make_spec(spec->mesh, spec->layout, {.storage = cut}));
   state_of(pinned)->gatherer = std::make_shared<ActivationGatherer>();

@@ -9,17 +9,18 @@ namespace tessera {
 /// even when the forward moves nothing: that is where a column layer's input gradient is summed.
 ///
 /// Other axes are left alone. A Shard of a dim that this axis cuts already keeps its boundaries.
-at::Tensor pin(const at::Tensor& tensor, const DeviceMesh& mesh,
-               const std::optional<Placement>& placement = std::nullopt);
+at::Tensor pin_layout(const at::Tensor& tensor, const DeviceMesh& mesh,
+                      const std::optional<Placement>& placement = std::nullopt);
 
 namespace detail {
 
-/// `pin` to Replicate, except that layers that are given the same tensor share one boundary.
+/// `pin_layout` to Replicate, except that layers that are given the same tensor share one boundary.
 at::Tensor pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer);
 /// Lets go of the tensor that is kept for them.
 void forget_shared_boundary();
 
-/// Acts as `pin` to Replicate, but keeps only the shard, which is gathered again at each use.
+/// Acts as `pin_layout` to Replicate, but keeps only the shard, which is gathered again at each
+/// use.
 at::Tensor pin_as_shard(const at::Tensor& tensor, const DeviceMesh& mesh);
 
 }  // namespace detail

@@ -1,21 +1,10 @@
 #include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/rules/rule.h>
 #include <tessera/dtensor/support/scoped_value.h>
-#include <tessera/plans/hooks.h>
+#include <tessera/plans/module_hooks.h>
+#include <tessera/plans/module_names.h>
 
 namespace tessera {
 namespace detail {
-
-struct ModuleHooks {
-  /// Tells this module from a later one at the same address.
-  std::weak_ptr<const torch::nn::Module> module;
-  std::string name;
-  std::vector<std::string> aliases;
-  std::vector<Hook> before;
-  std::vector<Hook> after;
-  std::vector<ForwardWrapper> wrappers;
-  std::atomic<bool> has_run = false;
-};
 
 namespace {
 
@@ -31,6 +20,31 @@ struct HookTable {
   size_t next_sweep = 1024;
 };
 
+Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& call,
+                     Tensors inputs) {
+  if (first == hooks.wrappers.size()) {
+    return call.run(std::move(inputs));
+  }
+  const ForwardCall inner{
+      [&](Tensors values) { return run_wrappers(hooks, first + 1, call, std::move(values)); },
+      [&]() -> ForwardFunction {
+        return [hooks = hooks_of(*hooks.module.lock()), first,
+                again = call.retain()](Tensors values) {
+          return run_wrappers(*hooks, first + 1, {again, [&] { return again; }}, std::move(values));
+        };
+      }};
+  return hooks.wrappers[first](inner, std::move(inputs));
+}
+
+}  // namespace
+
+std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
+  auto& table = HookTable::get();
+  const std::scoped_lock lock(table.mutex);
+  const auto found = table.entries.find(&module);
+  return found == table.entries.end() || found->second->module.expired() ? nullptr : found->second;
+}
+
 std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
   if (auto hooks = hooks_of(module)) {
     return hooks;
@@ -42,46 +56,6 @@ std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
     table.next_sweep = 2 * table.entries.size() + 1024;
   }
   return table.entries[&module] = std::make_shared<ModuleHooks>(module.weak_from_this());
-}
-
-Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& call,
-                     Tensors inputs) {
-  if (first == hooks.wrappers.size()) {
-    return call.run(std::move(inputs));
-  }
-  const ForwardCall inner{
-      [&](Tensors values) { return run_wrappers(hooks, first + 1, call, std::move(values)); },
-      [&]() -> Forward {
-        return [hooks = hooks_of(*hooks.module.lock()), first,
-                again = call.retain()](Tensors values) {
-          return run_wrappers(*hooks, first + 1, {again, [&] { return again; }}, std::move(values));
-        };
-      }};
-  return hooks.wrappers[first](inner, std::move(inputs));
-}
-
-void collect(const torch::nn::Module& module, const std::string& name, bool with_aliases,
-             std::vector<std::pair<std::string, torch::nn::Module*>>& found) {
-  // LibTorch hands out children as mutable even from a const parent.
-  found.emplace_back(name, const_cast<torch::nn::Module*>(&module));
-  const auto prefix = name.empty() ? name : name + ".";
-  for (const auto& child : module.named_children()) {
-    collect(*child.value(), prefix + child.key(), with_aliases, found);
-    if (const auto hooks = with_aliases ? hooks_of(*child.value()) : nullptr) {
-      for (const auto& alias : hooks->aliases) {
-        collect(*child.value(), prefix + alias, with_aliases, found);
-      }
-    }
-  }
-}
-
-}  // namespace
-
-std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
-  auto& table = HookTable::get();
-  const std::scoped_lock lock(table.mutex);
-  const auto found = table.entries.find(&module);
-  return found == table.entries.end() || found->second->module.expired() ? nullptr : found->second;
 }
 
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
@@ -97,46 +71,18 @@ Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) 
   return outputs;
 }
 
-std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
-    const torch::nn::Module& root, bool with_aliases) {
-  std::vector<std::pair<std::string, torch::nn::Module*>> found;
-  collect(root, "", with_aliases, found);
-  return found;
-}
-
-std::string with_wildcards(const std::string& name) {
-  auto parts = split(name, '.');
-  std::ranges::replace_if(
-      parts, [](const auto& part) { return !part.empty() && std::ranges::all_of(part, isdigit); },
-      "*");
-  return fmt::format("{}", fmt::join(parts, "."));
-}
-
-void name_modules(const torch::nn::Module& root) {
-  for (const auto& [name, module] : modules_by_name(root)) {
-    // A name from an outer root is longer, and says more.
-    if (const auto hooks = entry_for(*module); name.size() > hooks->name.size()) {
-      hooks->name = name;
-    }
-  }
-}
-
 }  // namespace detail
 
-void register_forward_pre_hook(torch::nn::Module& module, Hook hook) {
+void register_forward_pre_hook(torch::nn::Module& module, ForwardHook hook) {
   detail::entry_for(module)->before.push_back(std::move(hook));
 }
 
-void register_forward_hook(torch::nn::Module& module, Hook hook) {
+void register_forward_hook(torch::nn::Module& module, ForwardHook hook) {
   detail::entry_for(module)->after.push_back(std::move(hook));
 }
 
 void register_forward_wrapper(torch::nn::Module& module, ForwardWrapper wrapper) {
   detail::entry_for(module)->wrappers.push_back(std::move(wrapper));
-}
-
-void add_plan_alias(torch::nn::Module& module, std::string alias) {
-  detail::entry_for(module)->aliases.push_back(std::move(alias));
 }
 
 std::vector<std::string> skipped_hooks(const torch::nn::Module& root) {

@@ -61,7 +61,7 @@ auto forward_with(Impl& module, Tensors& tensors, Arguments&&... arguments) {
 }
 
 template <typename Impl, typename... Arguments>
-Forward retain_forward(std::shared_ptr<Impl> module, const Arguments&... arguments) {
+ForwardFunction retain_forward(std::shared_ptr<Impl> module, const Arguments&... arguments) {
   if constexpr ((std::is_copy_constructible_v<Arguments> && ...)) {
     at::Tensor none;
     return [module, kept = std::tuple(substitute(arguments, none)...)](Tensors tensors) {

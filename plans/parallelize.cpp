@@ -3,9 +3,10 @@
 #include <fnmatch.h>
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
-#include <tessera/dtensor/rules/rule.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/plans/module_names.h>
 #include <tessera/plans/parallelize.h>
 #include <tessera/plans/parameters.h>
 
@@ -79,7 +80,7 @@ std::vector<Placed> place_parameters(const std::vector<ModulePlan>& plans,
         plan.reject(
             fmt::format("{} is under fully_shard or replicate, which must come last", name));
       }
-      if (present != layout && present != present.replicated_on(plan.mesh.state().mask)) {
+      if (present != layout && present != present.replicated_on(mask_of(plan.mesh))) {
         plan.reject(fmt::format("{} is {} already", name, spec->to_string()));
       }
       // Tied layers may each place their one weight, if they agree.

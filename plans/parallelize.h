@@ -18,8 +18,8 @@ struct ModulePlan {
 
   /// Parameters that no style places are replicated.
   std::vector<std::pair<at::Tensor, Placement>> parameters;
-  std::vector<Hook> input_hooks;
-  std::vector<Hook> output_hooks;
+  std::vector<ForwardHook> input_hooks;
+  std::vector<ForwardHook> output_hooks;
   std::vector<ForwardWrapper> wrappers;
 };
 

@@ -7,7 +7,9 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/plans/hooks.h>
+#include <tessera/plans/module_names.h>
 #include <tessera/plans/parameters.h>
 
 namespace tessera::detail {
@@ -77,7 +79,7 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
   for (const auto& buffer : root.named_buffers()) {
     tensors.push_back({buffer.key(), *buffer});
   }
-  uint64_t structure = mix_bytes(mesh.state().hash, description);
+  uint64_t structure = mix_bytes(MeshState::of(mesh).hash, description);
   for (const auto& [name, tensor] : tensors) {
     const auto* state = state_of(tensor);
     TESSERA_CHECK(state == nullptr || state->initializer || state->spec->grid().id == grid.id,

@@ -41,7 +41,7 @@ struct AllSaved {};
 /// One call of a module, with all that is needed to repeat it.
 class Frame {
  public:
-  Frame(Forward forward, Tensors inputs, const Tensors& parameters, c10::Device device)
+  Frame(ForwardFunction forward, Tensors inputs, const Tensors& parameters, c10::Device device)
       : forward_(std::move(forward)),
         inputs_(std::move(inputs)),
         device_(device),
@@ -85,7 +85,7 @@ class Frame {
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
     saved_.clear();
-    const SavedTensorHooks hooks([this](const at::Tensor& tensor) {
+    const detail::SavedTensorHooks hooks([this](const at::Tensor& tensor) {
       check_same_path(saved_.size() < shapes_.size() &&
                       shape_hash(tensor) == shapes_[saved_.size()]);
       saved_.emplace_back(tensor.detach());
@@ -109,7 +109,7 @@ class Frame {
                   saved_.size(), shapes_.size());
   }
 
-  Forward forward_;
+  ForwardFunction forward_;
   Tensors inputs_;
   std::vector<Watched> sources_;
   c10::Device device_;
@@ -129,7 +129,7 @@ void Recompute::apply(ModulePlan& plan) const {
       return call.run(std::move(inputs));
     }
     const auto frame = std::make_shared<Frame>(call.retain(), inputs, module.parameters(), device);
-    const SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
+    const detail::SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
       return [frame, index = frame->add_saved(tensor)] { return frame->take(index); };
     });
     return call.run(std::move(inputs));

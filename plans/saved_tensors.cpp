@@ -2,7 +2,7 @@
 
 #include <tessera/plans/saved_tensors.h>
 
-namespace tessera {
+namespace tessera::detail {
 namespace {
 
 thread_local SavedTensorHooks::Pack current_pack;
@@ -34,4 +34,4 @@ SavedTensorHooks::SavedTensorHooks(Pack pack) : scope_(current_pack, std::move(p
   torch::autograd::set_default_engine_stub(HookedEngine::get);
 }
 
-}  // namespace tessera
+}  // namespace tessera::detail

@@ -6,7 +6,7 @@
 
 #include <tessera/dtensor/support/scoped_value.h>
 
-namespace tessera {
+namespace tessera::detail {
 
 /// While it lives, each tensor that autograd saves on this thread goes to `pack` instead. Backward
 /// gets it from the function that `pack` returns. This replaces LibTorch's autograd engine with a
@@ -19,7 +19,7 @@ class SavedTensorHooks {
   explicit SavedTensorHooks(Pack pack);
 
  private:
-  detail::ScopedValue<Pack> scope_;
+  ScopedValue<Pack> scope_;
 };
 
-}  // namespace tessera
+}  // namespace tessera::detail

@@ -53,7 +53,7 @@ at::Tensor leave(const at::Tensor& tensor, const DeviceMesh& mesh, bool as_part)
     return tensor;
   }
   const auto& spec = *state_of(tensor)->spec;
-  TESSERA_CHECK(spec.layout.replicated_on(mesh.state().mask).is_replicated(),
+  TESSERA_CHECK(spec.layout.replicated_on(mask_of(mesh)).is_replicated(),
                 "use_local_output: the tensor is {}, and as a plain one it would pass for "
                 "replicated on the axes outside {}. Keep it distributed.",
                 spec.to_string(), mesh.to_string());
@@ -62,7 +62,7 @@ at::Tensor leave(const at::Tensor& tensor, const DeviceMesh& mesh, bool as_part)
 
 /// A hook on the first argument or result.
 template <typename Change>
-Hook on_first(const Change& change) {
+ForwardHook on_first(const Change& change) {
   return [change](Tensors& values) {
     if (!values.empty() && values[0].defined()) {
       values[0] = change(values[0]);
@@ -70,21 +70,23 @@ Hook on_first(const Change& change) {
   };
 }
 
-Hook replicating_input(const ModulePlan& plan, const LayerOptions& options) {
+ForwardHook replicating_input(const ModulePlan& plan, const LayerOptions& options) {
   return on_first([mesh = plan.mesh, layer = &plan.module, options](const at::Tensor& input) {
     return pin_shared(enter(input, mesh, options.local_input, options.input.value_or(Replicate())),
                       mesh, layer);
   });
 }
 
-Hook placing_output(const DeviceMesh& mesh, const LayerOptions& options, Placement fallback) {
+ForwardHook placing_output(const DeviceMesh& mesh, const LayerOptions& options,
+                           Placement fallback) {
   return [mesh, options, placement = options.output.value_or(fallback)](Tensors& outputs) {
-    outputs.at(0) = leave(pin(outputs.at(0), mesh, placement), mesh, options.local_output);
+    outputs.at(0) = leave(pin_layout(outputs.at(0), mesh, placement), mesh, options.local_output);
   };
 }
 
-Hook preparing(ModulePlan& plan, const OptionalPlacements& given, const OptionalPlacements& desired,
-               const LayerOptions& options, bool recomputes) {
+ForwardHook preparing(ModulePlan& plan, const OptionalPlacements& given,
+                      const OptionalPlacements& desired, const LayerOptions& options,
+                      bool recomputes) {
   if (given.size() != desired.size()) {
     plan.reject("its two lists of layouts must be equally long");
   }
@@ -95,8 +97,8 @@ Hook preparing(ModulePlan& plan, const OptionalPlacements& given, const Optional
         value = enter(value, mesh, options.local_input, given[index].value_or(Replicate()));
         const bool keeps_shard =
             recomputes && !options.local_output && *placement == Placement(Replicate());
-        value = leave(keeps_shard ? pin_as_shard(value, mesh) : pin(value, mesh, placement), mesh,
-                      options.local_output);
+        value = leave(keeps_shard ? pin_as_shard(value, mesh) : pin_layout(value, mesh, placement),
+                      mesh, options.local_output);
       }
     }
   };
@@ -174,25 +176,11 @@ void RowwiseParallel::apply(ModulePlan& plan) const {
   // The product itself cuts the input to fit the weight, so only the gradient needs a boundary.
   const auto pinning = on_first([mesh = plan.mesh, options = options_](const at::Tensor& input) {
     forget_shared_boundary();
-    return pin(enter(input, mesh, options.local_input, options.input.value_or(Shard(-1))), mesh);
+    return pin_layout(enter(input, mesh, options.local_input, options.input.value_or(Shard(-1))),
+                      mesh);
   });
   plan.input_hooks.push_back(layer.is_embedding ? replicating_input(plan, options_) : pinning);
   plan.output_hooks.push_back(placing_output(plan.mesh, options_, Replicate()));
-}
-
-SequenceParallel& SequenceParallel::sequence_dim(int64_t dim) {
-  options_.input = Shard(dim);
-  return *this;
-}
-
-SequenceParallel& SequenceParallel::use_local_input(bool enabled) {
-  options_.local_input = enabled;
-  return *this;
-}
-
-SequenceParallel& SequenceParallel::use_local_output(bool enabled) {
-  options_.local_output = enabled;
-  return *this;
 }
 
 std::string SequenceParallel::describe() const {
@@ -217,21 +205,6 @@ PrepareModuleInput::PrepareModuleInput(OptionalPlacements input_layouts,
                                        OptionalPlacements desired_input_layouts)
     : given_(std::move(input_layouts)), desired_(std::move(desired_input_layouts)) {}
 
-PrepareModuleInput& PrepareModuleInput::use_local_input(bool enabled) {
-  options_.local_input = enabled;
-  return *this;
-}
-
-PrepareModuleInput& PrepareModuleInput::use_local_output(bool enabled) {
-  options_.local_output = enabled;
-  return *this;
-}
-
-PrepareModuleInput& PrepareModuleInput::recompute_gather(bool enabled) {
-  recomputes_ = enabled;
-  return *this;
-}
-
 std::string PrepareModuleInput::describe() const {
   return options_.describe(fmt::format("PrepareModuleInput{} to {}{}", list_text(given_),
                                        list_text(desired_), recomputes_ ? ", recomputed" : ""));
@@ -244,16 +217,6 @@ void PrepareModuleInput::apply(ModulePlan& plan) const {
 PrepareModuleOutput::PrepareModuleOutput(OptionalPlacements output_layouts,
                                          OptionalPlacements desired_output_layouts)
     : given_(std::move(output_layouts)), desired_(std::move(desired_output_layouts)) {}
-
-PrepareModuleOutput& PrepareModuleOutput::use_local_input(bool enabled) {
-  options_.local_input = enabled;
-  return *this;
-}
-
-PrepareModuleOutput& PrepareModuleOutput::use_local_output(bool enabled) {
-  options_.local_output = enabled;
-  return *this;
-}
 
 std::string PrepareModuleOutput::describe() const {
   return options_.describe(

@@ -23,27 +23,37 @@ struct LayerOptions {
 };
 
 template <typename Style>
-class LayerStyle : public ParallelStyle {
+class BoundaryStyle : public ParallelStyle {
  public:
-  Style& input_layouts(Placement placement) { return set(options_.input, placement); }
-  Style& output_layouts(Placement placement) { return set(options_.output, placement); }
+  /// A plain tensor that comes to the boundary is this rank's part.
   Style& use_local_input(bool enabled = true) { return set(options_.local_input, enabled); }
+  /// What leaves the boundary is this rank's plain part.
   Style& use_local_output(bool enabled = true) { return set(options_.local_output, enabled); }
-  /// Where the weight may be cut, for fused projections and to keep heads whole.
-  Style& shard_options(ShardOptions options) { return set(options_.cut, options); }
 
  protected:
-  LayerOptions options_;
-
- private:
-  friend Style;
-  LayerStyle() = default;
+  BoundaryStyle() =
+      default;  // NOLINT(bugprone-crtp-constructor-accessibility): LayerStyle needs it
 
   template <typename Field, typename Value>
   Style& set(Field& field, Value value) {
     field = value;
     return static_cast<Style&>(*this);
   }
+
+  LayerOptions options_;
+};
+
+template <typename Style>
+class LayerStyle : public BoundaryStyle<Style> {
+ public:
+  Style& input_layouts(Placement placement) { return this->set(this->options_.input, placement); }
+  Style& output_layouts(Placement placement) { return this->set(this->options_.output, placement); }
+  /// Where the weight may be cut, for fused projections and to keep heads whole.
+  Style& shard_options(ShardOptions options) { return this->set(this->options_.cut, options); }
+
+ private:
+  friend Style;
+  LayerStyle() = default;
 };
 
 }  // namespace detail
@@ -65,28 +75,21 @@ class RowwiseParallel final : public detail::LayerStyle<RowwiseParallel> {
 };
 
 /// Runs a module with replicated parameters, such as a norm, on a shard of the sequence.
-class SequenceParallel final : public ParallelStyle {
+class SequenceParallel final : public detail::BoundaryStyle<SequenceParallel> {
  public:
-  SequenceParallel& sequence_dim(int64_t dim);
-  SequenceParallel& use_local_input(bool enabled = true);
-  SequenceParallel& use_local_output(bool enabled = true);
+  SequenceParallel() { sequence_dim(1); }
+  SequenceParallel& sequence_dim(int64_t dim) { return set(options_.input, Shard(dim)); }
 
   std::string describe() const override;
   void apply(ModulePlan& plan) const override;
-
- private:
-  detail::LayerOptions options_{.input = Shard(1)};
 };
 
 /// Moves a module's arguments. Lists may name more arguments than a call passes.
-class PrepareModuleInput final : public ParallelStyle {
+class PrepareModuleInput final : public detail::BoundaryStyle<PrepareModuleInput> {
  public:
   PrepareModuleInput(OptionalPlacements input_layouts, OptionalPlacements desired_input_layouts);
-  PrepareModuleInput& use_local_input(bool enabled = true);
-  /// The module gets plain parts.
-  PrepareModuleInput& use_local_output(bool enabled = true);
   /// Where a shard is to become Replicate, only the shard is saved, and backward gathers it again.
-  PrepareModuleInput& recompute_gather(bool enabled = true);
+  PrepareModuleInput& recompute_gather(bool enabled = true) { return set(recomputes_, enabled); }
 
   std::string describe() const override;
   void apply(ModulePlan& plan) const override;
@@ -94,17 +97,13 @@ class PrepareModuleInput final : public ParallelStyle {
  private:
   OptionalPlacements given_;
   OptionalPlacements desired_;
-  detail::LayerOptions options_;
   bool recomputes_ = false;
 };
 
 /// Moves a module's results.
-class PrepareModuleOutput final : public ParallelStyle {
+class PrepareModuleOutput final : public detail::BoundaryStyle<PrepareModuleOutput> {
  public:
   PrepareModuleOutput(OptionalPlacements output_layouts, OptionalPlacements desired_output_layouts);
-  /// The module returns plain parts.
-  PrepareModuleOutput& use_local_input(bool enabled = true);
-  PrepareModuleOutput& use_local_output(bool enabled = true);
 
   std::string describe() const override;
   void apply(ModulePlan& plan) const override;
@@ -112,7 +111,6 @@ class PrepareModuleOutput final : public ParallelStyle {
  private:
   OptionalPlacements given_;
   OptionalPlacements desired_;
-  detail::LayerOptions options_;
 };
 
 /// Shards dim 0 of the weight of each named Linear or Embedding: its outputs, or its vocabulary.

@@ -3,7 +3,7 @@
 
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
-#include <tessera/testing/check_rule.h>
+#include <tessera/testing/comparison.h>
 
 namespace tessera::testing {
 namespace {

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/state.h>
@@ -19,7 +19,7 @@ Catalogue::Catalogue(const World& world, const StateDict& state) {
       partners.insert(grid.ranks.begin(), grid.ranks.end());
     }
   }
-  auto& everyone = world.everyone();
+  auto& everyone = everyone_in(world);
   const auto keys = everyone.exchange("list their tensors", std::to_string(key));
   leader = std::ranges::find(keys, keys[world.rank()]) - keys.begin();
 

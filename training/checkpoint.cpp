@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
@@ -59,7 +60,7 @@ std::string together(const World& world, std::string_view purpose,
   } catch (const std::exception& error) {
     outcome = "-" + message_of(error);
   }
-  const auto outcomes = world.everyone().exchange(purpose, outcome);
+  const auto outcomes = everyone_in(world).exchange(purpose, outcome);
   for (const auto& other : outcomes) {
     TESSERA_CHECK(other.starts_with('+'), "{}", other.substr(1));
   }
@@ -70,7 +71,7 @@ std::string together(const World& world, std::string_view purpose,
   return outcomes[0].substr(1);
 }
 
-Region held_region(const at::Tensor& tensor) {
+Region region_on_this_rank(const at::Tensor& tensor) {
   const auto* state = state_of(tensor);
   return state != nullptr ? state->spec->region() : whole_region(tensor.sizes().vec());
 }
@@ -92,7 +93,7 @@ std::optional<Piece> owned_piece(at::Tensor tensor, bool is_leader, bool copies)
   if (!is_first || values.numel() == 0) {
     return std::nullopt;
   }
-  return Piece{held_region(tensor),
+  return Piece{region_on_this_rank(tensor),
                values.to(values.options().device(at::kCPU), false, copies).contiguous()};
 }
 
@@ -177,7 +178,7 @@ void Checkpointer::wait() {
   } catch (const std::exception& error) {
     failure = "the checkpoint was not saved: " + message_of(error);
   }
-  for (const auto& reported : world_.everyone().exchange("finish a checkpoint", failure)) {
+  for (const auto& reported : everyone_in(world_).exchange("finish a checkpoint", failure)) {
     if (!reported.empty()) {
       // Every rank has stopped writing. On a full disk, the user needs that space back.
       together(world_, "remove a failed checkpoint", [&] {
@@ -220,7 +221,7 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     check_shapes(catalogue.shapes, reader->manifest().shapes, (folder_ / newest).string());
     try {
       for (const auto& [name, tensor] : all) {
-        reader->verify(name, held_region(tensor));
+        reader->verify(name, region_on_this_rank(tensor));
       }
     } catch (const std::exception& error) {
       damaged(error);

@@ -1,3 +1,4 @@
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
@@ -6,13 +7,14 @@
 #include <tessera/plans/parameters.h>
 #include <tessera/training/explain.h>
 #include <tessera/training/learner.h>
+#include <tessera/training/stages.h>
 
 namespace tessera {
 
 Explanation detail::observe(const World& world, const StepBuilder& build) {
   MemoryMeter meter;
   std::optional<ShapesOnly> shapes_only;
-  if (world.is_dry_run()) {
+  if (detail::is_dry_run(world)) {
     shapes_only.emplace();
   }
   const auto step = build(world);
@@ -60,7 +62,7 @@ StepBuilder detail::step_of(const TrainOptions& options) {
 Explanation explain(int64_t ranks, const StepBuilder& build, int64_t rank) {
   TESSERA_CHECK(rank >= 0 && rank < ranks, "explain: a world of {} has no rank {}.", ranks, rank);
   const detail::ScopedValue undisturbed(detail::random_state(), detail::random_state());
-  return detail::observe(World::dry_run(rank, ranks), build);
+  return detail::observe(detail::dry_run_world(rank, ranks), build);
 }
 
 Explanation explain(const TrainOptions& options, int64_t rank) {

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include <tessera/plans/hooks.h>
+#include <tessera/plans/module_names.h>
 #include <tessera/training/explain.h>
 
 namespace tessera {

@@ -1,6 +1,7 @@
 #include <unordered_set>
 
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
@@ -108,11 +109,11 @@ at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
   return clip_by(parameters, max_norm, [&] {
     auto share = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
     for (const auto& parameter : parameters) {
-      if (parameter.grad().defined() && pipeline.counts(parameter)) {
+      if (parameter.grad().defined() && pipeline.is_first_holder(parameter)) {
         share += share_of_squares(parameter.grad());
       }
     }
-    return summed_over(world.everyone(), "world", share);
+    return summed_over(everyone_in(world), "world", share);
   });
 }
 

@@ -1,10 +1,12 @@
-#include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/learner.h>
 #include <tessera/training/muon.h>
+#include <tessera/training/qk_clip.h>
+#include <tessera/training/stages.h>
 
 namespace tessera::detail {
 namespace {
@@ -91,7 +93,7 @@ void Learner::clip_logits() {
         held.push_back(index);
       }
     }
-    world.everyone().all_reduce({.axis = "world", .op = ReduceOp::Max}, {own}, {largest})();
+    everyone_in(world).all_reduce({.axis = "world", .op = ReduceOp::Max}, {own}, {largest})();
     for (const int64_t index : held) {
       blocks[index]->self_attn->qk_logits = largest[index];
     }

@@ -1,10 +1,8 @@
 #include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
-#include <tessera/dtensor/rules/rule.h>
-#include <tessera/dtensor/support/device.h>
-#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/support/tensors.h>
+#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/training/muon.h>
@@ -158,32 +156,6 @@ void Muon::update(const std::vector<Slot*>& slots) {
       for (size_t index = 0; index < batch.size(); ++index) {
         apply(*batch[index], results[index]);
       }
-    }
-  }
-}
-
-void qk_clip(models::DecoderImpl& model, double threshold) {
-  TESSERA_CHECK(threshold > 0, "qk_clip: the threshold must be positive, not {}.", threshold);
-  const at::NoGradGuard no_grad;
-  const auto scale_heads = [](const nn::Linear& layer, const at::Tensor& scales) {
-    const auto rows = scales.repeat_interleave(layer->weight.size(0) / scales.size(0));
-    layer->weight.mul_(rows.unsqueeze(1));
-    if (layer->bias.defined()) {
-      layer->bias.mul_(rows);
-    }
-  };
-  for (auto& block : model.blocks) {
-    auto& attention = *block->self_attn;
-    if (const auto logits = std::exchange(attention.qk_logits, {}); logits.defined()) {
-      const auto scales = (threshold / full_tensor(logits).to(at::kDouble).clamp_min(threshold))
-                              .sqrt()
-                              .to(at::kFloat);
-      const auto keys = attention.key_heads();
-      const auto key_scales =
-          scales.new_ones({keys.back() + 1})
-              .scatter_reduce(0, send_to(scales.device(), at::tensor(keys)), scales, "amin");
-      scale_heads(attention.q_proj, scales);
-      scale_heads(attention.k_proj, key_scales);
     }
   }
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <tessera/models/llama.h>
 #include <tessera/training/optimizers.h>
 
 namespace tessera::optim {
@@ -37,10 +36,5 @@ class Muon final : public Optimizer {
 
   MuonOptions options_;
 };
-
-/// QK-clip, to follow a step. Where a head's largest logit exceeds `threshold`, its rows of
-/// `q_proj` and `k_proj` are scaled by sqrt(threshold / logit). A shared key head takes the
-/// smallest scale. It uses up each attention's `qk_logits`, which `tracks_qk_logits` fills.
-void qk_clip(models::DecoderImpl& model, double threshold = 100);
 
 }  // namespace tessera::optim

@@ -7,6 +7,7 @@
 #include <tessera/models/language_model.h>
 #include <tessera/training/costs.h>
 #include <tessera/training/proposal.h>
+#include <tessera/training/stages.h>
 
 namespace tessera::detail {
 namespace {

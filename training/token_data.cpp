@@ -5,6 +5,7 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/training/token_data.h>
+#include <tessera/training/token_file.h>
 
 namespace tessera {
 
@@ -28,35 +29,11 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
   return index;
 }
 
-IntegerArray tokens_in(const MappedFile& file, const Path& path) {
-  const auto bytes = file.bytes();
-  // Any of these would pass for text, and the model would learn noise.
-  constexpr std::array<std::string_view, 6> kPacked{"PK\x03\x04",
-                                                    "\x1f\x8b",
-                                                    "\x28\xb5\x2f\xfd",
-                                                    "\xfd"
-                                                    "7zXZ",
-                                                    "PAR1\x15",
-                                                    "ARROW1"};
-  TESSERA_CHECK(std::ranges::none_of(kPacked, [&](auto start) { return bytes.starts_with(start); }),
-                "{} is an archive or a table. Unpack its text, or write token ids with numpy.save.",
-                path.string());
-  if (is_npy(bytes) || path.extension() == ".npy") {
-    return parse_npy(bytes, path.string());
-  }
-  TESSERA_CHECK(
-      path.extension() != ".bin" || bytes.substr(0, 1 << 16).find('\0') == std::string_view::npos,
-      "{}: a .bin file does not say how wide its token ids are. Convert it with "
-      "numpy.save(\"ids.npy\", numpy.fromfile(FILE, DTYPE)).",
-      path.string());
-  return {bytes};
-}
-
 }  // namespace
 
 at::Tensor read_tokens(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  const auto tokens = tokens_in(file, path);
+  const TokenFile file(path);
+  const auto& tokens = file.tokens();
   TESSERA_CHECK(tokens.size() > 0, "{} has no tokens.", path.string());
   auto result = at::empty({tokens.size()}, at::kLong);
   std::generate_n(result.data_ptr<int64_t>(), tokens.size(),
@@ -65,11 +42,15 @@ at::Tensor read_tokens(const std::filesystem::path& path) {
 }
 
 TokenData::TokenData(const std::filesystem::path& path, const TokenDataOptions& options)
-    : name_(path.string()), options_(options), file_(path), tokens_(tokens_in(file_, path)) {
+    : name_(path.string()), options_(options), file_(std::make_shared<TokenFile>(path)) {
   TESSERA_CHECK(options.sequence_length > 0, "TokenData: the sequence length must be positive.");
-  TESSERA_CHECK(tokens_.size() > options.sequence_length,
-                "{} has {} tokens, but one sequence of {} needs {}.", name_, tokens_.size(),
+  TESSERA_CHECK(file_->tokens().size() > options.sequence_length,
+                "{} has {} tokens, but one sequence of {} needs {}.", name_, file_->tokens().size(),
                 options.sequence_length, options.sequence_length + 1);
+}
+
+int64_t TokenData::sequences() const {
+  return (file_->tokens().size() - 1) / options_.sequence_length;
 }
 
 int64_t TokenData::sequence_at(int64_t position) const {
@@ -91,11 +72,11 @@ TokenBatch TokenData::batch(int64_t position, int64_t count) const {
   for (int64_t row = 0; row < count; ++row) {
     const int64_t start = sequence_at(position + row) * length;
     for (int64_t index = start; index <= start + length; ++index) {
-      const int64_t token = *next++ = tokens_[index];
-      TESSERA_CHECK(
-          (token >= 0 && token < options_.vocab_size) || (token == kPadding && tokens_.is_signed),
-          "{}: token {} at position {} is outside the model's vocabulary of {}.", name_, token,
-          index, options_.vocab_size);
+      const int64_t token = *next++ = file_->tokens()[index];
+      TESSERA_CHECK((token >= 0 && token < options_.vocab_size) ||
+                        (token == kPadding && file_->tokens().is_signed),
+                    "{}: token {} at position {} is outside the model's vocabulary of {}.", name_,
+                    token, index, options_.vocab_size);
     }
   }
   return {tokens.narrow(1, 0, length).clamp_min(0), tokens.narrow(1, 1, length).contiguous()};

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <filesystem>
+
 #include <ATen/core/Tensor.h>
 
-#include <tessera/dtensor/io/file.h>
-#include <tessera/dtensor/io/npy.h>
-
 namespace tessera {
+
+namespace detail {
+class TokenFile;
+}
 
 struct TokenDataOptions {
   int64_t sequence_length = 128;
@@ -21,14 +24,14 @@ struct TokenBatch {
   at::Tensor targets;
 };
 
-/// Training sequences from a memory-mapped file: a 1-D .npy of integers, or anything else as bytes.
+/// Training sequences from a memory-mapped file: a 1-D .npy of integers, or the bytes of a text.
 /// Sequence i is tokens i * length to (i + 1) * length, the last being only a target.
 /// The token -100 is padding: it is never a target, and as an input it reads as 0.
 class TokenData {
  public:
   TokenData(const std::filesystem::path& path, const TokenDataOptions& options);
 
-  int64_t sequences() const { return (tokens_.size() - 1) / options_.sequence_length; }
+  int64_t sequences() const;
   /// `count` sequences from place `position` of the endless order. It is the same on every rank.
   TokenBatch batch(int64_t position, int64_t count) const;
 
@@ -37,8 +40,7 @@ class TokenData {
 
   std::string name_;
   TokenDataOptions options_;
-  detail::MappedFile file_;
-  detail::IntegerArray tokens_;
+  std::shared_ptr<const detail::TokenFile> file_;
 };
 
 /// All the tokens of such a file, such as a prompt, as a 1-D tensor.

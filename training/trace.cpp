@@ -1,7 +1,7 @@
 #include <ATen/record_function.h>
 #include <nlohmann/json.hpp>
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/io/file.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/training/trace.h>
@@ -109,7 +109,7 @@ void Trace::write(const World& world, const std::filesystem::path& path) {
                                    {"tid", event.thread}}
                         .dump();
   }
-  text = gather_text(world.everyone(), std::move(text));
+  text = gather_text(detail::everyone_in(world), std::move(text));
   if (world.rank() == 0) {
     detail::write_synced(path, "{\"traceEvents\": [\n" + text + "\n]}\n");
   }

@@ -1,52 +1,31 @@
 #include <csignal>
 #include <fstream>
-#include <numbers>
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/costs.h>
+#include <tessera/training/flags.h>
 #include <tessera/training/learner.h>
 #include <tessera/training/reporter.h>
 #include <tessera/training/token_data.h>
+#include <tessera/training/token_file.h>
 #include <tessera/training/trace.h>
 #include <tessera/training/trainer.h>
 
 namespace tessera {
+
+using namespace detail;
+
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
 std::atomic<int> stop_signal = 0;
-
-TokenData open_data(const std::filesystem::path& path, const TrainOptions& options,
-                    int64_t vocab_size, bool shuffles) {
-  return {
-      path,
-      {options.sequence_length, vocab_size, shuffles ? std::optional(options.seed) : std::nullopt}};
-}
-
-/// The flags that decide the numbers, by their names.
-std::map<std::string, std::string> settings(const TrainOptions& options) {
-  const auto& schedule = options.learning_rate;
-  constexpr std::array kOptimizers{"adamw", "adam", "sgd", "muon"};
-  constexpr std::array kDecays{"constant", "cosine", "linear"};
-  return {{"batch", fmt::to_string(options.batch)},
-          {"seq", fmt::to_string(options.sequence_length)},
-          {"no-shuffle", fmt::to_string(!options.shuffle)},
-          {"seed", fmt::to_string(options.seed)},
-          {"optimizer", kOptimizers.at(static_cast<size_t>(options.optimizer))},
-          {"lr", fmt::to_string(schedule.peak)},
-          {"warmup", fmt::to_string(schedule.warmup)},
-          {"lr-schedule", kDecays.at(static_cast<size_t>(schedule.decay))},
-          {"steps", schedule.decay == Decay::Constant ? "any" : fmt::to_string(options.steps)},
-          {"weight-decay", fmt::to_string(options.weight_decay)},
-          {"clip", fmt::to_string(options.clip)}};
-}
 
 double in_mebibytes(int64_t bytes) {
   return static_cast<double>(bytes) / (1 << 20);
@@ -70,7 +49,7 @@ std::array<int64_t, 3> worst_of_all_ranks(const World& world) {
                        : 0;
   std::array<int64_t, 3> worst{};
   for (const auto& other :
-       world.everyone().share({stop_signal, peak_resident_bytes(), gpu_bytes})) {
+       everyone_in(world).share({stop_signal, peak_resident_bytes(), gpu_bytes})) {
     std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
   }
   return worst;
@@ -94,10 +73,10 @@ class Trainer {
     }
     // Better to learn now than after the last step.
     if (!options.export_folder.empty() && world.rank() == 0) {
-      detail::make_folder(options.export_folder);
+      make_folder(options.export_folder);
     }
     if (trace_ && world.rank() == 0) {
-      const detail::OutputFile writable(options.trace, /*append=*/true);
+      const OutputFile writable(options.trace, /*append=*/true);
     }
   }
 
@@ -147,6 +126,13 @@ class Trainer {
         fmt::format("{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens",
                     model_.name(), count, describe_layout(), world_.device().str(),
                     world_.backend(), data_.sequences(), options_.sequence_length));
+    for (const auto& path : {options_.data, options_.eval_data}) {
+      if (!path.empty() && world_.rank() == 0) {
+        for (const auto& oddity : text_oddities(path)) {
+          reporter_.say("Note: " + oddity);
+        }
+      }
+    }
   }
 
   StateDict state() {
@@ -170,7 +156,7 @@ class Trainer {
       }
     }
     // The flags govern from here on, as the note says.
-    detail::random_state().seed = options_.seed;
+    random_state().seed = options_.seed;
   }
 
   void save() {
@@ -189,7 +175,7 @@ class Trainer {
     for (int64_t first = 0; first < sequences; first += options_.batch) {
       const auto batch = data.batch(first, std::min(options_.batch, sequences - first));
       total += learner_.total_loss(batch);
-      targets += detail::count_targets(batch);
+      targets += count_targets(batch);
     }
 
     return total / static_cast<double>(targets);
@@ -209,7 +195,7 @@ class Trainer {
       if (checkpointer_) {
         checkpointer_->wait();
       }
-      detail::fail(
+      fail(
           "step {}: the loss or the gradient is not finite (loss {}, gradient norm {}). The "
           "weights were not updated. Try a lower --lr.",
           step_, loss, norm);
@@ -220,18 +206,18 @@ class Trainer {
 
     const auto [signal, host_bytes, gpu_bytes] = worst_of_all_ranks(world_);
     const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-    detail::StepMetrics metrics{step_,
-                                loss,
-                                norm,
-                                learning_rate,
-                                1000 * seconds,
-                                static_cast<double>(batch.inputs.numel()) / seconds,
-                                in_mebibytes(host_bytes)};
+    StepMetrics metrics{step_,
+                        loss,
+                        norm,
+                        learning_rate,
+                        1000 * seconds,
+                        static_cast<double>(batch.inputs.numel()) / seconds,
+                        in_mebibytes(host_bytes)};
     if (world_.device().is_cuda()) {
       metrics.peak_gpu_mb = in_mebibytes(gpu_bytes);
     }
     if (options_.peak_tflops > 0) {
-      const double flops = detail::Costs(model_.config(), options_.sequence_length).flops() *
+      const double flops = Costs(model_.config(), options_.sequence_length).flops() *
                            static_cast<double>(options_.batch);
       metrics.mfu =
           flops / seconds / (1e12 * options_.peak_tflops * static_cast<double>(world_.size()));
@@ -248,8 +234,8 @@ class Trainer {
 
   const World& world_;
   const TrainOptions& options_;
-  detail::Reporter reporter_;
-  detail::Learner learner_;
+  Reporter reporter_;
+  Learner learner_;
   const models::LanguageModelImpl& model_;
   TokenData data_;
   std::optional<Checkpointer> checkpointer_;
@@ -262,61 +248,9 @@ class Trainer {
 
 }  // namespace
 
-double LearningRateSchedule::at(int64_t step, int64_t last_step) const {
-  if (step <= warmup) {
-    return peak * static_cast<double>(step) / static_cast<double>(warmup);
-  }
-  const double done =
-      static_cast<double>(step - 1 - warmup) / static_cast<double>(last_step - warmup);
-  if (decay == Decay::Cosine) {
-    return peak * (1 + std::cos(std::numbers::pi * done)) / 2;
-  }
-  return decay == Decay::Linear ? peak * (1 - done) : peak;
-}
-
-void check_options(const TrainOptions& options) {
-  TESSERA_CHECK(
-      options.batch > 0 && options.micro_batches > 0 && options.micro_batches <= options.batch,
-      "--micro-batches ({}) must be between 1 and --batch ({}).", options.micro_batches,
-      options.batch);
-  TESSERA_CHECK(options.save_every == 0 || !options.checkpoint.empty(),
-                "--save-every needs --checkpoint.");
-  TESSERA_CHECK(options.eval_every == 0 || !options.eval_data.empty(),
-                "--eval-every needs --eval-data.");
-  for (const int64_t step : options.trace_steps) {
-    TESSERA_CHECK(options.trace.empty() || (step >= 1 && step <= options.steps),
-                  "--trace-steps ({}) must be between 1 and --steps ({}).", step, options.steps);
-  }
-  TESSERA_CHECK(!options.data.empty(),
-                "--data is required: a text file, or token ids in a .npy file.");
-  const auto config = models::read_config(options.model);
-  detail::lay_out(options, config);
-  const int64_t vocab_size = std::visit([](const auto& known) { return known.vocab_size; }, config);
-  if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);
-      gpt2 != nullptr && gpt2->n_positions > 0) {
-    TESSERA_CHECK(options.sequence_length <= gpt2->n_positions,
-                  "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
-                  gpt2->n_positions);
-  }
-  for (const auto& path : {options.data, options.eval_data}) {
-    if (!path.empty()) {
-      open_data(path, options, vocab_size, /*shuffles=*/false).batch(0, 1);
-    }
-  }
-}
-
 void train(const World& world, const TrainOptions& options) {
   check_options(options);
-  const auto own =
-      fmt::format("{} --steps {} --micro-batches {} --dtype {} --save-every {} --eval-every {}",
-                  settings(options), options.steps, options.micro_batches,
-                  c10::toString(options.dtype), options.save_every, options.eval_every);
-  const auto all = world.everyone().exchange("start training", own);
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    TESSERA_CHECK(all[rank] == all[0],
-                  "ranks were given different flags:\n  rank 0: {}\n  rank {}: {}", all[0], rank,
-                  all[rank]);
-  }
+  check_same_flags(world, options);
   manual_seed(options.seed);
   Trainer trainer(world, options);
   stop_signal = 0;

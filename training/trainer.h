@@ -1,65 +1,8 @@
 #pragma once
 
-#include <tessera/models/plans.h>
-#include <tessera/training/stages.h>
+#include <tessera/training/train_options.h>
 
 namespace tessera {
-
-enum class OptimizerKind : uint8_t { AdamW, Adam, Sgd, Muon };
-enum class Decay : uint8_t { Constant, Cosine, Linear };
-
-struct LearningRateSchedule {
-  /// The rate of `step`, counted from 1. It rises linearly to the peak at step `warmup`. The next
-  /// step has the peak too, and from there it decays towards 0, which step `last_step` + 1 would
-  /// have.
-  double at(int64_t step, int64_t last_step) const;
-
-  double peak = 1e-3;
-  int64_t warmup = 0;
-  Decay decay = Decay::Constant;
-};
-
-/// The flags of `tessera train`, which docs/training.md explains. An empty path turns its feature
-/// off.
-struct TrainOptions {
-  std::filesystem::path model = "tiny";
-  std::filesystem::path data;
-  int64_t steps = 100;
-  int64_t batch = 8;
-  int64_t sequence_length = 128;
-  int64_t micro_batches = 1;
-  bool shuffle = true;
-  uint64_t seed = 0;
-
-  ParallelDims dims;
-  StageOptions stages;
-  models::PlanOptions plan;
-  c10::ScalarType dtype = c10::kFloat;
-
-  OptimizerKind optimizer = OptimizerKind::AdamW;
-  LearningRateSchedule learning_rate;
-  double weight_decay = 0;
-  double clip = 1;
-  double qk_clip = 100;
-
-  std::filesystem::path checkpoint;
-  int64_t save_every = 0;
-  int64_t keep = 3;
-  std::filesystem::path export_folder;
-
-  std::filesystem::path eval_data;
-  int64_t eval_every = 0;
-  int64_t eval_batches = 8;
-  std::filesystem::path metrics;
-  /// Of one device. Zero leaves MFU out of the metrics.
-  double peak_tflops = 0;
-  std::filesystem::path tensorboard;
-  std::filesystem::path trace;
-  std::vector<int64_t> trace_steps{2};
-};
-
-/// Throws for the mistakes that can be seen without starting any rank.
-void check_options(const TrainOptions& options);
 
 /// Runs the whole job on this rank. Losses are the same on every mesh, and after any resumption.
 void train(const World& world, const TrainOptions& options);

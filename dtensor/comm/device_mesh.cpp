@@ -3,6 +3,7 @@
 
 #include <tessera/dtensor/comm/device_mesh.h>
 #include <tessera/dtensor/comm/grid.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera {
@@ -46,7 +47,7 @@ std::shared_ptr<const MeshState> make_root(const World& world, const std::vector
 }  // namespace
 
 DeviceMesh::DeviceMesh(const World& world, const std::vector<MeshAxis>& axes)
-    : DeviceMesh(world, axes, world.everyone().ranks()) {}
+    : DeviceMesh(world, axes, detail::everyone_in(world).ranks()) {}
 
 DeviceMesh::DeviceMesh(const World& world, const std::vector<MeshAxis>& axes,
                        std::vector<int64_t> ranks)
@@ -65,7 +66,7 @@ DeviceMesh DeviceMesh::operator[](std::initializer_list<std::string_view> axes) 
     TESSERA_CHECK(std::ranges::count(axes, name) == 1, "DeviceMesh: \"{}\" is named twice.", name);
     kept.push_back(*found);
   }
-  return DeviceMesh(std::make_shared<MeshState>(state_->grid, std::move(kept)));
+  return MeshState::handle(state_->grid, std::move(kept));
 }
 
 DeviceMesh DeviceMesh::flatten(std::string name) const {
@@ -74,7 +75,7 @@ DeviceMesh DeviceMesh::flatten(std::string name) const {
   for (const auto& axis : state_->axes) {
     std::ranges::copy(axis.parts, std::back_inserter(flat.parts));
   }
-  return DeviceMesh(std::make_shared<MeshState>(state_->grid, std::vector{flat}));
+  return MeshState::handle(state_->grid, std::vector{flat});
 }
 
 const World& DeviceMesh::world() const {

@@ -9,7 +9,7 @@
 namespace tessera {
 
 namespace detail {
-class Grid;
+
 struct MeshState;
 }  // namespace detail
 
@@ -52,11 +52,11 @@ class DeviceMesh {
   std::string to_string() const;
   bool operator==(const DeviceMesh& other) const;
 
-  /// For the library.
-  explicit DeviceMesh(std::shared_ptr<const detail::MeshState> state) : state_(std::move(state)) {}
-  const detail::MeshState& state() const { return *state_; }
-
  private:
+  friend struct detail::MeshState;
+
+  explicit DeviceMesh(std::shared_ptr<const detail::MeshState> state) : state_(std::move(state)) {}
+
   std::shared_ptr<const detail::MeshState> state_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tessera/dtensor/comm/job.h>
-#include <tessera/dtensor/comm/sockets.h>
+#include <tessera/dtensor/comm/packet_socket.h>
 
 // Finds who is at fault from what every rank says it is waiting for. Nothing here communicates.
 namespace tessera::detail {
@@ -50,7 +50,7 @@ struct Roster {
 /// "ranks 0, 1 on alpha and rank 2 on beta". Hosts that are not known are left out.
 std::string name_with_hosts(const Ranks& ranks, const std::vector<std::string>& hosts,
                             std::string_view noun = "rank");
-/// " [last collective: ...]", or "" if there was none.
+/// " [last known collective: ...]", or "" if there was none.
 std::string mention_last(const std::string& collective);
 
 /// Follows a wait that timed out through all who are waiting themselves, and names those at its

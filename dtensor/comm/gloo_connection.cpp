@@ -3,6 +3,7 @@
 
 #include <tessera/dtensor/comm/c10d_backend.h>
 #include <tessera/dtensor/comm/sockets.h>
+#include <tessera/dtensor/support/signal_block.h>
 
 namespace tessera::detail {
 

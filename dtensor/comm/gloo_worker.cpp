@@ -3,6 +3,7 @@
 #include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/gloo_worker.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/signal_block.h>
 
 namespace tessera::detail {
 namespace {

@@ -6,7 +6,9 @@
 namespace tessera::detail {
 
 Grid::Grid(World world, const std::vector<MeshAxis>& axes, Ranks ranks)
-    : world(std::move(world)), ranks(std::move(ranks)), id(mix_all(this->world.id(), this->ranks)) {
+    : world(std::move(world)),
+      ranks(std::move(ranks)),
+      id(mix_all(WorldState::of(this->world).id, this->ranks)) {
   for (const auto& axis : axes) {
     names.push_back(axis.name);
     sizes.push_back(axis.size);
@@ -60,7 +62,7 @@ const Grid::Line& Grid::line(AxisMask axes) const {
       name += (name.empty() ? "" : "+") + names[axis];
     }
   }
-  return lines_[axes] = {&world.group(members), name};
+  return lines_[axes] = {&group_of(world, members), name};
 }
 
 MeshState::MeshState(std::shared_ptr<const Grid> grid, std::vector<Axis> axes)
@@ -73,6 +75,10 @@ MeshState::MeshState(std::shared_ptr<const Grid> grid, std::vector<Axis> axes)
   }
 }
 
+DeviceMesh MeshState::handle(std::shared_ptr<const Grid> grid, std::vector<Axis> axes) {
+  return DeviceMesh(std::make_shared<MeshState>(std::move(grid), std::move(axes)));
+}
+
 int64_t MeshState::size_of(const Axis& axis) const {
   int64_t size = 1;
   for (const size_t part : axis.parts) {
@@ -82,14 +88,14 @@ int64_t MeshState::size_of(const Axis& axis) const {
 }
 
 DeviceMesh submesh(const DeviceMesh& mesh, AxisMask axes) {
-  const auto& grid = mesh.state().grid;
+  const auto& grid = MeshState::of(mesh).grid;
   std::vector<MeshState::Axis> kept;
   for (size_t axis = 0; axis < grid->ndim(); ++axis) {
     if (has_axis(axes, axis)) {
       kept.push_back({grid->names[axis], {axis}});
     }
   }
-  return DeviceMesh(std::make_shared<MeshState>(grid, std::move(kept)));
+  return MeshState::handle(grid, std::move(kept));
 }
 
 }  // namespace tessera::detail

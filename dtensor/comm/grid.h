@@ -3,7 +3,7 @@
 #include <map>
 
 #include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/layout/layout.h>
 
 namespace tessera::detail {
@@ -48,6 +48,9 @@ struct MeshState {
     std::vector<size_t> parts;
   };
 
+  static const MeshState& of(const DeviceMesh& mesh) { return *mesh.state_; }
+  static DeviceMesh handle(std::shared_ptr<const Grid> grid, std::vector<Axis> axes);
+
   MeshState(std::shared_ptr<const Grid> grid, std::vector<Axis> axes);
   int64_t size_of(const Axis& axis) const;
 
@@ -58,7 +61,12 @@ struct MeshState {
 };
 
 inline const Grid& grid_of(const DeviceMesh& mesh) {
-  return *mesh.state().grid;
+  return *MeshState::of(mesh).grid;
+}
+
+/// The axes of its grid that a mesh spans.
+inline AxisMask mask_of(const DeviceMesh& mesh) {
+  return MeshState::of(mesh).mask;
 }
 
 /// The slice of `mesh`'s grid along the given axes, none of them flattened.

@@ -5,6 +5,7 @@
 
 #include <tessera/dtensor/comm/hub.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/signal_block.h>
 
 namespace tessera::detail {
 namespace {
@@ -20,7 +21,7 @@ Hub::Hub(Identity identity, const std::string& address,
       announce_(std::move(announce)),
       listener_(listen_on({address})),
       endpoint_(local_endpoint(listener_)),
-      links_(identity_.count),
+      sockets_(identity_.count),
       roster_{identity_.noun, std::vector<std::string>(identity_.count),
               std::vector(identity_.count, Presence::Absent),
               std::vector<RankStatus>(identity_.count)},
@@ -49,7 +50,7 @@ void Hub::serve() {
   for (Time next_beat{}; !is_stopping_;) {
     std::vector<pollfd> events;
     for (const auto& connection : connections_) {
-      events.push_back(connection.link.events());
+      events.push_back(connection.socket.events());
     }
     events.push_back({.fd = listener_.get(), .events = POLLIN});
     poll(events.data(), events.size(), static_cast<int>(kHeartbeat.count()));
@@ -60,9 +61,10 @@ void Hub::serve() {
         receive(connection);
       }
     }
-    connections_.remove_if([](auto& entry) { return entry.is_rejected || !entry.link.is_open(); });
+    connections_.remove_if(
+        [](auto& entry) { return entry.is_rejected || !entry.socket.is_open(); });
     while (Descriptor socket{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-      connections_.push_back({Link(std::move(socket))});
+      connections_.push_back({PacketSocket(std::move(socket))});
     }
     if (now_ >= next_beat) {
       next_beat = now_ + kHeartbeat;
@@ -73,7 +75,7 @@ void Hub::serve() {
 
 void Hub::receive(Connection& connection) {
   try {
-    for (const auto& packet : connection.link.pump()) {
+    for (const auto& packet : connection.socket.pump()) {
       if (connection.member >= 0) {
         handle(connection.member, packet);
       } else if (!connection.is_rejected) {
@@ -84,8 +86,8 @@ void Hub::receive(Connection& connection) {
     connection.is_rejected = true;
   }
   const int64_t member = connection.member;
-  if (member >= 0 && (connection.is_rejected || !connection.link.is_open())) {
-    links_[member] = nullptr;
+  if (member >= 0 && (connection.is_rejected || !connection.socket.is_open())) {
+    sockets_[member] = nullptr;
     if (roster_.presence[member] != Presence::Left) {
       conclude(fmt::format("{}: {}.{}", roster_.name({member}), kVanished,
                            mention_last(roster_.statuses[member].last_collective)));
@@ -105,7 +107,7 @@ void Hub::admit(Connection& connection, const Packet& hello) {
   const auto name = fmt::format("{} {} on {}", identity_.noun, member, host);
   if (member < 0 || member >= identity_.count || roster_.presence[member] != Presence::Absent) {
     // Probably a stray from another job, which must not end this one.
-    connection.link.send(
+    connection.socket.send(
         {"refused",
          fmt::format("{}: the job at this address and port has no place for it. Give each "
                      "job a port of its own, and each {} a number of its own below {}.",
@@ -114,7 +116,7 @@ void Hub::admit(Connection& connection, const Packet& hello) {
   }
   connection.is_rejected = false;
   connection.member = member;
-  links_[member] = &connection.link;
+  sockets_[member] = &connection.socket;
   roster_.hosts[member] = host;
   roster_.presence[member] = Presence::Present;
   heard_[member] = now_;
@@ -152,7 +154,7 @@ void Hub::handle(int64_t member, const Packet& packet) {
 void Hub::gather(int64_t member, const Packet& packet) {
   const auto members = decode_ranks(packet.at(3));
   for (const int64_t other : members) {
-    std::ignore = links_.at(other);
+    std::ignore = sockets_.at(other);
   }
   auto& gathering = gatherings_[packet[2]];
   gathering.members = members;
@@ -277,8 +279,8 @@ Roster Hub::roster_since(Time time) const {
 }
 
 void Hub::send(int64_t member, const Packet& packet) {
-  if (links_[member] != nullptr) {
-    links_[member]->send(packet);
+  if (sockets_[member] != nullptr) {
+    sockets_[member]->send(packet);
   }
 }
 

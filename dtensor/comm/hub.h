@@ -53,7 +53,7 @@ class Hub {
   using Time = std::chrono::milliseconds;
 
   struct Connection {
-    Link link;
+    PacketSocket socket;
     int64_t member = -1;
     bool is_rejected = false;
   };
@@ -93,7 +93,7 @@ class Hub {
   std::string token_;
 
   std::list<Connection> connections_;
-  std::vector<Link*> links_;
+  std::vector<PacketSocket*> sockets_;
   Roster roster_;
   RunningClock clock_;
   Time now_{};

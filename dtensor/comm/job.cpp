@@ -10,10 +10,11 @@
 #include <tessera/dtensor/comm/rank_variables.h>
 #include <tessera/dtensor/comm/rendezvous.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/signal_block.h>
 
 namespace tessera::detail {
 
-struct Job::Links {
+struct Job::Connections {
   RankVariables variables;
   pid_t process = getpid();
   std::optional<StoreServer> server;
@@ -146,9 +147,9 @@ std::string name_ranks(const Ranks& ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranks, ", "));
 }
 
-Job::Job(std::chrono::milliseconds timeout) : links_(std::make_unique<Links>()) {
+Job::Job(std::chrono::milliseconds timeout) : connections_(std::make_unique<Connections>()) {
   has_tried_to_connect = true;
-  const auto& variables = links_->variables = read_rank_variables();
+  const auto& variables = connections_->variables = read_rank_variables();
   rank = variables.rank;
   size = variables.size;
   node = fmt::format("{}/{}", host_name(), variables.node.value_or(0));
@@ -160,18 +161,18 @@ Job::Job(std::chrono::milliseconds timeout) : links_(std::make_unique<Links>()) 
     return;
   }
   if (rank == 0 && !variables.has_store) {
-    links_->server.emplace(variables.master);
+    connections_->server.emplace(variables.master);
   }
   const auto options = rendezvous_of(variables, timeout);
-  auto& contact = links_->contact;
+  auto& contact = connections_->contact;
   for (Rendezvous rendezvous(options); !contact;) {
     contact = rendezvous.poll(kWaitTick);
   }
   store = contact->store;
   address = contact->address;
-  links_->watch = std::make_unique<Watch>(options.identity, std::move(contact->hub_socket),
-                                          contact->token, hooks_of_rank(rank));
-  auto& watch = *links_->watch;
+  connections_->watch = std::make_unique<Watch>(options.identity, std::move(contact->hub_socket),
+                                                contact->token, hooks_of_rank(rank));
+  auto& watch = *connections_->watch;
   Activity::get().set_explain(std::bind_front(&Watch::explain, &watch));
   if (rank == 0 && variables.has_store && Lifeline::inherited() < 0) {
     when_closed(contact->store_socket.get(), [&watch] {
@@ -210,9 +211,9 @@ void Job::meet_all_ranks(std::chrono::milliseconds timeout) {
   Ranks everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
   auto hosts = exchange("hosts", everyone, host_name(), timeout, "join the job");
-  local_rank = links_->variables.local_rank.value_or(
+  local_rank = connections_->variables.local_rank.value_or(
       std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
-  local_size = links_->variables.local_size.value_or(std::ranges::count(hosts, hosts[rank]));
+  local_size = connections_->variables.local_size.value_or(std::ranges::count(hosts, hosts[rank]));
   Activity::get().set_hosts(std::move(hosts));
 }
 
@@ -223,7 +224,7 @@ std::vector<std::string> Job::exchange(const std::string& key, const Ranks& rank
     return {value};
   }
   const auto what = fmt::format("to {}", purpose);
-  auto reply = links_->watch->gather(key, ranks, what, value);
+  auto reply = connections_->watch->gather(key, ranks, what, value);
   std::optional<Wait> wait;
   while (reply.wait_for(kWaitTick) != std::future_status::ready) {
     if (!wait) {
@@ -250,7 +251,7 @@ void Job::report(const std::exception& error) {
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error matters more
   }
-  if (auto* job = current(); job != nullptr && job->links_->watch) {
+  if (auto* job = current(); job != nullptr && job->connections_->watch) {
     job->fail_with(cause);
   } else if (!is_launched() || !Lifeline::send(cause)) {
     print_cause(cause);
@@ -259,18 +260,18 @@ void Job::report(const std::exception& error) {
 
 void Job::fail_with(const std::string& cause) {
   std::fflush(stdout);
-  links_->watch->fail(cause);
-  if (!links_->watch->failure(1s)) {
+  connections_->watch->fail(cause);
+  if (!connections_->watch->failure(1s)) {
     stop_rank(rank, cause, /*speaks=*/true);
   }
   // Ranks that are still starting can learn the cause only here.
-  if (const auto& hub = links_->contact->hub) {
+  if (const auto& hub = connections_->contact->hub) {
     hub->wait_until_alone(kTimeToUnwind - 200ms);
   }
 }
 
 void Job::leave(int status) {
-  if (getpid() != links_->process) {
+  if (getpid() != connections_->process) {
     return;
   }
   if (status != 0) {
@@ -280,11 +281,11 @@ void Job::leave(int status) {
     return;
   }
   std::fflush(nullptr);
-  links_->watch->leave();
-  const auto& hub = links_->contact->hub;
+  connections_->watch->leave();
+  const auto& hub = connections_->contact->hub;
   while (hub && !hub->wait_until_alone(kWaitTick) && !Activity::get().failure()) {
   }
-  if (hub && links_->watch->failure(hub->has_failed() ? 1s : 0s)) {
+  if (hub && connections_->watch->failure(hub->has_failed() ? 1s : 0s)) {
     end_process();
   }
 }

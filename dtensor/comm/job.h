@@ -52,7 +52,7 @@ class Job {
   StorePtr store;
 
  private:
-  struct Links;
+  struct Connections;
 
   explicit Job(std::chrono::milliseconds timeout);
   ~Job();
@@ -60,7 +60,7 @@ class Job {
   void fail_with(const std::string& cause);
   void leave(int status);
 
-  std::unique_ptr<Links> links_;
+  std::unique_ptr<Connections> connections_;
 };
 
 }  // namespace tessera::detail

@@ -55,7 +55,7 @@ std::string CollectiveRecorder::to_string() const {
   return table;
 }
 
-void Recording::add_collective(Collective kind, std::string_view axis, int64_t bytes) {
+void detail::Recording::add_collective(Collective kind, std::string_view axis, int64_t bytes) {
   const std::scoped_lock lock(recorders_mutex);
   for (auto* recorder : recorders) {
     recorder->collectives_.push_back(
@@ -63,14 +63,14 @@ void Recording::add_collective(Collective kind, std::string_view axis, int64_t b
   }
 }
 
-void Recording::add_unplanned(const std::function<std::string()>& describe) {
+void detail::Recording::add_unplanned(const std::function<std::string()>& describe) {
   const std::scoped_lock lock(recorders_mutex);
   for (auto* recorder : recorders) {
     recorder->unplanned_.push_back(describe());
   }
 }
 
-void Recording::add_fallback() {
+void detail::Recording::add_fallback() {
   const std::scoped_lock lock(recorders_mutex);
   for (auto* recorder : recorders) {
     recorder->fallbacks_.emplace_back(op);

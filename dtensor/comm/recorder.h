@@ -7,6 +7,10 @@
 
 namespace tessera {
 
+namespace detail {
+struct Recording;
+}
+
 /// Send is this rank's part of a move to another stage of a pipeline.
 enum class Collective : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll, Send };
 
@@ -46,7 +50,7 @@ class CollectiveRecorder {
   std::string to_string() const;
 
  private:
-  friend struct Recording;
+  friend struct detail::Recording;
   std::vector<CollectiveRecord> collectives_;
   std::vector<std::string> fallbacks_;
   std::vector<std::string> unplanned_;

@@ -4,7 +4,7 @@
 
 #include <tessera/dtensor/comm/recorder.h>
 
-namespace tessera {
+namespace tessera::detail {
 
 /// The library's side of CollectiveRecorder.
 struct Recording {
@@ -17,4 +17,4 @@ struct Recording {
   static void add_unplanned(const std::function<std::string()>& describe);
 };
 
-}  // namespace tessera
+}  // namespace tessera::detail

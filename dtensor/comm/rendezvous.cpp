@@ -6,6 +6,7 @@
 
 #include <tessera/dtensor/comm/rendezvous.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/signal_block.h>
 #include <tessera/version.h>
 
 namespace tessera::detail {

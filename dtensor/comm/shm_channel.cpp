@@ -9,6 +9,8 @@
 
 namespace tessera::detail {
 
+using namespace std::chrono_literals;
+
 struct ShmChannel::Mailbox {
   /// The number of rounds that the owner has published. Waiters sleep on it as a futex.
   alignas(64) std::atomic<uint32_t> rounds;

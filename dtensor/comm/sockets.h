@@ -1,10 +1,8 @@
 #pragma once
 
 #include <chrono>
-#include <csignal>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include <poll.h>
 
@@ -42,41 +40,5 @@ Endpoint local_endpoint(const Descriptor& socket);
 /// The first address of a network interface, or "".
 std::string interface_address(const std::string& name);
 std::string host_name();
-
-/// Threads started while this lives take no signals. So the program's handlers run on its own
-/// threads, and a write to a closed socket, which Gloo and libuv do not guard, cannot kill it.
-class SignalBlock {
- public:
-  SignalBlock();
-  ~SignalBlock();
-  SignalBlock(const SignalBlock&) = delete;
-  SignalBlock& operator=(const SignalBlock&) = delete;
-
- private:
-  sigset_t previous_;
-};
-
-using Packet = std::vector<std::string>;
-
-/// A connection that carries packets and never blocks, whatever the other end does.
-class Link {
- public:
-  explicit Link(Descriptor socket);
-
-  void send(const Packet& packet);
-  /// Sends what was waiting, and returns what has arrived.
-  std::vector<Packet> pump();
-  /// False once the other end has closed, or has sent something that is not a packet.
-  bool is_open() const { return is_open_; }
-  pollfd events() const;
-
- private:
-  void flush();
-
-  Descriptor socket_;
-  std::string outgoing_;
-  std::string incoming_;
-  bool is_open_ = true;
-};
 
 }  // namespace tessera::detail

@@ -2,6 +2,7 @@
 
 #include <tessera/dtensor/comm/watch.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/signal_block.h>
 
 namespace tessera::detail {
 
@@ -10,10 +11,11 @@ using namespace std::chrono_literals;
 Watch::Watch(Identity identity, Descriptor socket, const std::string& token, Hooks hooks)
     : identity_(std::move(identity)),
       hooks_(std::move(hooks)),
-      link_(std::move(socket)),
+      socket_(std::move(socket)),
       is_deputy_(identity_.index == 1),
       wakeup_(eventfd(0, EFD_CLOEXEC)) {
-  link_.send({"hello", token, std::to_string(identity_.index), identity_.host, identity_.version});
+  socket_.send(
+      {"hello", token, std::to_string(identity_.index), identity_.host, identity_.version});
   const SignalBlock quiet;
   thread_ = std::thread([this] { run(); });
 }
@@ -30,12 +32,12 @@ void Watch::run() {
   std::chrono::milliseconds next_beat{};
   while (!is_stopping_) {
     std::unique_lock lock(mutex_);
-    std::array events{link_.events(), pollfd{.fd = wakeup_.get(), .events = POLLIN}};
+    std::array events{socket_.events(), pollfd{.fd = wakeup_.get(), .events = POLLIN}};
     lock.unlock();
     poll(events.data(), events.size(), static_cast<int>(kWaitTick.count()));
     lock.lock();
-    const auto packets = link_.pump();
-    const bool is_open = link_.is_open();
+    const auto packets = socket_.pump();
+    const bool is_open = socket_.is_open();
     lock.unlock();
     const auto now = clock.elapsed();
     for (const auto& packet : packets) {
@@ -82,7 +84,7 @@ void Watch::handle(const Packet& packet) {
 
 void Watch::send(const Packet& packet) {
   const std::scoped_lock lock(mutex_);
-  link_.send(packet);
+  socket_.send(packet);
 }
 
 std::future<Watch::Answer> Watch::ask(Packet packet) {
@@ -93,7 +95,7 @@ std::future<Watch::Answer> Watch::ask(Packet packet) {
   auto answer = promise.get_future();
   if (has_hub_) {
     requests_.emplace(number, std::move(promise));
-    link_.send(packet);
+    socket_.send(packet);
   } else {
     promise.set_value({.denial = failure_});
   }

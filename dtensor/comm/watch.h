@@ -52,7 +52,7 @@ class Watch {
   Hooks hooks_;
   std::mutex mutex_;
   std::condition_variable concluded_;
-  Link link_;
+  PacketSocket socket_;
   std::map<std::string, std::promise<Answer>> requests_;
   int64_t request_count_ = 0;
   std::optional<std::string> failure_;

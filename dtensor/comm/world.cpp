@@ -1,55 +1,20 @@
-#include <map>
-#include <numeric>
-
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <malloc.h>
 #include <sched.h>
 
 #include <tessera/dtensor/comm/activity.h>
-#include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world.h>
+#include <tessera/dtensor/comm/world_state.h>
+#include <tessera/dtensor/support/allocator.h>
 #include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/openmp.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 namespace tessera {
 
-using detail::Job;
-
-struct World::State {
-  detail::Group& group(const detail::Ranks& ranks, bool is_link) {
-    const std::scoped_lock lock(mutex);
-    auto& known = is_link ? links : groups;
-    if (const auto found = known.find(ranks); found != known.end()) {
-      return found->second;
-    }
-    const detail::Membership members{
-        ranks,
-        std::ranges::find(ranks, rank) - ranks.begin(),
-        fmt::format("world{}/{:x}", id, detail::mix_all(is_link ? 1 : 0, ranks)),
-        options.timeout,
-        is_link,
-        id == kDryRun};
-    return known.try_emplace(ranks, members, options.backend).first->second;
-  }
-
-  static constexpr int64_t kDryRun = -1;
-
-  int64_t rank;
-  int64_t size;
-  int64_t local_rank;
-  WorldOptions options;
-  c10::Device device;
-  int64_t id;
-  std::mutex mutex;
-  std::map<detail::Ranks, detail::Group> groups;
-  std::map<detail::Ranks, detail::Group> links;
-};
+using namespace detail;
 
 namespace {
 
@@ -86,24 +51,16 @@ void set_threads(const WorldOptions& options, const Job& job) {
   }
 }
 
-/// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.
-void keep_freed_memory() {
-  if (std::getenv("MALLOC_MMAP_THRESHOLD_") == nullptr) {
-    mallopt(M_MMAP_MAX, 0);
-    mallopt(M_TRIM_THRESHOLD, -1);
-  }
-}
-
 /// Ranks with different backends would wait for each other in different places.
 void check_same_options(Job& job, const World& world, const WorldOptions& options) {
   constexpr std::array kBackends{"auto", "shm", "gloo", "nccl"};
   const auto all = job.exchange(
-      fmt::format("world{}/options", world.id()), world.everyone().ranks(),
+      fmt::format("world{}/options", WorldState::of(world).id), everyone_in(world).ranks(),
       fmt::format("backend {} and device {}", kBackends.at(static_cast<size_t>(options.backend)),
                   c10::DeviceTypeName(world.device().type(), /*lower_case=*/true)),
       options.timeout, "make a World");
   for (int64_t rank = 1; rank < job.size; ++rank) {
-    if (auto& activity = detail::Activity::get(); all[rank] != all[0]) {
+    if (auto& activity = Activity::get(); all[rank] != all[0]) {
       activity.blame(fmt::format("{}: asks for {}, but {} for {}.", activity.name({rank}),
                                  all[rank], activity.name({0}), all[0]));
     }
@@ -116,15 +73,15 @@ World World::from_environment(const WorldOptions& options) {
   static int64_t worlds = 0;
   TESSERA_CHECK(options.timeout.count() > 0, "World: the timeout must be positive.");
   auto& job = Job::get(options.timeout);
-  World world(std::make_shared<State>(job.rank, job.size, job.local_rank, options,
-                                      choose_device(options, job), worlds++));
+  World world(std::make_shared<WorldState>(job.rank, job.size, job.local_rank, options,
+                                           choose_device(options, job), worlds++));
   set_threads(options, job);
-  detail::remove_openmp_mark();
+  remove_openmp_mark();
   keep_freed_memory();
   check_same_options(job, world, options);
   // Through the job, so that no backend connects before a collective needs it.
   const auto seeds = job.exchange(
-      fmt::format("world{}/seed", world.id()), world.everyone().ranks(),
+      fmt::format("world{}/seed", WorldState::of(world).id), everyone_in(world).ranks(),
       std::to_string(at::detail::getDefaultCPUGenerator().current_seed()), options.timeout);
   manual_seed(std::stoull(seeds[0]));
   return world;
@@ -146,43 +103,17 @@ c10::Device World::device() const {
   return state_->device;
 }
 
-int64_t World::id() const {
-  return state_->id;
-}
-
 std::string World::backend() const {
-  return std::string(everyone().backend_name(device()));
+  return std::string(everyone_in(*this).backend_name(device()));
 }
 
 void World::barrier() const {
-  const detail::ScopedValue<std::string_view> op(Recording::op, "barrier");
-  everyone().share({0});
-}
-
-detail::Group& World::group(const std::vector<int64_t>& ranks) const {
-  return state_->group(ranks, /*is_link=*/false);
-}
-
-detail::Group& World::link(int64_t sender, int64_t receiver) const {
-  return state_->group({sender, receiver}, /*is_link=*/true);
-}
-
-World World::dry_run(int64_t rank, int64_t size) {
-  return World(std::make_shared<State>(rank, size, 0, WorldOptions{}, at::kCPU, State::kDryRun));
-}
-
-bool World::is_dry_run() const {
-  return id() == State::kDryRun;
-}
-
-detail::Group& World::everyone() const {
-  detail::Ranks ranks(size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return group(ranks);
+  const ScopedValue<std::string_view> op(Recording::op, "barrier");
+  everyone_in(*this).share({0});
 }
 
 std::vector<std::string> last_collectives() {
-  return detail::Activity::get().history();
+  return Activity::get().history();
 }
 
 int run_main(const std::function<void()>& body) {

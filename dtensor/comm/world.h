@@ -12,7 +12,7 @@
 namespace tessera {
 
 namespace detail {
-class Group;
+struct WorldState;
 }
 
 /// Auto is NCCL for CUDA tensors, shared memory for CPU ranks of one host, and otherwise Gloo.
@@ -44,21 +44,12 @@ class World {
   /// Returns when every rank has called it.
   void barrier() const;
 
-  /// For the library: the group of these ranks, this one among them.
-  detail::Group& group(const std::vector<int64_t>& ranks) const;
-  detail::Group& everyone() const;
-  /// For the library: a group apart from all others, for messages in one direction.
-  detail::Group& link(int64_t sender, int64_t receiver) const;
-  /// For the library: one CPU rank of a world whose collectives move nothing.
-  static World dry_run(int64_t rank, int64_t size);
-  bool is_dry_run() const;
-  /// For the library: how many worlds this process made before this one.
-  int64_t id() const;
-
  private:
-  struct State;
-  explicit World(std::shared_ptr<State> state) : state_(std::move(state)) {}
-  std::shared_ptr<State> state_;
+  friend struct detail::WorldState;
+
+  explicit World(std::shared_ptr<detail::WorldState> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::WorldState> state_;
 };
 
 /// The last 32 collectives that this rank started, oldest first, a line each. When a job fails,

@@ -9,6 +9,7 @@
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/agreement.h>
 
 namespace tessera::detail {
 namespace {
@@ -68,7 +69,7 @@ std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
 /// A plain tensor counts as replicated, so the first that meets each parameter is compared.
 void check_plain_inputs(const Plan& plan, const Stack& stack) {
   bool is_first_use = false;
-  for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
     if (auto* state = state_of(tensor)) {
       is_first_use |= std::exchange(state->owner().awaits_input_check, false);
     }
@@ -77,7 +78,7 @@ void check_plain_inputs(const Plan& plan, const Stack& stack) {
     return;
   }
   const auto& grid = grid_of(plan.mesh);
-  for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
     if (state_of(tensor) == nullptr) {
       check_plain_input(tensor, grid, Recording::op);
     }
@@ -116,7 +117,7 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
   const auto target = entry.op.schema().is_mutable() && entry.op.schema().name().ends_with('_')
                           ? stack[0].toTensor()
                           : at::Tensor();
-  OpCall call(entry.op, stack, plan.layouts);
+  BoundCall call(entry.op, stack, plan.layouts);
   auto results = plan.composite(call, reduced);
   for (auto& result : results) {
     result = result.defined() && !plan.order ? result.contiguous() : result;
@@ -128,7 +129,7 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
 
 /// LibTorch's generators may differ by rank, so a kernel that uses them borrows them for a moment.
 void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device) {
-  refuse_generator(OpCall(entry.op, stack));
+  refuse_generator(BoundCall(entry.op, stack));
   auto generator = at::globalContext().defaultGenerator(device);
   const auto saved = generator.get_state();
   const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
@@ -137,14 +138,14 @@ void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device
 }
 
 void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
-  OpCall call(entry.op, stack, plan.layouts, plan.regions);
+  BoundCall call(entry.op, stack, plan.layouts, plan.regions);
   if (plan.local_sizes) {
     stack[plan.local_sizes->first] = plan.local_sizes->second;
   }
   if (plan.kernel) {
     plan.kernel(call);
   } else if (plan.uses_generator) {
-    call_with_shared_seed(entry, stack, call.tensor(call.operands()[0]).device());
+    call_with_shared_seed(entry, stack, operands_of(call)[0].tensor.device());
   } else {
     entry.op.callBoxed(&stack);
   }

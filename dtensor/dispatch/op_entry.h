@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/rules/rule_data.h>
 
 namespace tessera::detail {
 

@@ -1,9 +1,7 @@
 #include <ATen/ATen.h>
-#include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
 
 #include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/dispatch/strides.h>
 #include <tessera/dtensor/rules/solver.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
@@ -16,8 +14,8 @@ using Mode = Plan::Mode;
 class Planner {
  public:
   Planner(const OpEntry& entry, Stack& stack) : entry_(entry), stack_(stack) {
-    for_each_operand(stack, [&](Operand operand, const at::Tensor& tensor) {
-      const auto* alias = entry.op.schema().arguments()[operand.argument].alias_info();
+    for_each_placed_operand(stack, [&](const at::Tensor& tensor, size_t argument, int64_t) {
+      const auto* alias = entry.op.schema().arguments()[argument].alias_info();
       operands_.push_back({tensor, state_of(tensor), alias != nullptr && alias->isWrite()});
     });
     plan_ = std::make_shared<Plan>(common_mesh());
@@ -60,9 +58,9 @@ class Planner {
     grid_of(mesh).coordinates();
     for (const auto& operand : operands_) {
       if (operand.state != nullptr && operand.state->spec->grid().id == grid_of(mesh).id) {
-        const AxisMask own = operand.state->spec->mesh.state().mask;
-        const AxisMask both = own | mesh.state().mask;
-        if (both != mesh.state().mask) {
+        const AxisMask own = mask_of(operand.state->spec->mesh);
+        const AxisMask both = own | mask_of(mesh);
+        if (both != mask_of(mesh)) {
           mesh = both == own ? operand.state->spec->mesh : submesh(mesh, both);
         }
       }
@@ -110,7 +108,7 @@ class Planner {
         plan_->inputs[index].replacement = operands_[index].state->spec;
       }
     }
-    const bool stays_on_host = !OpCall(entry_.op, stack_).has("device") &&
+    const bool stays_on_host = !BoundCall(entry_.op, stack_).has("device") &&
                                std::ranges::any_of(operands_, [](const Argument& operand) {
                                  return operand.marks().is_offloaded;
                                });
@@ -120,15 +118,15 @@ class Planner {
 
   void plan_op() {
     // A view runs on a meta tensor first, which checks its arguments against the global shape.
-    const Tensors views = entry_.is_view ? run_on_meta() : Tensors{};
-    const OpCall call(entry_.op, stack_, plan_->layouts);
+    const Tensors views = entry_.is_view ? run_on_meta(entry_.op, stack_) : Tensors{};
+    const BoundCall call(entry_.op, stack_, plan_->layouts);
     plan_->is_fallback = !entry_.rule;
-    Signature signature(
-        entry_.rule ? entry_.rule(call) : Rule().mutates("running_mean running_var"), call);
+    const auto rule = entry_.rule ? entry_.rule(call) : Rule().mutates("running_mean running_var");
+    const Signature signature(RuleData::of(rule), call);
     if (signature.composite) {
       plan_->mode = Mode::Composite;
       plan_->composite = signature.composite;
-      plan_->order = memory_order(signature, call);
+      plan_->order = memory_order(entry_.op, signature, call);
       return;
     }
     auto solution = solve(signature, plan_->layouts, is_weight_);
@@ -144,26 +142,8 @@ class Planner {
     if (entry_.is_view) {
       plan_views(views);
     } else {
-      plan_->order = memory_order(signature, call);
+      plan_->order = memory_order(entry_.op, signature, call);
     }
-  }
-
-  Tensors run_on_meta() const {
-    const c10::InferenceMode normal(false);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    Stack copy = stack_;
-    transform_operands(copy, [](size_t, const at::Tensor& tensor) {
-      auto meta =
-          at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kMeta));
-      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-        meta.unsafeGetTensorImpl()->set_wrapped_number(true);
-      }
-      return meta;
-    });
-    entry_.op.callBoxed(&copy);
-    Tensors views;
-    for_each_operand(copy, [&](Operand, const at::Tensor& view) { views.push_back(view); });
-    return views;
   }
 
   bool plan_base_copy(const Tensors& views, Solution& solution) {
@@ -213,7 +193,7 @@ class Planner {
   void plan_local_call(const Signature& signature) {
     const auto& coordinates = grid_of(plan_->mesh).coordinates();
     plan_->kernel = signature.kernel;
-    const OpCall call(entry_.op, stack_);
+    const BoundCall call(entry_.op, stack_);
     plan_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
                             (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
     plan_->reduction = signature.reduction;
@@ -268,63 +248,6 @@ class Planner {
       output.spec = make_spec(plan_->mesh, {views[index].sizes().vec(), output.axes}, plan_->marks,
                               views[index].strides().vec());
     }
-  }
-
-  /// Those of the first result, if the op can tell without any values.
-  std::optional<Sizes> strides_on_meta() const {
-    if (entry_.op.schema().is_mutable() ||
-        !entry_.op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
-      return std::nullopt;
-    }
-    try {
-      return run_on_meta().at(0).strides().vec();
-    } catch (const std::exception&) {
-      // The op needs values after all, or will itself report its arguments.
-      return std::nullopt;
-    }
-  }
-
-  /// The strides that LibTorch gives the result of an elementwise op.
-  Sizes elementwise_strides() const {
-    at::TensorIteratorConfig config;
-    config.set_check_mem_overlap(false).add_owned_output(at::Tensor());
-    for (const auto& operand : operands_) {
-      config.add_owned_const_input(at::detail::empty_strided_meta(
-          operand.tensor.sizes(), operand.tensor.strides(), at::kFloat));
-    }
-    return config.build().output().strides().vec();
-  }
-
-  /// As LibTorch does, follows the memory format, or else the operands.
-  std::optional<Sizes> memory_order(const Signature& signature, const OpCall& call) const {
-    const auto format = call.has("memory_format") ? call["memory_format"].toMemoryFormat()
-                                                  : at::MemoryFormat::Preserve;
-    if (format != at::MemoryFormat::Preserve) {
-      return at::empty(operands_[0].tensor.sizes(), at::device(at::kMeta), format).strides().vec();
-    }
-    if (signature.size_argument == "size" && call.has("stride")) {
-      return call.integers("stride");
-    }
-    const auto is_contiguous = [](const Argument& operand) {
-      return operand.tensor.is_contiguous();
-    };
-    const bool all_contiguous = std::ranges::all_of(operands_, is_contiguous);
-    if (!all_contiguous && !signature.composite) {
-      if (auto strides = strides_on_meta()) {
-        return strides;
-      }
-    }
-    if (!signature.keeps_memory_order) {
-      return std::nullopt;
-    }
-    if (signature.is_elementwise && operands_.size() > 1) {
-      return all_contiguous ? std::nullopt : std::optional(elementwise_strides());
-    }
-    const auto& first = *std::ranges::max_element(operands_, {}, [&](const Argument& operand) {
-      return operand.tensor.dim() == operands_[0].tensor.dim() &&
-             std::ranges::count(operand.tensor.strides(), 0) == 0;
-    });
-    return first.tensor.strides().vec();
   }
 
   const OpEntry& entry_;

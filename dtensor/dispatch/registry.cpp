@@ -10,6 +10,7 @@
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera {
@@ -17,8 +18,6 @@ namespace detail {
 namespace {
 
 using Key = c10::DispatchKey;
-
-std::atomic<int> strict_modes = 0;
 
 void run_entry(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
   const size_t arguments = entry.op.schema().arguments().size();
@@ -150,15 +149,6 @@ void install_kernels() {
   Registry::get();
 }
 
-void refuse_if_strict(const std::function<std::string()>& what) {
-  const auto describe = [&] {
-    return fmt::format("{}{}{} needs {}", Recording::op, Recording::module.empty() ? "" : " in ",
-                       Recording::module, what());
-  };
-  TESSERA_CHECK(strict_modes == 0, "strict mode: {}.", describe());
-  Recording::add_unplanned(describe);
-}
-
 }  // namespace detail
 
 void register_rule(std::string_view op, const Rule& rule) {
@@ -169,7 +159,7 @@ void register_rule(std::string_view op, RuleFunction rule) {
   auto& entry = detail::Registry::get().entry_for(detail::find_op(op));
   entry.rule = [rule = std::move(rule)](const OpCall& call) {
     auto made = rule(call);
-    Signature::check_names(made, call.schema());
+    detail::Signature::check_names(detail::RuleData::of(made), call.schema());
     return made;
   };
   entry.handler = detail::run_by_rule;
@@ -189,14 +179,6 @@ c10::OperatorHandle detail::find_op(std::string_view name) {
 
 std::vector<std::string> ops_with_rules() {
   return detail::Registry::get().names_with_rules();
-}
-
-StrictMode::StrictMode() {
-  ++detail::strict_modes;
-}
-
-StrictMode::~StrictMode() {
-  --detail::strict_modes;
 }
 
 }  // namespace tessera

@@ -12,14 +12,4 @@ void register_rule(std::string_view op, RuleFunction rule);
 /// The overloads that have a rule, in order. Ops that LibTorch itself makes of others need none.
 std::vector<std::string> ops_with_rules();
 
-/// While one lives, on any thread, an op throws rather than take the fallback or communicate by
-/// itself. Styles, `redistribute`, FSDP and the reduction of 0-dim results still communicate.
-class StrictMode {
- public:
-  StrictMode();
-  ~StrictMode();
-  StrictMode(const StrictMode&) = delete;
-  StrictMode& operator=(const StrictMode&) = delete;
-};
-
 }  // namespace tessera

@@ -134,7 +134,7 @@ void wrap_views(const Plan& plan, Stack& stack, const at::Tensor& base) {
 void inherit_gatherer(const OpEntry& entry, const Stack& arguments, TensorState& source,
                       const Stack& results) {
   size_t index = 0;
-  for_each_operand(results, [&](Operand, const at::Tensor& result) {
+  for_each_operand(results, [&](const at::Tensor& result) {
     if (state_of(result)->local.device() == source.local.device()) {
       state_of(result)->gatherer =
           std::make_shared<DerivedGatherer>(entry, arguments, source, index);

@@ -64,7 +64,7 @@ std::optional<Tensors> costly_results(const OpEntry& entry, const OpCall& call) 
 Stack find_results(const OpEntry& entry, c10::DispatchKeySet keys, Stack arguments) {
   Stack on_meta = arguments;
   move_operands(on_meta, at::kMeta);
-  OpCall call(entry.op, on_meta);
+  BoundCall call(entry.op, on_meta);
   if (const auto results = costly_results(entry, call)) {
     call.finish(*results);
     return on_meta;
@@ -111,7 +111,7 @@ ShapesOnly::ShapesOnly() : scope_(skips_values, true), intercept_(kDispatchKey) 
 
 void run_on_shapes(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
   bool is_large = false;
-  for_each_operand(stack, [&](Operand, const at::Tensor& tensor) {
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
     is_large |= tensor.is_cpu() && tensor.numel() >= kSmallestSkipped;
   });
   const auto& schema = entry.op.schema();

@@ -3,6 +3,7 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/access.h>
 
 // Ops about memory and metadata, and those that return no tensor, which labels cannot describe.

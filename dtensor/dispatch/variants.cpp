@@ -59,10 +59,9 @@ void run_out_variant(const OpEntry& entry, Stack& stack) {
   }
   twin.callBoxed(&stack);
   Tensors results;
-  for_each_operand(stack, [&](Operand, const at::Tensor& result) { results.push_back(result); });
+  for_each_operand(stack, [&](const at::Tensor& result) { results.push_back(result); });
   size_t next = 0;
-  for_each_operand(outs,
-                   [&](Operand, const at::Tensor& out) { assign(entry, out, results.at(next++)); });
+  for_each_operand(outs, [&](const at::Tensor& out) { assign(entry, out, results.at(next++)); });
   outs.resize(entry.op.schema().returns().size());
   stack = std::move(outs);
 }
@@ -159,8 +158,7 @@ RuleFunction rule_for_lists(const std::string& name) {
 
 bool has_distributed_operand(const Stack& stack) {
   bool found = false;
-  for_each_operand(stack,
-                   [&](Operand, const auto& tensor) { found |= state_of(tensor) != nullptr; });
+  for_each_operand(stack, [&](const auto& tensor) { found |= state_of(tensor) != nullptr; });
   return found;
 }
 

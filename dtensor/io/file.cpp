@@ -80,19 +80,27 @@ void sync_folder(const Path& path) {
   TESSERA_CHECK(synced, "cannot sync {}: {}.", path.string(), std::strerror(error));
 }
 
-std::string as_utf8(std::string_view bytes) {
+std::string_view as_utf8(std::string_view bytes, std::string& converted, std::string_view source) {
+  using namespace std::string_view_literals;
+  TESSERA_CHECK(!bytes.starts_with("\xFF\xFE\0\0"sv) && !bytes.starts_with("\0\0\xFE\xFF"sv),
+                "{} is UTF-32. Save it as UTF-8.", source);
   const bool is_little = bytes.starts_with("\xFF\xFE");
-  if (is_little || bytes.starts_with("\xFE\xFF")) {
-    std::u16string units;
-    for (size_t next = 2; next + 1 < bytes.size(); next += 2) {
-      const auto low = static_cast<uint8_t>(bytes[next + (is_little ? 0 : 1)]);
-      units +=
-          static_cast<char16_t>(static_cast<uint8_t>(bytes[next + (is_little ? 1 : 0)]) << 8 | low);
-    }
-    // The one conversion to UTF-8 that the standard library has not deprecated.
-    return Path(units).string();
+  if (!is_little && !bytes.starts_with("\xFE\xFF")) {
+    return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
   }
-  return std::string(bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  std::u16string units;
+  for (size_t next = 2; next + 1 < bytes.size(); next += 2) {
+    const auto low = static_cast<uint8_t>(bytes[next + (is_little ? 0 : 1)]);
+    units +=
+        static_cast<char16_t>(static_cast<uint8_t>(bytes[next + (is_little ? 1 : 0)]) << 8 | low);
+  }
+  try {
+    // The one conversion to UTF-8 that the standard library has not deprecated.
+    converted = Path(units).string();
+  } catch (const std::filesystem::filesystem_error&) {
+    fail("{} starts as UTF-16, but is not valid. Save it as UTF-8.", source);
+  }
+  return converted;
 }
 
 }  // namespace tessera::detail

@@ -48,7 +48,8 @@ void make_folder(const Path& path);
 /// Makes a folder's entries durable.
 void sync_folder(const Path& path);
 
-/// UTF-8 without a byte order mark, from that or from UTF-16 with one, as Windows saves text.
-std::string as_utf8(std::string_view bytes);
+/// UTF-8 without a byte order mark, from that or from UTF-16 with one, as Windows saves text. The
+/// result views `bytes`, or else `converted`. Errors start with `source`.
+std::string_view as_utf8(std::string_view bytes, std::string& converted, std::string_view source);
 
 }  // namespace tessera::detail

@@ -1,4 +1,4 @@
-#include <tessera/dtensor/rules/op_call.h>
+#include <tessera/dtensor/rules/operands.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera {
@@ -51,46 +51,14 @@ std::vector<int64_t> OpCall::dims(std::string_view name, int64_t ndim) const {
   return values;
 }
 
-std::vector<Operand> OpCall::operands() const {
-  std::vector<Operand> found;
-  detail::for_each_operand(stack_, [&](Operand operand, const auto&) { found.push_back(operand); });
-  return found;
-}
-
-at::Tensor OpCall::tensor(const Operand& operand) const {
-  const auto& value = stack_[operand.argument];
-  return (operand.element < 0 ? value : value.toListRef()[operand.element]).toTensor();
-}
-
-size_t OpCall::operand_index(std::string_view name) const {
-  const size_t argument = &(*this)[name] - stack_.data();
-  size_t before = 0;
-  detail::for_each_operand(
-      stack_, [&](Operand operand, const auto&) { before += operand.argument < argument ? 1 : 0; });
-  return before;
-}
-
 bool OpCall::is_cut(std::string_view name, const std::vector<int64_t>& dims) const {
-  if (layouts_.empty() || !has(name)) {
+  const auto& bound = detail::BoundCall::of(*this);
+  if (bound.layouts.empty() || !has(name)) {
     return false;
   }
-  return std::ranges::any_of(layouts_[operand_index(name)].axes, [&](const auto& state) {
+  return std::ranges::any_of(bound.layouts[bound.operand_index(name)].axes, [&](const auto& state) {
     return state.is_cut() && std::ranges::count(dims, state.dim) > 0;
   });
-}
-
-bool OpCall::keeps_together(std::string_view name, int64_t dim, int64_t unit) const {
-  return std::ranges::all_of(layouts_[operand_index(name)].cuts_of(dim), [&](const auto& owners) {
-    return owners.factor(owners.size() / unit, unit).has_value();
-  });
-}
-
-const detail::Sizes& OpCall::global_sizes(std::string_view name) const {
-  return layouts_[operand_index(name)].sizes;
-}
-
-const detail::Region& OpCall::held(std::string_view name) const {
-  return regions_[operand_index(name)];
 }
 
 void OpCall::set(std::string_view name, c10::IValue value) {

@@ -1,28 +1,36 @@
-#include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/rules/rule_data.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/text.h>
 
 namespace tessera {
 
-using detail::split;
+using namespace detail;
 
-std::vector<std::string> detail::split(std::string_view text, char separator) {
-  std::vector<std::string> parts;
-  for (size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
-    end = text.find(separator);
-    parts.emplace_back(text.substr(0, end));
+RuleData& RuleData::to_change(Rule& rule) {
+  if (rule.data_.use_count() > 1) {
+    rule.data_ = std::make_shared<RuleData>(*rule.data_);
   }
-  return parts;
+  return *rule.data_;
 }
 
-Rule::Rule(std::string_view equation) {
+Rule detail::carrying(Rule rule, Carry carry) {
+  RuleData::to_change(rule).carry = std::move(carry);
+  return rule;
+}
+
+void detail::label_operand(Rule& rule, const Operand& operand, Labels labels) {
+  RuleData::to_change(rule).operand_labels[{operand.argument, operand.element}] = std::move(labels);
+}
+
+Rule::Rule(std::string_view equation) : data_(std::make_shared<RuleData>()) {
   if (equation.empty()) {
     return;
   }
   const size_t arrow = equation.find("->");
   TESSERA_CHECK(arrow != std::string_view::npos, "Rule: \"{}\" has no \"->\".", equation);
-  input_patterns_ = split(equation.substr(0, arrow), ',');
-  output_patterns_ = split(equation.substr(arrow + 2), ',');
-  for (const auto* patterns : {&input_patterns_, &output_patterns_}) {
+  data_->input_patterns = split(equation.substr(0, arrow), ',');
+  data_->output_patterns = split(equation.substr(arrow + 2), ',');
+  for (const auto* patterns : {&data_->input_patterns, &data_->output_patterns}) {
     for (const std::string_view pattern : *patterns) {
       const auto is_dim = [](unsigned char letter) { return isalpha(letter) || letter == '_'; };
       TESSERA_CHECK(std::ranges::all_of(pattern.substr(pattern.starts_with('*') ? 1 : 0), is_dim),
@@ -34,96 +42,86 @@ Rule::Rule(std::string_view equation) {
 
 Rule Rule::elementwise() {
   Rule rule;
-  rule.elementwise_ = true;
+  rule.data_->elementwise = true;
   return rule.keeps_memory_order();
 }
 
 Rule Rule::composed(Composite composite) {
   Rule rule;
-  rule.composite_ = std::move(composite);
+  rule.data_->composite = std::move(composite);
   return rule;
 }
 
 Rule& Rule::input(std::string_view names, const Labels& labels) {
   for (const auto& name : split(names)) {
-    named_labels_[name] = labels;
+    RuleData::to_change(*this).named_labels[name] = labels;
   }
   return *this;
 }
 
-Rule& Rule::input(const Operand& operand, Labels labels) {
-  operand_labels_.emplace_back(operand, std::move(labels));
-  return *this;
-}
-
 Rule& Rule::output(Labels labels) {
-  outputs_.push_back(std::move(labels));
+  RuleData::to_change(*this).outputs.push_back(std::move(labels));
   return *this;
 }
 
 Rule& Rule::reduces(ReduceOp op) {
-  reduction_ = op;
+  RuleData::to_change(*this).reduction = op;
   return *this;
 }
 
 Rule& Rule::linear_in(std::string_view names) {
-  linear_.push_back(split(names));
+  RuleData::to_change(*this).linear.push_back(split(names));
   return *this;
 }
 
 Rule& Rule::linear_in_each() {
-  linear_in_each_ = true;
+  RuleData::to_change(*this).linear_in_each = true;
   return *this;
 }
 
 Rule& Rule::copies() {
-  copies_ = true;
+  RuleData::to_change(*this).copies = true;
   return *this;
 }
 
 Rule& Rule::adds(std::string_view name) {
-  addend_ = name;
+  RuleData::to_change(*this).addend = name;
   return *this;
 }
 
 Rule& Rule::independent(size_t output, char label) {
-  independent_.emplace_back(output, label);
+  RuleData::to_change(*this).independent.emplace_back(output, label);
   return *this;
 }
 
 Rule& Rule::shape_only(std::string_view names) {
-  shape_only_ = split(names);
+  RuleData::to_change(*this).shape_only = split(names);
   return *this;
 }
 
 Rule& Rule::mutates(std::string_view names) {
-  mutated_ = split(names);
+  RuleData::to_change(*this).mutated = split(names);
   return *this;
 }
 
 Rule& Rule::needs_elements() {
-  needs_elements_ = true;
+  RuleData::to_change(*this).needs_elements = true;
   return *this;
 }
 
 Rule& Rule::keeps_memory_order() {
-  keeps_memory_order_ = true;
+  RuleData::to_change(*this).keeps_memory_order = true;
   return *this;
 }
 
-Rule& Rule::sized_by(std::string_view name, detail::Sizes sizes) {
-  size_argument_ = name;
-  sizes_ = std::move(sizes);
-  return *this;
-}
-
-Rule& Rule::carries(Carry carry) {
-  carry_ = std::move(carry);
+Rule& Rule::sized_by(std::string_view name, Sizes sizes) {
+  RuleData::to_change(*this).size_argument = name;
+  RuleData::to_change(*this).sizes = std::move(sizes);
   return *this;
 }
 
 Rule& Rule::locally(Kernel kernel) {
-  kernel_ = std::move(kernel);
+  RuleData::to_change(*this).kernel = std::move(kernel);
   return *this;
 }
 

@@ -1,22 +1,16 @@
 #pragma once
 
 #include <functional>
-#include <map>
+#include <memory>
 
+#include <tessera/dtensor/layout/placement.h>
 #include <tessera/dtensor/rules/op_call.h>
 
 namespace tessera {
 
-/// Names a dim of an operand or result. Dims with one label are cut alike, as in an einsum.
-struct Label {
-  /// The default is no label: the op needs the dim whole.
-  int id = -1;
-  /// How many consecutive indices of this dim belong to one index of the label.
-  int64_t scale = 1;
-};
-
-/// For the leading dims of a tensor. Any further dims have no label.
-using Labels = std::vector<Label>;
+namespace detail {
+struct RuleData;
+}
 
 /// How an op may run on shards. A rule is data, and knows no mesh.
 ///
@@ -24,13 +18,21 @@ using Labels = std::vector<Label>;
 /// Methods name arguments as the op's schema does, several of them separated by spaces.
 class Rule {
  public:
+  /// Names a dim of an operand or result. Dims with one label are cut alike, as in an einsum.
+  struct Label {
+    /// The default is no label: the op needs the dim whole.
+    int id = -1;
+    /// How many consecutive indices of this dim belong to one index of the label.
+    int64_t scale = 1;
+  };
+  /// For the leading dims of a tensor. Any further dims have no label.
+  using Labels = std::vector<Label>;
+
   /// Reduces a Partial tensor.
   using Reduce = at::Tensor (*)(const at::Tensor&);
   /// Returns the op's results, or none if it has left them in place with `call.run()`.
   using Composite = std::function<Tensors(OpCall& call, Reduce reduced)>;
   using Kernel = std::function<void(OpCall& call)>;
-  /// From the operands' states on one axis to the results', if the op can run on them as they are.
-  using Carry = std::function<std::optional<detail::AxisStates>(const detail::AxisStates&)>;
 
   /// A pattern for each tensor argument and each result, as in "mk,kn->mn". A letter is a label,
   /// and "_" a dim that must be whole. A leading "*" stands for any dims before the rest, which
@@ -43,7 +45,7 @@ class Rule {
 
   /// Label an argument, or add the next result, where an equation cannot.
   Rule& input(std::string_view names, const Labels& labels);
-  Rule& input(const Operand& operand, Labels labels);
+
   Rule& output(Labels labels);
 
   /// How the parts of a Partial result combine. The default is their sum.
@@ -66,46 +68,19 @@ class Rule {
   /// Results are laid out in memory as the operands are, where other ops' are contiguous.
   Rule& keeps_memory_order();
   /// The argument gives the sizes of the first result, so each rank passes those of its shard.
-  Rule& sized_by(std::string_view name, detail::Sizes sizes);
-  /// For ops that rearrange a cut dim, which labels cannot express.
-  Rule& carries(Carry carry);
+  Rule& sized_by(std::string_view name, std::vector<int64_t> sizes);
   /// Runs on the shards in place of the op. It ends with `call.run()` or `call.finish(results)`.
   Rule& locally(Kernel kernel);
 
  private:
-  friend struct Signature;
-  using Names = std::vector<std::string>;
+  friend struct detail::RuleData;
 
-  std::vector<std::string> input_patterns_;
-  std::vector<std::string> output_patterns_;
-  bool elementwise_ = false;
-  std::map<std::string, Labels> named_labels_;
-  std::vector<std::pair<Operand, Labels>> operand_labels_;
-  std::vector<Labels> outputs_;
-  ReduceOp reduction_ = ReduceOp::Sum;
-  std::vector<Names> linear_;
-  bool linear_in_each_ = false;
-  bool copies_ = false;
-  std::string addend_;
-  std::vector<std::pair<size_t, int>> independent_;
-  Names shape_only_;
-  Names mutated_;
-  bool needs_elements_ = false;
-  bool keeps_memory_order_ = false;
-  std::string size_argument_;
-  detail::Sizes sizes_;
-  Carry carry_;
-  Kernel kernel_;
-  Composite composite_;
+  /// Shared between copies until one of them changes.
+  std::shared_ptr<detail::RuleData> data_;
 };
 
 /// Makes the rule for one call. Its answer is cached, so it may depend on shapes, dtypes and
 /// arguments that are not tensors, but never on the values of tensors.
 using RuleFunction = std::function<Rule(const OpCall& call)>;
 
-namespace detail {
-
-std::vector<std::string> split(std::string_view text, char separator = ' ');
-
-}  // namespace detail
 }  // namespace tessera

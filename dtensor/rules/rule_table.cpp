@@ -4,6 +4,7 @@
 
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/text.h>
 
 namespace tessera::detail {
 

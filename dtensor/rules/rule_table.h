@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/rules/rule_data.h>
 
 namespace tessera::detail {
 

@@ -4,7 +4,7 @@
 #include <tessera/dtensor/rules/signature.h>
 #include <tessera/dtensor/support/error.h>
 
-namespace tessera {
+namespace tessera::detail {
 namespace {
 
 /// Labels of "*" dims count up from here, from the right. Letters lie below.
@@ -39,40 +39,40 @@ bool contains(const std::vector<std::string>& names, const std::string& name) {
 
 }  // namespace
 
-Signature::Signature(const Rule& rule, const OpCall& call)
-    : reduction(rule.reduction_),
-      copies(rule.copies_),
-      needs_elements(rule.needs_elements_),
-      is_elementwise(rule.elementwise_),
-      keeps_memory_order(rule.keeps_memory_order_),
-      size_argument(rule.size_argument_),
-      sizes(rule.sizes_),
-      carry(rule.carry_),
-      kernel(rule.kernel_),
-      composite(rule.composite_) {
-  const auto operands = call.operands();
+Signature::Signature(const RuleData& rule, const OpCall& call)
+    : reduction(rule.reduction),
+      copies(rule.copies),
+      needs_elements(rule.needs_elements),
+      is_elementwise(rule.elementwise),
+      keeps_memory_order(rule.keeps_memory_order),
+      size_argument(rule.size_argument),
+      sizes(rule.sizes),
+      carry(rule.carry),
+      kernel(rule.kernel),
+      composite(rule.composite) {
+  const auto operands = operands_of(call);
   Tensors tensors;
-  linear.resize(rule.linear_.size() + (copies ? 1 : 0));
+  linear.resize(rule.linear.size() + (copies ? 1 : 0));
   for (const auto& operand : operands) {
     const auto& argument = call.schema().arguments()[operand.argument];
-    const auto& tensor = tensors.emplace_back(call.tensor(operand));
+    const auto& tensor = tensors.emplace_back(operand.tensor);
     const size_t index = inputs.size();
     inputs.push_back({
         .numel = tensor.numel(),
         .bytes = tensor.numel() * tensor.element_size(),
         .is_summable =
             tensor.is_floating_point() || tensor.is_complex() || tensor.scalar_type() == at::kLong,
-        .is_addend = argument.name() == rule.addend_,
-        .is_shape_only = contains(rule.shape_only_, argument.name()),
+        .is_addend = argument.name() == rule.addend,
+        .is_shape_only = contains(rule.shape_only, argument.name()),
         .is_mutated = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
-                      contains(rule.mutated_, argument.name()),
+                      contains(rule.mutated, argument.name()),
     });
-    for (size_t group = 0; group < rule.linear_.size() + (copies ? 1 : 0); ++group) {
-      if (group == rule.linear_.size() || contains(rule.linear_[group], argument.name())) {
+    for (size_t group = 0; group < rule.linear.size() + (copies ? 1 : 0); ++group) {
+      if (group == rule.linear.size() || contains(rule.linear[group], argument.name())) {
         linear[group].push_back(index);
       }
     }
-    if (rule.linear_in_each_ && !inputs.back().is_addend) {
+    if (rule.linear_in_each && !inputs.back().is_addend) {
       linear.push_back({index});
     }
   }
@@ -85,16 +85,16 @@ Signature::Signature(const Rule& rule, const OpCall& call)
   }
   label_operands(rule, call, operands);
   drop_inconsistent_labels(tensors);
-  for (const auto& [output, label] : rule.independent_) {
+  for (const auto& [output, label] : rule.independent) {
     outputs.at(output).independent_of.push_back(label);
   }
 }
 
-void Signature::check_names(const Rule& rule, const c10::FunctionSchema& schema) {
-  std::vector<std::string> names{rule.addend_, rule.size_argument_};
-  std::ranges::copy(std::views::keys(rule.named_labels_), std::back_inserter(names));
-  auto lists = rule.linear_;
-  lists.insert(lists.end(), {rule.shape_only_, rule.mutated_});
+void Signature::check_names(const RuleData& rule, const c10::FunctionSchema& schema) {
+  std::vector<std::string> names{rule.addend, rule.size_argument};
+  std::ranges::copy(std::views::keys(rule.named_labels), std::back_inserter(names));
+  auto lists = rule.linear;
+  lists.insert(lists.end(), {rule.shape_only, rule.mutated});
   std::ranges::copy(std::views::join(lists), std::back_inserter(names));
   for (const auto& name : names) {
     TESSERA_CHECK(name.empty() || schema.argumentIndexWithName(name),
@@ -102,44 +102,43 @@ void Signature::check_names(const Rule& rule, const c10::FunctionSchema& schema)
   }
 }
 
-void Signature::label_operands(const Rule& rule, const OpCall& call,
+void Signature::label_operands(const RuleData& rule, const OpCall& call,
                                const std::vector<Operand>& operands) {
   const auto& arguments = call.schema().arguments();
   int64_t widest_star = 0;
   for (size_t index = 0; index < operands.size(); ++index) {
     const auto& operand = operands[index];
-    const int64_t ndim = call.tensor(operand).dim();
+    const int64_t ndim = operand.tensor.dim();
     auto& labels = inputs[index].labels;
-    const auto named = rule.named_labels_.find(arguments[operand.argument].name());
-    std::string_view pattern = rule.elementwise_ && named == rule.named_labels_.end() ? "*" : "";
-    if (!rule.input_patterns_.empty()) {
+    const auto named = rule.named_labels.find(arguments[operand.argument].name());
+    std::string_view pattern = rule.elementwise && named == rule.named_labels.end() ? "*" : "";
+    if (!rule.input_patterns.empty()) {
       const size_t position =
           std::ranges::count_if(std::span(arguments).first(operand.argument),
                                 [](const auto& earlier) { return holds_tensors(earlier.type()); });
-      if (position < rule.input_patterns_.size()) {
-        pattern = rule.input_patterns_[position];
+      if (position < rule.input_patterns.size()) {
+        pattern = rule.input_patterns[position];
       }
     }
     const int64_t star_dims = pattern.starts_with('*') ? ndim + 1 - std::ssize(pattern) : 0;
     widest_star = std::max(widest_star, star_dims);
     labels = parse(pattern, star_dims);
-    if (named != rule.named_labels_.end()) {
+    if (named != rule.named_labels.end()) {
       labels = named->second;
     }
-    for (const auto& [which, given] : rule.operand_labels_) {
-      if (which.argument == operand.argument && which.element == operand.element) {
-        labels = given;
-      }
+    if (const auto own = rule.operand_labels.find({operand.argument, operand.element});
+        own != rule.operand_labels.end()) {
+      labels = own->second;
     }
     labels.resize(ndim);
   }
-  for (const auto& pattern : rule.output_patterns_) {
+  for (const auto& pattern : rule.output_patterns) {
     outputs.push_back({parse(pattern, widest_star)});
   }
-  if (rule.elementwise_) {
+  if (rule.elementwise) {
     outputs.assign(call.schema().returns().size(), {parse("*", widest_star)});
   }
-  for (const auto& labels : rule.outputs_) {
+  for (const auto& labels : rule.outputs) {
     outputs.push_back({labels});
   }
 }
@@ -173,4 +172,4 @@ void Signature::drop_inconsistent_labels(const Tensors& tensors) {
       [&](Label& label, int64_t) { label = inconsistent.contains(label.id) ? Label{} : label; });
 }
 
-}  // namespace tessera
+}  // namespace tessera::detail

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/rules/rule_data.h>
 
-namespace tessera {
+namespace tessera::detail {
 
 /// A rule applied to one call: names resolved to operands, and patterns to labels.
 struct Signature {
@@ -22,9 +22,9 @@ struct Signature {
     std::vector<int> independent_of;
   };
 
-  Signature(const Rule& rule, const OpCall& call);
+  Signature(const RuleData& rule, const OpCall& call);
   /// Throws if the rule names an argument that the op lacks. Built-in rules do, to serve several.
-  static void check_names(const Rule& rule, const c10::FunctionSchema& schema);
+  static void check_names(const RuleData& rule, const c10::FunctionSchema& schema);
 
   std::vector<Input> inputs;
   /// Any further results are the same on every rank.
@@ -38,14 +38,15 @@ struct Signature {
   bool is_elementwise;
   bool keeps_memory_order;
   std::string size_argument;
-  detail::Sizes sizes;
-  Rule::Carry carry;
+  Sizes sizes;
+  Carry carry;
   Rule::Kernel kernel;
   Rule::Composite composite;
 
  private:
-  void label_operands(const Rule& rule, const OpCall& call, const std::vector<Operand>& operands);
+  void label_operands(const RuleData& rule, const OpCall& call,
+                      const std::vector<Operand>& operands);
   void drop_inconsistent_labels(const Tensors& tensors);
 };
 
-}  // namespace tessera
+}  // namespace tessera::detail

@@ -13,7 +13,7 @@ namespace tessera::detail {
 /// Throws a c10::Error whose text is the message alone, with no stack trace.
 template <typename... Arguments>
 [[noreturn]] void fail(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-  throw_error(format, fmt::make_format_args(arguments...));
+  throw_error(format.get(), fmt::make_format_args(arguments...));
 }
 
 /// An exception's text without LibTorch's stack trace.

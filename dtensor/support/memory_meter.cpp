@@ -18,7 +18,7 @@ struct MemoryMeter::Allocator final : c10::Allocator {
   struct Block {
     size_t bytes;
     bool is_mapped;
-    /// Which meter counted it.
+    /// How many meters had been made before it.
     int64_t generation;
   };
 
@@ -32,9 +32,11 @@ struct MemoryMeter::Allocator final : c10::Allocator {
     const std::scoped_lock lock(self.mutex);
     const auto entry = self.blocks.extract(data);
     const auto block = entry ? entry.mapped() : Block{};
-    if (auto* meter = self.meter; meter != nullptr && block.generation == self.generation) {
-      meter->live_ -= static_cast<int64_t>(block.bytes);
-      meter->lowest_ = std::min(meter->lowest_, meter->live_);
+    for (auto* meter : self.meters) {
+      if (block.generation >= meter->generation_) {
+        meter->live_ -= static_cast<int64_t>(block.bytes);
+        meter->lowest_ = std::min(meter->lowest_, meter->live_);
+      }
     }
     if (block.is_mapped) {
       munmap(data, block.bytes);
@@ -53,14 +55,16 @@ struct MemoryMeter::Allocator final : c10::Allocator {
       std::memset(data, 0, bytes);
     }
     const std::scoped_lock lock(mutex);
-    if (meter != nullptr && bytes > 0) {
+    if (!meters.empty() && bytes > 0) {
       blocks[data] = {bytes, maps, generation};
-      count(bytes);
+      for (auto* meter : meters) {
+        count(meter, bytes);
+      }
     }
     return {data, data, release, c10::kCPU};
   }
 
-  void count(size_t bytes) const {
+  static void count(MemoryMeter* meter, size_t bytes) {
     if (!meter->has_seen_backward_ && torch::autograd::get_current_graph_task_id() >= 0) {
       meter->has_seen_backward_ = true;
       meter->growth_ = meter->live_ - meter->lowest_;
@@ -77,22 +81,22 @@ struct MemoryMeter::Allocator final : c10::Allocator {
 
   std::mutex mutex;
   std::unordered_map<void*, Block> blocks;
-  MemoryMeter* meter = nullptr;
+  std::vector<MemoryMeter*> meters;
   int64_t generation = 0;
 };
 
 MemoryMeter::MemoryMeter() {
   auto& allocator = Allocator::get();
   const std::scoped_lock lock(allocator.mutex);
-  TESSERA_CHECK(allocator.meter == nullptr, "memory is being counted already.");
+
   c10::SetCPUAllocator(&allocator, /*priority=*/UINT8_MAX);
-  allocator.meter = this;
-  ++allocator.generation;
+  allocator.meters.push_back(this);
+  generation_ = ++allocator.generation;
 }
 
 MemoryMeter::~MemoryMeter() {
   const std::scoped_lock lock(Allocator::get().mutex);
-  Allocator::get().meter = nullptr;
+  std::erase(Allocator::get().meters, this);
 }
 
 void MemoryMeter::restart() {

@@ -7,7 +7,7 @@ namespace tessera::detail {
 /// Set on a thread whose ops give large tensors a shape and no values.
 inline thread_local bool skips_values = false;
 
-/// Counts the bytes of the CPU tensors that are made while it lives. One may live at a time.
+/// Counts the bytes of the CPU tensors that are made while it lives. Meters may nest.
 /// Under `skips_values`, they are zeros that take no memory until they are written.
 class MemoryMeter {
  public:
@@ -26,6 +26,7 @@ class MemoryMeter {
  private:
   struct Allocator;
 
+  int64_t generation_ = 0;
   int64_t live_ = 0;
   int64_t peak_ = 0;
   int64_t lowest_ = 0;

@@ -36,7 +36,7 @@ Owners cut_for(const Shard& shard, int64_t dim, int64_t parts, const Layout& lay
 
 Placements Spec::placements() const {
   Placements result;
-  for (const auto& axis : mesh.state().axes) {
+  for (const auto& axis : MeshState::of(mesh).axes) {
     result.push_back(placement_on(axis, layout, grid()).value_or(Replicate()));
   }
   return result;
@@ -67,8 +67,8 @@ SpecPtr make_spec(DeviceMesh mesh, Layout layout, Marks marks, std::optional<Siz
   const auto is_uniform = [&](const auto& axis) {
     return placement_on(axis, layout, grid).has_value();
   };
-  if ((used & ~mesh.state().mask) != 0 || !std::ranges::all_of(mesh.state().axes, is_uniform)) {
-    mesh = submesh(mesh, used | mesh.state().mask);
+  if ((used & ~mask_of(mesh)) != 0 || !std::ranges::all_of(MeshState::of(mesh).axes, is_uniform)) {
+    mesh = submesh(mesh, used | mask_of(mesh));
   }
   marks.storage &= layout.axes_where(&AxisState::is_cut);
   marks.is_offloaded &= marks.storage != 0;
@@ -78,7 +78,7 @@ SpecPtr make_spec(DeviceMesh mesh, Layout layout, Marks marks, std::optional<Siz
   spec.local_sizes = grid.has_this_rank() ? sizes_of(spec.region()) : Sizes{0};
   spec.local_strides =
       grid.has_this_rank() ? at::infer_dense_strides(spec.local_sizes, spec.strides) : Sizes{1};
-  spec.hash = mix_all(mix(spec.mesh.state().hash, spec.layout.hash()), spec.strides);
+  spec.hash = mix_all(mix(MeshState::of(spec.mesh).hash, spec.layout.hash()), spec.strides);
   spec.hash =
       mix(mix(spec.hash, marks.storage), (marks.is_weight ? 1 : 0) | (marks.is_offloaded ? 2 : 0));
   return std::make_shared<const Spec>(std::move(spec));
@@ -90,7 +90,7 @@ Layout replicated_layout(const DeviceMesh& mesh, at::IntArrayRef sizes) {
 
 Layout place(const Layout& layout, const DeviceMesh& mesh, const Placements& placements,
              std::string_view operation) {
-  const auto& state = mesh.state();
+  const auto& state = MeshState::of(mesh);
   TESSERA_CHECK(placements.size() == state.axes.size(),
                 "{}: {} needs one placement for each of its {} axes, but got {}.", operation,
                 mesh.to_string(), state.axes.size(), to_string(placements));

@@ -1,7 +1,6 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera::detail {
@@ -90,28 +89,6 @@ at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options) {
 
 void rebind(const at::Tensor& tensor, const at::Tensor& other) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(other.getIntrusivePtr());
-}
-
-uint64_t fingerprint(const at::Tensor& plain) {
-  const auto dense = plain.detach().cpu().contiguous();
-  const uint64_t header = mix_all(static_cast<uint64_t>(dense.scalar_type()), dense.sizes());
-  return mix_bytes(header, {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
-}
-
-void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
-                      std::string_view advice) {
-  if (ranks.size() > 1) {
-    const auto different = ranks.dissenters(fingerprint(plain));
-    TESSERA_CHECK(different.empty(), "{} on {} differs from that on rank {}. {}", what,
-                  name_ranks(different), ranks.ranks()[0], advice);
-  }
-}
-
-void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user) {
-  check_replicated(plain, *grid.line(grid.all_axes()).group,
-                   fmt::format("{}{}a plain input", user, user.empty() ? "" : ": "),
-                   "A plain tensor must be the same on every rank. Split a batch with "
-                   "shard_batch, or declare each rank's part with from_local.");
 }
 
 }  // namespace tessera::detail

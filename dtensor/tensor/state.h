@@ -68,13 +68,4 @@ at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options);
 /// Makes `tensor` stand for `other`'s state and shape, keeping its identity and autograd history.
 void rebind(const at::Tensor& tensor, const at::Tensor& other);
 
-/// The same in any process that has the same shape, dtype and values.
-uint64_t fingerprint(const at::Tensor& plain);
-/// Throws on all of `ranks` unless their plain tensors are equal. `advice` ends the message.
-void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
-                      std::string_view advice);
-
-/// The same over a whole grid, for the input of an op or a module.
-void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user);
-
 }  // namespace tessera::detail

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/transfer.h>
 
@@ -60,7 +61,7 @@ auto batch_key(const Transfer::Item& item) {
 
 MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
   thread_local std::unordered_map<uint64_t, MovePtr> cache;
-  const auto& grid = mesh.state().grid;
+  const auto& grid = MeshState::of(mesh).grid;
   const uint64_t tag = mix(mix(grid->id, from.hash()), to.hash());
   if (const auto found = cache.find(tag); found != cache.end()) {
     return found->second;
@@ -204,7 +205,7 @@ at::Tensor move_between_grids(const at::Tensor& shard, const Spec& from, const S
   const Purpose purpose{
       .axis = "between meshes",
       .tag = mix(mix(source.id, from.layout.hash()), mix(target.id, to.layout.hash()))};
-  source.world.group({everyone.begin(), everyone.end()})
+  group_of(source.world, {everyone.begin(), everyone.end()})
       .all_to_all(purpose, product(from.layout.sizes) * shard.element_size(), inputs, outputs)();
   writer.finish();
   return result;

@@ -3,7 +3,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <tessera/dtensor/comm/c10d_backend.h>
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 
 #include "support/common.h"
 
@@ -108,7 +108,7 @@ void check_backend(Backend& backend, const World& world) {
 }
 
 detail::Membership membership(const World& world, const std::string& key) {
-  return {world.everyone().ranks(), world.rank(), key, std::chrono::seconds(60)};
+  return {detail::everyone_in(world).ranks(), world.rank(), key, std::chrono::seconds(60)};
 }
 
 }  // namespace
@@ -159,7 +159,7 @@ TEST_SUITE("backends, on any device") {
 
 TEST_SUITE("groups, also over gloo") {
   TEST_CASE_RANKS("a group averages, counts, remembers, and serves several threads", 2) {
-    auto& group = world.everyone();
+    auto& group = detail::everyone_in(world);
     const CollectiveRecorder recorder;
     const auto mean = torch::empty({2, 2});
     const auto own = counting({2, 2}) * world.rank();

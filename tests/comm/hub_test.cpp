@@ -64,7 +64,7 @@ TEST_CASE("a second rank of one number, a wrong token and stray bytes do not dis
   CHECK(count_in(job.join(identity_of(1)).failure(100s).value_or(""), "no place for it") == 1);
   CHECK(
       detail::Watch(identity_of(1), job.connect(), "another token", {}).failure(100s).has_value());
-  detail::Link(job.connect()).send({"hello"});
+  detail::PacketSocket(job.connect()).send({"hello"});
   CHECK(send(job.connect().get(), "GET / HTTP/1.0\r\n\r\n", 18, 0) == 18);
   meet("after");
   CHECK(!job.hub.has_failed());

@@ -1,5 +1,5 @@
-#include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 #include "comm/processes.h"
@@ -45,7 +45,7 @@ TEST_SUITE("disagreements, also over gloo") {
         mesh, {"(sum)", "(max)"},
         gather_one_of(usual, partial_ones(mesh, {2, 3}, at::kFloat, ReduceOp::Max)));
     assert_disagreement(mesh, {"layers.0.mlp", "layers.1.mlp"}, [&] {
-      const detail::ScopedValue<std::string_view> module(Recording::module,
+      const detail::ScopedValue<std::string_view> module(detail::Recording::module,
                                                          is_odd ? "layers.1.mlp" : "layers.0.mlp");
       DistributedTensor(usual).full_tensor();
     });
@@ -53,7 +53,7 @@ TEST_SUITE("disagreements, also over gloo") {
 
   TEST_CASE_RANKS("a disagreement leaves the outputs alone, however far ranks have run ahead", 2) {
     const auto mesh = line_mesh(world);
-    auto& group = world.everyone();
+    auto& group = detail::everyone_in(world);
     const auto output = torch::zeros({4});
     const auto input = torch::ones({4});
     assert_disagreement(mesh, {"shape, layout or name"}, [&] {
@@ -73,7 +73,7 @@ TEST_SUITE("disagreements, also over gloo") {
 
   TEST_CASE_RANKS("a rank that skips backward is caught, though its next collective looks alike",
                   2) {
-    auto& group = world.everyone();
+    auto& group = detail::everyone_in(world);
     const auto reduce = [&](const at::Tensor& tensor) {
       auto sum = torch::empty_like(tensor);
       group.all_reduce({.axis = "x"}, {tensor.detach()}, {sum})();

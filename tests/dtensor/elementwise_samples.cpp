@@ -1,5 +1,6 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/text.h>
 
 #include "dtensor/op_samples.h"
 
@@ -67,16 +68,15 @@ OpCase elementwise_case(const c10::OperatorHandle& op, Draw& draw) {
       arguments.push_back(number_for(argument));
     }
   }
-  detail::for_each_operand(arguments,
-                           [&](Operand, const at::Tensor& tensor) { inputs.push_back(tensor); });
+  detail::for_each_operand(arguments, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
   return {c10::toString(op.operator_name()), inputs, [op, arguments](const Tensors& given) {
             auto stack = arguments;
             detail::transform_operands(
                 stack, [&](size_t index, const at::Tensor&) { return given[index]; });
             op.callBoxed(&stack);
             Tensors results;
-            detail::for_each_operand(
-                stack, [&](Operand, const at::Tensor& result) { results.push_back(result); });
+            detail::for_each_operand(stack,
+                                     [&](const at::Tensor& result) { results.push_back(result); });
             return results;
           }};
 }

@@ -1,5 +1,7 @@
 #include "dtensor/op_samples.h"
 
+#include <tessera/dtensor/support/text.h>
+
 namespace tessera::testing {
 namespace {
 

@@ -3,6 +3,8 @@
 #include <ATen/record_function.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/text.h>
+#include <tessera/training/stages.h>
 
 #include "dtensor/op_samples.h"
 
@@ -129,7 +131,7 @@ std::set<std::string> ops_seen;
 
 std::unique_ptr<at::ObserverContext> note_op(const at::RecordFunction& function) {
   const torch::jit::Stack inputs(function.inputs().begin(), function.inputs().end());
-  detail::for_each_operand(inputs, [&](Operand, const at::Tensor& tensor) {
+  detail::for_each_operand(inputs, [&](const at::Tensor& tensor) {
     if (is_distributed_tensor(tensor)) {
       ops_seen.insert(detail::base_name(function.name()));
     }

@@ -1,6 +1,7 @@
+#include <tessera/dtensor/support/memory_meter.h>
+
 #include "fsdp/network.h"
 #include "support/common.h"
-#include "support/live_bytes.h"
 
 namespace tessera::testing {
 namespace {
@@ -20,7 +21,7 @@ double in_units(int64_t bytes) {
 TEST_SUITE("memory") {
   TEST_CASE_RANKS("a rank holds its share of the state and two gathered units at most", 4) {
     const auto mesh = line_mesh(world);
-    const LiveBytes all;
+    detail::MemoryMeter all;
     Network network(kUnits, kWidth, kWidth);
     shard_blocks(network, mesh);
     const double share = kUnits / 4.0;
@@ -29,7 +30,7 @@ TEST_SUITE("memory") {
     const auto batch = shard_batch(torch::randn({4, kWidth}), mesh);
     for (int step = 0; step < 3; ++step) {
       INFO("step ", step);
-      const LiveBytes bytes;
+      detail::MemoryMeter bytes;
       {
         const auto loss = network.forward(batch).square().mean();
         CHECK(in_units(bytes.peak()) >= 2);
@@ -57,7 +58,7 @@ TEST_SUITE("memory") {
         reference.forward(batch).square().mean().backward();
       }
       manual_seed(1);
-      const LiveBytes bytes;
+      detail::MemoryMeter bytes;
       Network network(kUnits, kWidth, kWidth);
       const auto units = shard_blocks(network, mesh);
       optim::AdamW optimizer(network);

@@ -1,4 +1,3 @@
-
 #include <tessera/dtensor/io/json.h>
 
 #include "support/common.h"

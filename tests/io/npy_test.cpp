@@ -1,3 +1,5 @@
+#include <tessera/dtensor/io/npy.h>
+
 #include "io/formats.h"
 #include "support/common.h"
 

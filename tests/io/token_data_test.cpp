@@ -1,3 +1,5 @@
+#include <tessera/training/token_file.h>
+
 #include "io/formats.h"
 #include "support/common.h"
 
@@ -60,6 +62,31 @@ TEST_CASE("text is read as unsigned bytes, and a .npy file under any name as ids
   CHECK(listed(read_tokens(folder / "ids.bin")) == std::vector<int64_t>{40000, 2});
 }
 
+TEST_CASE("a text gives the same tokens with a byte order mark, and in UTF-16") {
+  using namespace std::string_literals;
+  const TemporaryFolder folder;
+  for (const auto& saved : {"a\xC3\xA9\n"s, "\xEF\xBB\xBF\141\xC3\xA9\n"s,
+                            "\xFF\xFE\141\0\xE9\0\n\0"s, "\xFE\xFF\0a\0\xE9\0\n"s}) {
+    write_file(folder / "a text.txt", saved);
+    CHECK(listed(read_tokens(folder / "a text.txt")) == std::vector<int64_t>{97, 195, 169, 10});
+    CHECK(detail::text_oddities(folder / "a text.txt").empty());
+  }
+}
+
+TEST_CASE("line ends and encodings that change a text's tokens are named") {
+  using namespace std::string_literals;
+  const TemporaryFolder folder;
+  for (const auto& [saved, cause] :
+       {std::pair("a\r\nb"s, "CRLF"), std::pair("caf\xE9"s, "not UTF-8"),
+        std::pair("a\0b\0"s, "UTF-16")}) {
+    write_file(folder / "text.txt", saved);
+    CHECK(read_tokens(folder / "text.txt").numel() == 4);
+    const auto oddities = detail::text_oddities(folder / "text.txt");
+    REQUIRE(oddities.size() == 1);
+    CHECK(oddities[0].find(cause) != std::string::npos);
+  }
+}
+
 TEST_CASE("the token -100 reads as 0 and stays as a target to ignore") {
   const TemporaryFolder folder;
   write_file(folder / "ids.npy", npy_of({5, -100, 6}));
@@ -82,6 +109,11 @@ TEST_CASE("data that would train on nonsense is refused with the file and the ca
   refused("ids.npy", npy_of({1, 2}), "has 2 tokens, but one sequence of 2 needs 3");
   refused("empty.txt", "", "has 0 tokens");
   refused("ids.npy", "1 2 3 4 5 6 7 8 9", "not a .npy file");
+  refused("wide.txt", std::string("\xFF\xFE\0\0a\0\0\0", 8), "UTF-32");
+  refused("broken.txt",
+          "\xFF\xFE\x01\xDC"
+          "abcdefgh",
+          "starts as UTF-16");
   refused("ids.npz", "PK\x03\x04 and so on", "archive");
   refused("text.gz", "\x1f\x8b and so on", "archive");
   refused("ids.bin", little_endian(0x000300020001, 6), "how wide its token ids are");

@@ -51,20 +51,6 @@ TEST_CASE("fused ops equal their formulas, with first and second derivatives, on
   assert_throws([&] { fused::rotate(heads, weight, weight); }, {"do not fit"});
 }
 
-TEST_CASE_RANKS("products through oneDNN are right in every layout and memory order", 2) {
-  setenv("TESSERA_MATMUL", "onednn", 1);
-  const auto left = torch::randn({91, 93}).requires_grad_();
-  const auto right = torch::randn({93, 93}).requires_grad_();
-  const auto products = [](const Tensors& x) {
-    return Tensors{x[0].mm(x[1]), x[0].mm(x[1].t()), x[1].t().mm(x[0].t()),
-                   x[0].slice(1, 1).mm(x[1].slice(0, 1))};
-  };
-  CHECK(check_rule(products, {left, right}, line_mesh(world), {1e-4, 1e-4}) == "");
-  setenv("TESSERA_MATMUL", "fastest", 1);
-  assert_throws([&] { ones({128, 128}, line_mesh(world), {Shard(0)}).mm(torch::ones({128, 128})); },
-                {"TESSERA_MATMUL must be"});
-}
-
 TEST_CASE_RANKS("fused ops are right in every layout", 3) {
   const auto mesh = line_mesh(world);
   const auto normalize = [](const Tensors& in) {

@@ -1,5 +1,6 @@
+#include <tessera/dtensor/support/memory_meter.h>
+
 #include "support/common.h"
-#include "support/live_bytes.h"
 #include "support/training_step.h"
 
 namespace tessera::testing {
@@ -27,7 +28,7 @@ int64_t bytes_kept_for_backward(const World& world, const models::PlanOptions& o
   auto model = models::llama(config);
   models::parallelize(*model, mesh, options);
   const auto text = Text::random(config.vocab_size, 2, 64);
-  const LiveBytes bytes;
+  detail::MemoryMeter bytes;
   const auto loss = loss_of(*model, text);
   const int64_t kept = bytes.now();
   loss.backward();
@@ -176,7 +177,7 @@ TEST_SUITE("sequence-parallel Llama") {
     models::parallelize(*model, mesh, {.recompute = RecomputeMode::Gather});
     const auto& attention = model->blocks[0]->self_attn;
     const auto rotations = torch::ones({512, 8}, at::kComplexFloat);
-    const LiveBytes bytes;
+    detail::MemoryMeter bytes;
     Tensors outputs;
     const auto attend = [&] {
       outputs.push_back(attention(tessera::randn({2, 512, 64}, mesh["tp"], {Shard(1)}), rotations));

@@ -1,5 +1,6 @@
 #include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/training/learner.h>
+#include <tessera/training/stages.h>
 
 #include "support/common.h"
 

@@ -1,3 +1,5 @@
+#include <tessera/plans/saved_tensors.h>
+
 #include "support/common.h"
 
 namespace tessera::testing {
@@ -88,7 +90,7 @@ TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 
     auto chain = chain_of(model);
     auto& first = chain[2 * world.rank()];
     first.forward = [&, layer = first.forward](const auto& activation, const auto& inputs) {
-      const SavedTensorHooks counted(
+      const detail::SavedTensorHooks counted(
           [&, own = std::make_shared<std::shared_ptr<int>>(token)](const at::Tensor& saved) {
             return [own, saved = saved.detach()] { return saved; };
           });

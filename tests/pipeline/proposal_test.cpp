@@ -1,4 +1,5 @@
 #include <tessera/training/proposal.h>
+#include <tessera/training/stages.h>
 
 #include "support/common.h"
 

@@ -3,11 +3,11 @@
 namespace tessera::testing {
 namespace {
 
-int64_t most_in_flight(const std::vector<Action>& actions) {
+int64_t most_in_flight(const std::vector<Schedule::Action>& actions) {
   int64_t now = 0;
   int64_t most = 0;
   for (const auto& action : actions) {
-    most = std::max(most, now += action.kind == Action::Kind::Forward ? 1 : -1);
+    most = std::max(most, now += action.kind == Schedule::Action::Kind::Forward ? 1 : -1);
   }
   return most;
 }

@@ -1,6 +1,7 @@
+#include <tessera/dtensor/support/memory_meter.h>
+
 #include "plans/networks.h"
 #include "support/common.h"
-#include "support/live_bytes.h"
 
 namespace tessera::testing {
 namespace {
@@ -119,7 +120,7 @@ TEST_SUITE("column and row parallel") {
   TEST_CASE_RANKS("a full state dict goes out and into layers built without memory", 2) {
     const auto mesh = line_mesh(world);
     Mlp reference(64, 256, 64);
-    const LiveBytes bytes;
+    detail::MemoryMeter bytes;
     auto model = [&] {
       const DeferredInit deferred(mesh);
       return Mlp(64, 256, 64);

@@ -1,5 +1,6 @@
+#include <tessera/dtensor/support/memory_meter.h>
+
 #include "support/common.h"
-#include "support/live_bytes.h"
 #include "support/training_step.h"
 
 namespace tessera::testing {
@@ -29,7 +30,7 @@ TEST_SUITE("deferred construction") {
       return layers;
     };
     const int64_t one_tensor = 100 * 100 * 4;
-    const LiveBytes bytes;
+    detail::MemoryMeter bytes;
     const auto sharded = build();
     column_parallel(*sharded, {"*"}, mesh);
     const int64_t shard = bytes_of_parts(*sharded);
@@ -60,7 +61,7 @@ TEST_SUITE("deferred construction") {
       INFO(describe(dims));
       const auto mesh = dims.build_mesh(world);
       manual_seed(3);
-      const LiveBytes bytes;
+      detail::MemoryMeter bytes;
       auto model = [&] {
         const DeferredInit deferred(mesh);
         return models::llama(config);

@@ -22,8 +22,8 @@ class ExpertParallel final : public ParallelStyle {
       plan.reject("it has no experts");
     }
     plan.parameters.emplace_back(experts->weight, Shard(0));
-    const Hook replicate = [mesh = plan.mesh](Tensors& values) {
-      values[0] = pin(values[0], mesh, Replicate());
+    const ForwardHook replicate = [mesh = plan.mesh](Tensors& values) {
+      values[0] = pin_layout(values[0], mesh, Replicate());
     };
     plan.input_hooks.push_back(replicate);
     plan.output_hooks.push_back(replicate);

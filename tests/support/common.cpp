@@ -1,6 +1,6 @@
 #include "support/common.h"
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 
 namespace tessera::testing {
 
@@ -9,7 +9,7 @@ TemporaryFolder::TemporaryFolder(std::optional<World> world) : world_(std::move(
   if (!world_ || world_->rank() == 0) {
     REQUIRE(mkdtemp(name.data()) != nullptr);
   }
-  path = world_ ? world_->everyone().exchange("share a folder", name)[0] : name;
+  path = world_ ? detail::everyone_in(*world_).exchange("share a folder", name)[0] : name;
 }
 
 TemporaryFolder::~TemporaryFolder() {

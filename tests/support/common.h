@@ -7,7 +7,7 @@
 
 #include <tessera/tessera.h>
 #include <tessera/testing/assertions.h>
-#include <tessera/testing/check_rule.h>
+#include <tessera/testing/comparison.h>
 #include <tessera/testing/ranks.h>
 
 namespace tessera::testing {

@@ -1,5 +1,7 @@
 #include "support/draw.h"
 
+#include <tessera/training/stages.h>
+
 namespace tessera::testing {
 
 std::vector<int64_t> Draw::shape(int64_t ndim) {

@@ -43,7 +43,7 @@ Rule attention(const OpCall& call) {
   }
   const int64_t group = group_size(call);
   if (group > 1 && call.is_cut("query", {kHeads}) &&
-      !(call.is_cut("key", {kHeads}) && call.keeps_together("query", kHeads, group))) {
+      !(call.is_cut("key", {kHeads}) && keeps_together(call, "query", kHeads, group))) {
     return Rule::composed(with_a_kv_head_each).keeps_memory_order();
   }
   const Labels queries{{kBatch}, {kHeads, std::max<int64_t>(group, 1)}};

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/text.h>
 
 namespace tessera::detail {
 namespace {
@@ -33,7 +34,7 @@ Rule convolution_backward(const OpCall& call) {
 /// Ops on the last `spatial` dims, which must be whole. The batch and the channels may be cut.
 RuleFunction over_space(int64_t spatial) {
   return [spatial](const OpCall& call) {
-    const auto first = call.tensor(call.operands().at(0));
+    const auto first = operands_of(call).at(0).tensor;
     const auto labels = label_dims(std::max<int64_t>(first.dim() - spatial, 0));
     Rule rule = Rule().input("self grad_output indices", labels).needs_elements();
     for (size_t output = 0; output < call.schema().returns().size(); ++output) {

@@ -13,7 +13,7 @@ Rule alike_except(const char* names, int64_t ndim, const Sizes& whole) {
 
 /// Carries a cut of one of `dims` of the only operand through `change`.
 template <typename Change>
-Rule::Carry changing_cuts(const Sizes& dims, int64_t shift, const Change& change) {
+Carry changing_cuts(const Sizes& dims, int64_t shift, const Change& change) {
   return [=](const AxisStates& states) -> std::optional<AxisStates> {
     if (!states[0].is_cut() || std::ranges::count(dims, states[0].dim) == 0) {
       return std::nullopt;
@@ -30,18 +30,17 @@ Rule cat(const OpCall& call) {
     return Rule("->");
   }
   const int64_t dim = call.dim(ndim);
-  return alike_except("tensors", ndim, {dim})
-      .copies()
-      .carries([dim](const AxisStates& states) -> std::optional<AxisStates> {
-        std::vector<Owners> pieces;
-        for (const auto& state : states) {
-          if (!state.cuts(dim)) {
-            return std::nullopt;
-          }
-          pieces.push_back(state.owners);
-        }
-        return AxisStates{AxisState::cut(dim, Owners::concatenated(pieces))};
-      });
+  return carrying(alike_except("tensors", ndim, {dim}).copies(),
+                  [dim](const AxisStates& states) -> std::optional<AxisStates> {
+                    std::vector<Owners> pieces;
+                    for (const auto& state : states) {
+                      if (!state.cuts(dim)) {
+                        return std::nullopt;
+                      }
+                      pieces.push_back(state.owners);
+                    }
+                    return AxisStates{AxisState::cut(dim, Owners::concatenated(pieces))};
+                  });
 }
 
 Labels with_new_dim(Labels labels, int64_t dim) {
@@ -57,10 +56,9 @@ Rule stack(const OpCall& call) {
 
 Rule flip(const OpCall& call) {
   const auto dims = call.dims("dims", call.tensor().dim());
-  return alike_except("self", call.tensor().dim(), dims)
-      .copies()
-      .keeps_memory_order()
-      .carries(changing_cuts(dims, 0, [](const AxisState& cut) { return cut.owners.reversed(); }));
+  return carrying(
+      alike_except("self", call.tensor().dim(), dims).copies().keeps_memory_order(),
+      changing_cuts(dims, 0, [](const AxisState& cut) { return cut.owners.reversed(); }));
 }
 
 Rule roll(const OpCall& call) {
@@ -73,7 +71,8 @@ Rule repeat(const OpCall& call) {
   const auto repeats = call.integers("repeats");
   const int64_t ndim = call.tensor().dim();
   const int64_t added = std::ssize(repeats) - ndim;
-  return Rule("->").copies().carries(
+  return carrying(
+      Rule("->").copies(),
       changing_cuts(added < 0 ? Sizes{} : all_dims(ndim), added, [=](const AxisState& cut) {
         return cut.owners.merged(std::max<int64_t>(repeats[cut.dim + added], 0), 1);
       }));
@@ -116,8 +115,8 @@ Rule slice_backward(const OpCall& call) {
   const auto widen = [part, size = sizes[dim]](const AxisState& cut) {
     return widened_cut(cut.owners, part, size);
   };
-  return rule.carries(changing_cuts({dim}, 0, widen)).locally([=](OpCall& local) {
-    const int64_t begin = count(local.held_result()[dim], part.begin);
+  return carrying(rule, changing_cuts({dim}, 0, widen)).locally([=](OpCall& local) {
+    const int64_t begin = count(held_result(local)[dim], part.begin);
     local.set("start", begin);
     local.set("end", begin + local.tensor("grad_output").size(dim));
     local.run();

@@ -26,8 +26,8 @@ at::Tensor along(const at::Tensor& mask, int64_t dim, int64_t ndim) {
 /// Looks up a table that is cut along the indexed dim. A rank gives zeros for others' indices.
 Rule::Kernel masked_lookup(const char* table, const char* index, int64_t dim) {
   return [=](OpCall& local) {
-    const auto positions = local_positions(local.tensor(index), local.held(table)[dim],
-                                           local.global_sizes(table)[dim]);
+    const auto positions = local_positions(local.tensor(index), held_region(local, table)[dim],
+                                           global_sizes(local, table)[dim]);
     const bool picks_slices = local.schema().name() == "aten::index_select";
     const int64_t ndim = local.tensor(table).dim();
     local.set(index, positions.clamp_min(0));
@@ -91,8 +91,8 @@ Rule index_add(const OpCall& call) {
     return rule;
   }
   return rule.locally([dim, ndim](OpCall& local) {
-    const auto positions = local_positions(local.tensor("index"), local.held("self")[dim],
-                                           local.global_sizes("self")[dim]);
+    const auto positions = local_positions(local.tensor("index"), held_region(local, "self")[dim],
+                                           global_sizes(local, "self")[dim]);
     const int64_t usable = local.tensor().size(dim) > 0 ? positions.numel() : 0;
     const auto own = local.tensor("source").masked_fill(along(positions.lt(0), dim, ndim), 0);
     local.set("index", positions.view(-1).clamp_min(0).narrow(0, 0, usable));
@@ -107,10 +107,10 @@ struct AdvancedIndex {
     const auto self = call.tensor();
     Sizes indexed;
     Sizes shape;
-    std::vector<Operand> lists = call.operands();
+    std::vector<Operand> lists = operands_of(call);
     std::erase_if(lists, [](const Operand& operand) { return operand.element < 0; });
     for (const auto& operand : lists) {
-      const auto index = call.tensor(operand);
+      const auto index = operand.tensor;
       // A mask picks as many elements as it has true, which differs from rank to rank.
       is_supported = is_supported && index.element_size() > 1 && operand.element < self.dim();
       indexed.push_back(operand.element);
@@ -121,7 +121,7 @@ struct AdvancedIndex {
     }
     const auto picked = index_labels(std::ssize(shape));
     for (const auto& operand : lists) {
-      rule.input(operand, broadcast_labels(call.tensor(operand), picked, shape));
+      label_operand(rule, operand, broadcast_labels(operand.tensor, picked, shape));
     }
     target = label_dims(self.dim(), indexed);
     rule.input("self", target);
@@ -160,9 +160,9 @@ Rule index_put(const OpCall& call) {
     // Without a sum, the last write wins, so one rank must see all the indices.
     std::ranges::replace_if(
         index.result, [](Label label) { return label.id >= kIndexLabel; }, Label{});
-    for (const auto& operand : call.operands()) {
+    for (const auto& operand : operands_of(call)) {
       if (operand.element >= 0) {
-        rule.input(operand, {});
+        label_operand(rule, operand, {});
       }
     }
   }

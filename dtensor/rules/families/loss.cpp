@@ -2,6 +2,7 @@
 #include <ATen/core/Reduction.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/text.h>
 
 namespace tessera::detail {
 namespace {
@@ -70,8 +71,8 @@ Rule nll_loss_backward(const OpCall& call) {
   Rule rule = Rule().input("self", labels).input("target", samples).input("weight", {labels[dim]});
   rule.input("grad_output", call["reduction"].toInt() == None ? samples : Labels{});
   return rule.output(labels).shape_only("self").needs_elements().locally([dim](OpCall& local) {
-    const auto& held = local.held("self")[dim];
-    const int64_t classes = local.global_sizes("self")[dim];
+    const auto& held = held_region(local, "self")[dim];
+    const int64_t classes = global_sizes(local, "self")[dim];
     if (count(held) < classes) {
       // Other ranks' classes are ignored here.
       const auto target = local.tensor("target").to(at::kLong);

@@ -96,11 +96,12 @@ RuleFunction sampling(Distribution distribution) {
     return Rule("*->*").keeps_memory_order().locally([distribution](OpCall& local) {
       const auto self =
           local.schema().is_mutable() ? local.tensor() : at::empty_like(local.tensor());
-      const auto& sizes = local.global_sizes("self");
+      const auto& sizes = global_sizes(local, "self");
       const auto& part = random_state().part;
       const int64_t offset =
           part.samples > 0 ? product(sizes) / part.samples * part.first_sample : 0;
-      fill_random(self, local.held("self"), sizes, next_random_key(), offset, distribution(local));
+      fill_random(self, held_region(local, "self"), sizes, next_random_key(), offset,
+                  distribution(local));
       local.finish({self});
     });
   };

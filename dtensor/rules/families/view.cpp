@@ -7,8 +7,8 @@ namespace tessera::detail {
 namespace {
 
 Rule reshaping(const OpCall& call, const Sizes& sizes) {
-  return Rule("->").copies().carries(
-      [from = call.tensor().sizes().vec(), sizes](const AxisStates& states) {
+  return carrying(
+      Rule("->").copies(), [from = call.tensor().sizes().vec(), sizes](const AxisStates& states) {
         const auto cut = states[0].is_cut() ? reshape_cut(states[0], from, sizes) : std::nullopt;
         return cut ? std::optional(AxisStates{*cut}) : std::nullopt;
       });
@@ -39,16 +39,17 @@ Rule dropping(const OpCall& call, const Sizes& dims, const Rule::Kernel& kernel)
     return rule;
   }
   const int64_t index = call.has("index") ? call["index"].toInt() : 0;
-  return rule.locally(kernel).carries([dims, index, size = self.size(kept[0].id)](
-                                          const AxisStates& states) -> std::optional<AxisStates> {
-    const auto& state = states[0];
-    if (!state.is_cut() || std::ranges::count(dims, state.dim) == 0) {
-      return std::nullopt;
-    }
-    const int64_t owner =
-        state.owners.owner_of((index + state.owners.size()) % state.owners.size());
-    return AxisStates{AxisState::cut(0, Owners({{size, owner}}))};
-  });
+  return carrying(rule.locally(kernel),
+                  [dims, index, size = self.size(kept[0].id)](
+                      const AxisStates& states) -> std::optional<AxisStates> {
+                    const auto& state = states[0];
+                    if (!state.is_cut() || std::ranges::count(dims, state.dim) == 0) {
+                      return std::nullopt;
+                    }
+                    const int64_t owner =
+                        state.owners.owner_of((index + state.owners.size()) % state.owners.size());
+                    return AxisStates{AxisState::cut(0, Owners({{size, owner}}))};
+                  });
 }
 
 /// What a rank that does not hold the chosen index keeps of `local`.
@@ -78,7 +79,7 @@ Rule select(const OpCall& call) {
   const int64_t given = call["index"].toInt();
   const int64_t index = given < 0 ? given + call.tensor().size(dim) : given;
   return dropping(call, {dim}, [dim, index](OpCall& local) {
-    const auto& held = local.held("self")[dim];
+    const auto& held = held_region(local, "self")[dim];
     const int64_t position = count(held, index);
     local.finish({count(held, index + 1) > position ? local.tensor().select(dim, position)
                                                     : nothing_without(local.tensor(), {dim})});
@@ -92,7 +93,7 @@ Rule ranges(const OpCall& call, int64_t dim, const std::vector<Interval>& parts)
   for (size_t part = 0; part < parts.size(); ++part) {
     rule.output(labels);
   }
-  rule.carries([dim, parts](const AxisStates& states) {
+  rule = carrying(rule, [dim, parts](const AxisStates& states) {
     AxisStates outputs;
     for (const auto& part : parts) {
       outputs.push_back(AxisState::cut(dim, states[0].owners.sliced(part.begin, part.end)));
@@ -100,7 +101,7 @@ Rule ranges(const OpCall& call, int64_t dim, const std::vector<Interval>& parts)
     return states[0].cuts(dim) ? std::optional(outputs) : std::nullopt;
   });
   return rule.locally([dim, parts](OpCall& local) {
-    const auto& held = local.held("self")[dim];
+    const auto& held = held_region(local, "self")[dim];
     Tensors results;
     for (const auto& part : parts) {
       results.push_back(local.tensor().slice(dim, count(held, part.begin), count(held, part.end)));

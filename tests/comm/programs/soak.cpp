@@ -8,7 +8,7 @@
 #include <torch/torch.h>
 #include <unistd.h>
 
-#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/models/hugging_face.h>
@@ -20,7 +20,7 @@ namespace tessera::testing {
 namespace {
 
 std::unique_ptr<detail::Backend> open_backend(const World& world, const std::string& name) {
-  const detail::Membership members{world.everyone().ranks(), world.rank(), "soak-" + name,
+  const detail::Membership members{detail::everyone_in(world).ranks(), world.rank(), "soak-" + name,
                                    std::chrono::minutes(5)};
   std::string obstacle;
   auto backend = name == "gloo" ? make_gloo_backend(members) : make_shm_backend(members, obstacle);

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+
+#include <tessera/dtensor/comm/group.h>
+#include <tessera/dtensor/comm/world.h>
+
+namespace tessera::detail {
+
+/// What the handles of one world share.
+struct WorldState {
+  static constexpr int64_t kDryRun = -1;
+
+  static WorldState& of(const World& world) { return *world.state_; }
+  static World handle(std::shared_ptr<WorldState> state) { return World(std::move(state)); }
+
+  int64_t rank;
+  int64_t size;
+  int64_t local_rank;
+  WorldOptions options;
+  c10::Device device;
+  /// How many worlds this process made before this one, or kDryRun.
+  int64_t id;
+  std::mutex mutex;
+  std::map<Ranks, Group> groups;
+  std::map<Ranks, Group> links;
+};
+
+/// The group of these ranks, this one among them.
+Group& group_of(const World& world, const Ranks& ranks);
+Group& everyone_in(const World& world);
+/// A group apart from all others, for messages in one direction.
+Group& link_between(const World& world, int64_t sender, int64_t receiver);
+
+/// One CPU rank of a world whose collectives move nothing.
+World dry_run_world(int64_t rank, int64_t size);
+bool is_dry_run(const World& world);
+
+}  // namespace tessera::detail

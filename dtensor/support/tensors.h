@@ -1,0 +1,11 @@
+#pragma once
+
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace tessera {
+
+using Tensors = std::vector<at::Tensor>;
+
+}  // namespace tessera

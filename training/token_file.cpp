@@ -1,0 +1,68 @@
+#include <algorithm>
+#include <array>
+
+#include <nlohmann/json.hpp>
+
+#include <tessera/dtensor/support/error.h>
+#include <tessera/training/token_file.h>
+
+namespace tessera::detail {
+namespace {
+
+constexpr size_t kSampleBytes = 1 << 16;
+
+bool is_utf8(std::string_view bytes, bool is_cut_off) {
+  while (is_cut_off && !bytes.empty() && (bytes.back() & 0x80) != 0) {
+    bytes.remove_suffix(1);
+  }
+  // The JSON library has the validator that the standard library lacks.
+  try {
+    return !nlohmann::json(bytes).dump().empty();
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+TokenFile::TokenFile(const Path& path) : file_(path) {
+  const auto bytes = file_.bytes();
+  // Any of these would pass for text, and the model would learn noise.
+  constexpr std::array<std::string_view, 6> kPacked{"PK\x03\x04", "\x1f\x8b", "\x28\xb5\x2f\xfd",
+                                                    "\3757zXZ",   "PAR1\x15", "ARROW1"};
+  TESSERA_CHECK(std::ranges::none_of(kPacked, [&](auto start) { return bytes.starts_with(start); }),
+                "{} is an archive or a table. Unpack its text, or write token ids with numpy.save.",
+                path.string());
+  if (is_npy(bytes) || path.extension() == ".npy") {
+    tokens_ = parse_npy(bytes, path.string());
+    return;
+  }
+  TESSERA_CHECK(path.extension() != ".bin" ||
+                    bytes.substr(0, kSampleBytes).find('\0') == std::string_view::npos,
+                "{}: a .bin file does not say how wide its token ids are. Convert it with "
+                "numpy.save(\"ids.npy\", numpy.fromfile(FILE, DTYPE)).",
+                path.string());
+  tokens_ = {as_utf8(bytes, converted_, path.string())};
+}
+
+std::vector<std::string> text_oddities(const Path& path) {
+  if (is_npy(MappedFile(path).bytes())) {
+    return {};
+  }
+  const TokenFile file(path);
+  const auto start = file.tokens().bytes.substr(0, kSampleBytes);
+  std::vector<std::string> found;
+  const auto note = [&](bool holds, std::string_view oddity) {
+    if (holds) {
+      found.push_back(
+          fmt::format("{} {}. Its bytes are the tokens, as they are.", path.string(), oddity));
+    }
+  };
+  note(start.find('\r') != std::string_view::npos, "has CR or CRLF line ends");
+  note(start.find('\0') != std::string_view::npos,
+       "has zero bytes, as UTF-16 without a byte order mark does");
+  note(!is_utf8(start, /*is_cut_off=*/start.size() == kSampleBytes), "is not UTF-8");
+  return found;
+}
+
+}  // namespace tessera::detail

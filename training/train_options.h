@@ -1,0 +1,80 @@
+#pragma once
+
+#include <tessera/models/plans.h>
+
+namespace tessera {
+
+enum class ScheduleKind : uint8_t { GPipe, OneFOneB, Interleaved };
+
+/// The pipeline flags of `tessera train`. Each list has an entry for each pipeline, or is empty.
+struct StageOptions {
+  int64_t pp = 1;
+  ScheduleKind schedule = ScheduleKind::OneFOneB;
+  /// The stages of each rank under the interleaved schedule.
+  int64_t virtual_stages = 2;
+  bool recompute_output = false;
+  /// The tensor-parallel degree of each stage.
+  std::vector<std::vector<int64_t>> tp;
+  /// The blocks of each stage. By default they are dealt evenly.
+  std::vector<std::vector<int64_t>> blocks;
+  std::vector<std::vector<std::vector<int64_t>>> ranks;
+  /// Sequences a step. By default they are dealt evenly.
+  std::vector<int64_t> batches;
+  std::vector<int64_t> micro_batches;
+};
+
+enum class OptimizerKind : uint8_t { AdamW, Adam, Sgd, Muon };
+
+struct LearningRateSchedule {
+  enum class Decay : uint8_t { Constant, Cosine, Linear };
+
+  /// The rate of `step`, counted from 1. It rises linearly to the peak at step `warmup`. The next
+  /// step has the peak too, and from there it decays towards 0, which step `last_step` + 1 would
+  /// have.
+  double at(int64_t step, int64_t last_step) const;
+
+  double peak = 1e-3;
+  int64_t warmup = 0;
+  Decay decay = Decay::Constant;
+};
+
+/// The flags of `tessera train`, which docs/training.md explains. An empty path turns its feature
+/// off.
+struct TrainOptions {
+  std::filesystem::path model = "tiny";
+  std::filesystem::path data;
+  int64_t steps = 100;
+  int64_t batch = 8;
+  int64_t sequence_length = 128;
+  int64_t micro_batches = 1;
+  bool shuffle = true;
+  uint64_t seed = 0;
+
+  ParallelDims dims;
+  StageOptions stages;
+  models::PlanOptions plan;
+  c10::ScalarType dtype = c10::kFloat;
+
+  OptimizerKind optimizer = OptimizerKind::AdamW;
+  LearningRateSchedule learning_rate;
+  double weight_decay = 0;
+  double clip = 1;
+  double qk_clip = 100;
+
+  std::filesystem::path checkpoint;
+  int64_t save_every = 0;
+  int64_t keep = 3;
+  std::filesystem::path export_folder;
+
+  std::filesystem::path eval_data;
+  int64_t eval_every = 0;
+  int64_t eval_batches = 8;
+  std::filesystem::path metrics;
+  /// Of one device. Zero leaves MFU out of the metrics.
+  double peak_tflops = 0;
+  std::filesystem::path tensorboard;
+  std::filesystem::path trace;
+  std::vector<int64_t> trace_steps{2};
+};
+
+}  // namespace tessera
