@@ -15,10 +15,10 @@ from workloads import WORKLOADS
 
 MODES = ("tp", "fsdp", "replicate")
 ROWS = [
-    *(("small", mode, "") for mode in (*MODES, "pipeline", "single")),
+    *(("small", mode, "") for mode in (*MODES, "pipeline")),
     *(("small", mode, variant) for variant in ("bf16", "gloo") for mode in MODES),
     ("small", "fsdp", "compile"),
-    *(("medium", mode, "") for mode in (*MODES, "single")),
+    *(("medium", mode, "") for mode in MODES),
 ]
 
 
@@ -39,42 +39,48 @@ def alternate(sides: list[Callable[[], Lines]], rounds: int) -> tuple[list[float
         for side, found in zip(sides, steps, strict=True):
             found += side()
     times = [statistics.median(step["step_ms"] for step in found) for found in steps]
-    return times, [max(step.get("peak_rss_mb", 0) for step in found) for found in steps]
+    return times, [max(step["peak_rss_mb"] for step in found) for found in steps]
 
 
 def print_steps(runner: Runner, only: str, rounds: int) -> None:
     print_heading(
         "Step", "Tessera, ms", "Peer, ms", "Speed-up", "On the peer's BLAS", "Peak MB a rank"
     )
-    medians = {}
     for workload, mode, variant in ROWS:
         if not re.search(only, name := f"{workload} {mode} {variant}".strip()):
             continue
         our_flags, peer_flags = VARIANTS[variant]
         ours = partial(runner.ours, workload, *MESHES[mode], *our_flags)
-        peer = (
-            partial(runner.plain, workload)
-            if mode == "single"
-            else partial(runner.peer, workload, mode, *peer_flags)
-        )
+        peer = partial(runner.peer, workload, mode, *peer_flags)
         (fast, slow, theirs), peaks = alternate([ours, partial(ours, matmul="blas"), peer], rounds)
-        memory = f"{peaks[0]:.0f} / {peaks[2]:.0f}" if peaks[2] else ""
         print_cells(
             name,
             f"{fast:.0f}",
             f"{theirs:.0f}",
             f"{theirs / fast:.2f}x",
             f"{theirs / slow:.2f}x",
-            memory,
+            f"{peaks[0]:.0f} / {peaks[2]:.0f}",
         )
-        medians[name] = (fast, slow)
-    if alone := medians.get("medium single"):
-        print_heading("Half of one rank's time, over two ranks'", "As built", "On the peer's BLAS")
-        for name in (name for mode in MODES if (name := f"medium {mode}") in medians):
-            print_cells(
-                name,
-                *(f"{one / 2 / two:.0%}" for one, two in zip(alone, medians[name], strict=True)),
-            )
+
+
+def print_scaling(runner: Runner, rounds: int) -> None:
+    def print_ratios(name: str, ratios: list[float]) -> None:
+        low, middle, high = statistics.quantiles(ratios)
+        print_cells(name, f"{middle:.1%}", f"{low:.1%} to {high:.1%}")
+
+    print_heading("Steps in turn", "Median", "Middle half of the rounds")
+    for workload, turns in (("small", 50 * rounds), ("medium", 4 * rounds)):
+        lines = runner.in_turns(workload, 1, turns, matmul="blas")
+        print_ratios(
+            f"{workload}, one rank over plain LibTorch",
+            [line["one rank"] / line["plain"] - 1 for line in lines],
+        )
+    lines = runner.in_turns("medium", 2, 4 * rounds)
+    for mode in MODES:
+        print_ratios(
+            f"medium {mode}, half of one rank's time over two ranks'",
+            [line["one rank"] / 2 / line[mode] for line in lines],
+        )
 
 
 def print_micro(runner: Runner) -> None:
@@ -130,13 +136,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds the built programs")
     parser.add_argument(
-        "--only", default="", help='a regular expression for rows, "micro" or "growth"'
+        "--only", default="", help='a regular expression for rows, "scaling", "micro" or "growth"'
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(options.programs.resolve(), Path(scratch))
         print_steps(runner, options.only, options.rounds)
+        if re.search(options.only, "scaling"):
+            print_scaling(runner, options.rounds)
         if re.search(options.only, "micro"):
             print_micro(runner)
         if re.search(options.only, "growth"):

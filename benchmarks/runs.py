@@ -17,7 +17,6 @@ MESHES = {
     "fsdp": ["--dp-shard", "2"],
     "replicate": ["--dp-replicate", "2"],
     "pipeline": ["--pp", "2", "--micro-batches", str(MICRO_BATCHES)],
-    "single": [],
 }
 # For each variant of a row: our flags, and the peer's.
 VARIANTS = {
@@ -50,8 +49,8 @@ class Runner:
     scratch: Path
     device: str = "cpu"
 
-    def on_ranks(self, ranks: int, *command: object) -> Lines:
-        return run([self.programs / "tessera", "run", "-n", ranks, *command])
+    def on_ranks(self, ranks: int, *command: object, **variables: str) -> Lines:
+        return run([self.programs / "tessera", "run", "-n", ranks, *command], **variables)
 
     def ours(self, workload: str, *flags: object, matmul: str = "", tokens: int = 1 << 16) -> Lines:
         """The timed steps of `tessera train`. `flags` override the workload's."""
@@ -73,11 +72,11 @@ class Runner:
         run([self.programs / "tessera", "train", *arguments, *flags], TESSERA_MATMUL=matmul)
         return json_lines(metrics.read_text())[shape.warm_up_steps :]
 
-    def plain(self, workload: str) -> Lines:
+    def in_turns(self, workload: str, ranks: int, rounds: int, matmul: str = "") -> Lines:
+        """The times of bench_scaling's layouts, after a round to warm up."""
         shape = WORKLOADS[workload]
-        steps = shape.warm_up_steps + shape.timed_steps
-        lines = run([self.programs / "bench_plain", workload, shape.batch, shape.length, steps])
-        return lines[shape.warm_up_steps :]
+        program = [self.programs / "bench_scaling", workload, shape.batch, shape.length, rounds + 1]
+        return self.on_ranks(ranks, *program, TESSERA_MATMUL=matmul)[1:]
 
     def peer(self, workload: str, mode: str, *flags: str, ranks: int = 2) -> Lines:
         script = [sys.executable, HERE / "peer_train.py", "--device", self.device]

@@ -55,9 +55,13 @@ at::Tensor share_of_squares(const at::Tensor& gradient) {
   const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
   const auto whole =
       is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
-  const int64_t replicas =
-      grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group->size();
-  return sum_of_squares(local_values(whole)) / replicas;
+  // Replicas have equal values, so each reads only its share of the rows.
+  const auto& replicas =
+      *grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group;
+  const auto values = at::atleast_1d(local_values(whole));
+  const int64_t rows = values.size(0);
+  return sum_of_squares(values.slice(0, rows * replicas.index() / replicas.size(),
+                                     rows * (replicas.index() + 1) / replicas.size()));
 }
 
 at::Tensor summed_over(Group& group, std::string_view axis, const at::Tensor& share) {

@@ -82,8 +82,9 @@ History one_process(const World& world, const TrainOptions& options) {
     const RandomStream stream("step", step);
     const auto batch = batch_of_step(step);
     const auto loss = [&] {
-      const Autocast autocast(at::kCPU, options.dtype);
-      return cross_entropy(model(batch.inputs), batch.targets);
+      const Autocast autocast(world.device(), options.dtype);
+      return cross_entropy(model(shard_batch(batch.inputs, alone)),
+                           shard_batch(batch.targets, alone));
     }();
     optimizer->zero_grad();
     loss.backward();
@@ -115,6 +116,8 @@ TrainOptions job(const fs::path& model, StageOptions stages, ParallelDims dims =
           .optimizer = OptimizerKind::Sgd};
 }
 
+TEST_SUITE_BEGIN("language models in stages, on any device");
+
 TEST_CASE_RANKS("every schedule gives one process's loss and norm, with dropout and tied weights",
                 2) {
   const SmallModels configs(world);
@@ -131,7 +134,7 @@ TEST_CASE_RANKS("every schedule gives one process's loss and norm, with dropout 
   assert_equals_one_process(world, options, 0x1p-7);
 }
 
-TEST_SUITE("stages of unequal degree, over gloo too") {
+TEST_SUITE("stages of unequal degree, on any device and over gloo too") {
   TEST_CASE_RANKS("pipelines [[2,1],[1]] with unequal batches equal one process", 4) {
     const SmallModels configs(world);
     for (const auto& model : {configs.llama, configs.gpt2}) {
@@ -198,6 +201,8 @@ TEST_CASE_RANKS("a checkpoint and an export move between even and unequal layout
   CHECK(exported.total_loss(batch_of_step(5)) ==
         doctest::Approx(straight.total_loss(batch_of_step(5))).epsilon(1e-4));
 }
+
+TEST_SUITE_END();
 
 TEST_CASE_RANKS("a rank builds only its stage, and gets only its shard of an activation", 4) {
   const detail::MemoryMeter meter;
