@@ -77,7 +77,7 @@ World World::from_environment(const WorldOptions& options) {
                                            choose_device(options, job), worlds++));
   set_threads(options, job);
   remove_openmp_mark();
-  tune_host_memory();
+  keep_freed_memory();
   check_same_options(job, world, options);
   // Through the job, so that no backend connects before a collective needs it.
   const auto seeds = job.exchange(

@@ -2,8 +2,7 @@
 
 namespace tessera::detail {
 
-/// Has glibc keep freed memory, since each step would otherwise fault its tensors in again, and
-/// asks for huge pages, which spare the TLB. It does nothing if MALLOC_MMAP_THRESHOLD_ is set.
-void tune_host_memory();
+/// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.
+void keep_freed_memory();
 
 }  // namespace tessera::detail
