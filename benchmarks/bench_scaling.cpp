@@ -1,7 +1,6 @@
-// Times one model under several layouts, a step of each in turn, so that a machine whose speed
-// drifts slows all alike. It prints a JSON line of milliseconds for each round.
-// Alone it compares plain tensors with a mesh of one rank, and on several ranks that with the rest.
-// Usage: bench_scaling MODEL BATCH LENGTH ROUNDS
+// Times one model on one rank and under another layout, a step of each in turn, so that a machine
+// whose speed drifts slows both alike. It prints a JSON line of milliseconds for each round.
+// Usage: bench_scaling plain|tp|fsdp|replicate MODEL BATCH LENGTH ROUNDS
 
 #include <chrono>
 
@@ -35,36 +34,35 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh)
   };
 }
 
-std::map<std::string, Step> make_steps(const World& world, const std::string& source) {
-  const DeviceMesh first_rank(world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {0});
-  std::map<std::string, Step> steps{{"one rank", make_step(source, first_rank)}};
-  if (world.size() == 1) {
-    steps["plain"] = make_step(source, std::nullopt);
-    return steps;
+std::optional<DeviceMesh> mesh_of(const World& world, const std::string& layout) {
+  if (layout == "plain") {
+    return std::nullopt;
   }
-  for (const auto& [name, dims] :
-       {std::pair("tp", ParallelDims{.tp = world.size()}),
-        std::pair("fsdp", ParallelDims{.dp_shard = world.size()}),
-        std::pair("replicate", ParallelDims{.dp_replicate = world.size()})}) {
-    manual_seed(0);
-    steps[name] = make_step(source, dims.build_mesh(world));
-  }
-  return steps;
+  const std::map<std::string, ParallelDims> layouts{{"tp", {.tp = world.size()}},
+                                                    {"fsdp", {.dp_shard = world.size()}},
+                                                    {"replicate", {.dp_replicate = world.size()}}};
+  TORCH_CHECK(layouts.contains(layout), "the layout must be plain, tp, fsdp or replicate");
+  return layouts.at(layout).build_mesh(world);
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
   return run_main([&] {
-    TORCH_CHECK(count == 5, "usage: bench_scaling MODEL BATCH LENGTH ROUNDS");
+    TORCH_CHECK(count == 6, "usage: bench_scaling LAYOUT MODEL BATCH LENGTH ROUNDS");
     const auto world = World::from_environment({.device = c10::kCPU, .threads = 1});
-    const auto steps = make_steps(world, arguments[1]);
+    const std::string layout = arguments[1];
+    const std::string source = arguments[2];
+    const DeviceMesh first_rank(world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {0});
+    std::map<std::string, Step> steps{{"one rank", make_step(source, first_rank)}};
+    manual_seed(0);
+    steps[layout] = make_step(source, mesh_of(world, layout));
     const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
-                                          models::read_config(arguments[1]));
-    for (int64_t round = 0; round < std::stoll(arguments[4]); ++round) {
+                                          models::read_config(source));
+    for (int64_t round = 0; round < std::stoll(arguments[5]); ++round) {
       manual_seed(round);
       const auto tokens =
-          torch::randint(vocabulary, {std::stoll(arguments[2]), std::stoll(arguments[3]) + 1});
+          torch::randint(vocabulary, {std::stoll(arguments[3]), std::stoll(arguments[4]) + 1});
       std::vector<std::string> times;
       for (const auto& [name, step] : steps) {
         world.barrier();

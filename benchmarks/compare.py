@@ -70,13 +70,13 @@ def print_scaling(runner: Runner, rounds: int) -> None:
 
     print_heading("Steps in turn", "Median", "Middle half of the rounds")
     for workload, turns in (("small", 50 * rounds), ("medium", 4 * rounds)):
-        lines = runner.in_turns(workload, 1, turns, matmul="blas")
+        lines = runner.in_turns(workload, "plain", turns, matmul="blas")
         print_ratios(
             f"{workload}, one rank over plain LibTorch",
             [line["one rank"] / line["plain"] - 1 for line in lines],
         )
-    lines = runner.in_turns("medium", 2, 4 * rounds)
     for mode in MODES:
+        lines = runner.in_turns("medium", mode, 4 * rounds)
         print_ratios(
             f"medium {mode}, half of one rank's time over two ranks'",
             [line["one rank"] / 2 / line[mode] for line in lines],

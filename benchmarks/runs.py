@@ -72,11 +72,14 @@ class Runner:
         run([self.programs / "tessera", "train", *arguments, *flags], TESSERA_MATMUL=matmul)
         return json_lines(metrics.read_text())[shape.warm_up_steps :]
 
-    def in_turns(self, workload: str, ranks: int, rounds: int, matmul: str = "") -> Lines:
-        """The times of bench_scaling's layouts, after a round to warm up."""
+    def in_turns(self, workload: str, layout: str, rounds: int, matmul: str = "") -> Lines:
+        """The times of one rank and of the layout, after a round to warm up."""
         shape = WORKLOADS[workload]
-        program = [self.programs / "bench_scaling", workload, shape.batch, shape.length, rounds + 1]
-        return self.on_ranks(ranks, *program, TESSERA_MATMUL=matmul)[1:]
+        job = [layout, workload, shape.batch, shape.length, rounds + 1]
+        ranks = 1 if layout == "plain" else 2
+        return self.on_ranks(ranks, self.programs / "bench_scaling", *job, TESSERA_MATMUL=matmul)[
+            1:
+        ]
 
     def peer(self, workload: str, mode: str, *flags: str, ranks: int = 2) -> Lines:
         script = [sys.executable, HERE / "peer_train.py", "--device", self.device]
