@@ -31,8 +31,8 @@ class BoundaryStyle : public ParallelStyle {
   Style& use_local_output(bool enabled = true) { return set(options_.local_output, enabled); }
 
  protected:
-  BoundaryStyle() =
-      default;  // NOLINT(bugprone-crtp-constructor-accessibility): LayerStyle needs it
+  // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): LayerStyle derives from it too
+  BoundaryStyle() = default;
 
   template <typename Field, typename Value>
   Style& set(Field& field, Value value) {

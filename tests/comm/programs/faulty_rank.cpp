@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 using namespace tessera;
 
 void mark(const std::string& name, int64_t rank) {
-  const auto draft = fmt::format("draft-{}", getpid());
+  const auto draft = fmt::format("draft-{}", rank);
   std::ofstream(draft) << getpid();
   std::filesystem::rename(draft, fmt::format("{}-{}", name, rank));
 }
