@@ -14,4 +14,4 @@ endfunction()
 
 tessera_fuzzer(npy io/npy.cpp support/error.cpp)
 tessera_fuzzer(safetensors
-  io/safetensors.cpp io/file.cpp layout/region.cpp support/error.cpp tensor/pieces.cpp)
+  io/safetensors.cpp io/file.cpp io/json.cpp layout/region.cpp support/error.cpp tensor/pieces.cpp)
