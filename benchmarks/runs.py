@@ -77,9 +77,8 @@ class Runner:
         shape = WORKLOADS[workload]
         job = [layout, workload, shape.batch, shape.length, rounds + 1]
         ranks = 1 if layout == "plain" else 2
-        return self.on_ranks(ranks, self.programs / "bench_scaling", *job, TESSERA_MATMUL=matmul)[
-            1:
-        ]
+        lines = self.on_ranks(ranks, self.programs / "bench_scaling", *job, TESSERA_MATMUL=matmul)
+        return lines[1:]
 
     def peer(self, workload: str, mode: str, *flags: str, ranks: int = 2) -> Lines:
         script = [sys.executable, HERE / "peer_train.py", "--device", self.device]
