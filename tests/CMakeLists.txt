@@ -27,6 +27,7 @@ endforeach()
 
 add_subdirectory(comm)
 add_subdirectory(hosts)
+add_subdirectory(simulated_gpu)
 
 # tessera_test_over_gloo(<folder> [<doctest filter>...]) runs those tests again, over Gloo.
 function(tessera_test_over_gloo folder)

@@ -1,10 +1,9 @@
-#include <numeric>
-
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/c10d_backend.h>
+#include <tessera/dtensor/comm/flat_buffer.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
@@ -12,29 +11,17 @@ namespace {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-/// Calls `visit` with each piece and the part of the byte buffer that stands for it.
-template <typename Visit>
-void for_each_piece(const Message& message, const at::Tensor& buffer, int64_t offset, Visit visit) {
-  for (const auto& piece : message) {
-    if (piece.numel() > 0) {
-      auto* data = buffer.data_ptr<uint8_t>() + offset;
-      visit(piece, at::from_blob(data, piece.sizes(), buffer.options().dtype(piece.dtype())));
-      offset += piece.numel() * piece.element_size();
-    }
-  }
+using Messages = std::vector<Message>;
+
+std::vector<int64_t> padded_sizes(const Messages& messages) {
+  std::vector<int64_t> sizes;
+  std::ranges::transform(messages, std::back_inserter(sizes), padded_size);
+  return sizes;
 }
 
-void pack(const Message& message, const at::Tensor& buffer, int64_t offset = 0) {
-  for_each_piece(message, buffer, offset, [](auto& piece, const auto& flat) { flat.copy_(piece); });
-}
-
-void unpack(const Message& message, const at::Tensor& buffer, int64_t offset = 0) {
-  for_each_piece(message, buffer, offset, [](auto& piece, const auto& flat) { piece.copy_(flat); });
-}
-
-/// Keeps every message in a buffer aligned for any dtype.
-int64_t padded_size(const Message& message) {
-  return (byte_size(message) + 15) / 16 * 16;
+/// NCCL's gather and reduce-scatter take only equal parts.
+int64_t widest_part(const Messages& messages) {
+  return std::ranges::max(padded_sizes(messages));
 }
 
 /// NCCL has sums of these. It lacks other dtypes, and its maxima may drop NaN, so we take those.
@@ -44,13 +31,13 @@ bool is_native_reduction(const Call& call) {
           call.dtype == at::kBFloat16 || call.dtype == at::kInt || call.dtype == at::kLong);
 }
 
-/// Reduces the equal parts of a byte buffer, one for each member, into `output`.
-void reduce_parts(const Call& call, const at::Tensor& buffer, int64_t members,
-                  const Message& output) {
-  if (byte_size(output) == 0) {
+/// Reduces the equal parts of `bytes`, one for each member, into `output`.
+void reduce_parts(const Call& call, const at::Tensor& bytes, int64_t members,
+                  const FlatBuffer& output) {
+  if (bytes.numel() == 0) {
     return;
   }
-  const auto parts = buffer.view(call.dtype).view({members, -1});
+  const auto parts = bytes.view(call.dtype).view({members, -1});
   const auto reduced = [&] {
     switch (call.op) {
       case ReduceOp::Max:
@@ -63,7 +50,8 @@ void reduce_parts(const Call& call, const at::Tensor& buffer, int64_t members,
         return parts.sum(0, /*keepdim=*/false, call.dtype);
     }
   }();
-  unpack(output, reduced.view(at::kByte));
+  output.bytes().copy_(reduced.view(at::kByte));
+  output.unpack();
 }
 
 class C10dBackend final : public Backend {
@@ -92,80 +80,79 @@ class C10dBackend final : public Backend {
 
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
     agree(call);
-    const auto sent = allocate(padded_size(input), /*zeroed_tail=*/true);
-    pack(input, sent);
+    const auto result = flat({output}, padded_size(output));
     if (is_native_reduction(call)) {
-      std::vector<at::Tensor> tensors{sent.view(call.dtype)};
-      return then(call, sent.numel() > 0 ? backend_->allreduce(tensors) : Work(),
-                  [=] { unpack(output, sent); });
+      result.pack({input});
+      std::vector<at::Tensor> tensors{result.bytes().view(call.dtype)};
+      return then(call, tensors[0].numel() > 0 ? backend_->allreduce(tensors) : Work(),
+                  [=] { result.unpack(); });
     }
+    const auto sent = packed({input}, padded_size(input));
     const auto received = allocate(sent.numel() * size());
     return then(call, gather(received, sent),
-                [=, members = size()] { reduce_parts(call, received, members, output); });
+                [=, members = size()] { reduce_parts(call, received, members, result); });
   }
 
-  Completion all_gather(const Call& call, const Message& input,
-                        const std::vector<Message>& outputs) override {
+  Completion all_gather(const Call& call, const Message& input, const Messages& outputs) override {
     agree(call);
-    const int64_t part = padded_size(*std::ranges::max_element(outputs, {}, byte_size));
-    const auto sent = allocate(part);
-    const auto received = allocate(part * size());
-    pack(input, sent);
-    return then(call, gather(received, sent), [=] {
-      for (int64_t member = 0; member < std::ssize(outputs); ++member) {
-        unpack(outputs[member], received, member * part);
-      }
-    });
+    const int64_t part = widest_part(outputs);
+    const auto received = flat(outputs, part);
+    return then(call, gather(received.bytes(), packed({input}, part)), [=] { received.unpack(); });
   }
 
-  // NCCL's own reduce-scatter takes only equal parts.
-  Completion reduce_scatter(const Call& call, const std::vector<Message>& inputs,
+  Completion reduce_scatter(const Call& call, const Messages& inputs,
                             const Message& output) override {
     agree(call);
-    const auto received = allocate(padded_size(output) * size());
-    return then(call, exchange(inputs, received, std::vector(size(), padded_size(output))),
-                [=, members = size()] { reduce_parts(call, received, members, output); });
+    const int64_t part = widest_part(inputs);
+    if (part == 0) {
+      return {};
+    }
+    auto sent = packed(inputs, part);
+    const auto result = flat({output}, part);
+    if (is_native_reduction(call)) {
+      auto values = sent.view(call.dtype);
+      auto sums = result.bytes().view(call.dtype);
+      return then(call, backend_->_reduce_scatter_base(sums, values), [=] { result.unpack(); });
+    }
+    auto received = allocate(sent.numel());
+    std::vector<int64_t> sizes(size(), part);
+    return then(call, backend_->alltoall_base(received, sent, sizes, sizes),
+                [=, members = size()] { reduce_parts(call, received, members, result); });
   }
 
-  Completion all_to_all(const Call& call, const std::vector<Message>& inputs,
-                        const std::vector<Message>& outputs) override {
+  Completion all_to_all(const Call& call, const Messages& inputs,
+                        const Messages& outputs) override {
     agree(call);
-    std::vector<int64_t> sizes;
-    std::ranges::transform(outputs, std::back_inserter(sizes), padded_size);
-    const auto received = allocate(std::reduce(sizes.begin(), sizes.end()));
-    return then(call, exchange(inputs, received, sizes), [=] {
-      int64_t offset = 0;
-      for (const auto& output : outputs) {
-        unpack(output, received, std::exchange(offset, offset + padded_size(output)));
-      }
-    });
+    auto sent_sizes = padded_sizes(inputs);
+    auto received_sizes = padded_sizes(outputs);
+    const FlatBuffer sent(inputs, sent_sizes, device_);
+    const FlatBuffer received(outputs, received_sizes, device_);
+    sent.pack();
+    auto source = sent.bytes();
+    auto target = received.bytes();
+    return then(call, backend_->alltoall_base(target, source, received_sizes, sent_sizes),
+                [=] { received.unpack(); });
   }
 
  private:
   int64_t size() const { return std::ssize(members_.ranks); }
 
-  at::Tensor allocate(int64_t bytes, bool zeroed_tail = false) const {
-    auto buffer = at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte));
-    if (zeroed_tail) {
-      buffer.slice(0, -16).zero_();
-    }
-    return buffer;
+  at::Tensor allocate(int64_t bytes) const {
+    return at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte));
+  }
+
+  FlatBuffer flat(const Messages& messages, int64_t part) const {
+    return {messages, std::vector(messages.size(), part), device_};
+  }
+
+  at::Tensor packed(const Messages& messages, int64_t part) const {
+    const auto buffer = flat(messages, part);
+    buffer.pack();
+    return buffer.bytes();
   }
 
   Work gather(at::Tensor received, at::Tensor sent) {
     return sent.numel() > 0 ? backend_->_allgather_base(received, sent) : Work();
-  }
-
-  Work exchange(const std::vector<Message>& inputs, at::Tensor received,
-                std::vector<int64_t> received_sizes) {
-    std::vector<int64_t> sizes;
-    std::ranges::transform(inputs, std::back_inserter(sizes), padded_size);
-    auto sent = allocate(std::reduce(sizes.begin(), sizes.end()));
-    int64_t offset = 0;
-    for (const auto& input : inputs) {
-      pack(input, sent, std::exchange(offset, offset + padded_size(input)));
-    }
-    return backend_->alltoall_base(received, sent, received_sizes, sizes);
   }
 
   /// A collective of no data among the hosts' threads. It waits for no kernel.

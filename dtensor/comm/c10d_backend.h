@@ -16,4 +16,7 @@ std::unique_ptr<Backend> adapt_c10d(c10::intrusive_ptr<c10d::Backend> backend,
 /// c10d's Gloo backend among the members. It blocks until all have called it, and never times out.
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const Membership& members);
 
+/// What connects the members' GPUs: NCCL, unless a test that simulates them has put its own here.
+extern c10::intrusive_ptr<c10d::Backend> (*connect_gpus)(const Membership& members);
+
 }  // namespace tessera::detail

@@ -1,10 +1,12 @@
 #include <cstring>
 
 #include <tessera/dtensor/comm/message_cursor.h>
+#include <tessera/dtensor/comm/streaming.h>
 
 namespace tessera::detail {
 
-MessageCursor::MessageCursor(const Message& message) : remaining_(byte_size(message)) {
+MessageCursor::MessageCursor(const Message& message)
+    : remaining_(byte_size(message)), streams_(is_worth_streaming(remaining_)) {
   for (const auto& piece : message) {
     if (piece.numel() == 0) {
       continue;
@@ -51,8 +53,15 @@ void MessageCursor::read(std::byte* destination, int64_t limit) {
 void MessageCursor::write(const std::byte* source, int64_t limit) {
   for (int64_t done = 0; done < limit && remaining_ > 0;) {
     const int64_t bytes = std::min(adjacent(), limit - done);
-    std::memcpy(take(bytes), source + done, bytes);
+    if (streams_) {
+      copy_streaming(take(bytes), source + done, bytes);
+    } else {
+      std::memcpy(take(bytes), source + done, bytes);
+    }
     done += bytes;
+  }
+  if (streams_) {
+    finish_streaming();
   }
 }
 

@@ -9,6 +9,8 @@ class MessageCursor {
  public:
   explicit MessageCursor(const Message& message);
 
+  /// Whether the message is large enough to be written past the cache.
+  bool streams() const { return streams_; }
   int64_t remaining() const { return remaining_; }
   /// How many of the next bytes are adjacent in memory.
   int64_t adjacent() const { return std::ssize(spans_[next_]); }
@@ -26,6 +28,7 @@ class MessageCursor {
   c10::SmallVector<std::span<std::byte>, 4> spans_;
   size_t next_ = 0;
   int64_t remaining_;
+  bool streams_;
 };
 
 }  // namespace tessera::detail

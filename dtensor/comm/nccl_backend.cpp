@@ -1,3 +1,5 @@
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include <tessera/dtensor/comm/c10d_backend.h>
 #include <tessera/dtensor/support/error.h>
 
@@ -7,10 +9,9 @@
 #endif
 
 namespace tessera::detail {
+namespace {
 
-std::unique_ptr<Backend> make_nccl_backend([[maybe_unused]] const Membership& members,
-                                           [[maybe_unused]] at::Device device,
-                                           [[maybe_unused]] Backend& host) {
+c10::intrusive_ptr<c10d::Backend> connect_nccl([[maybe_unused]] const Membership& members) {
 #ifdef USE_C10D_NCCL
   using Nccl = c10d::ProcessGroupNCCL;
   auto options = Nccl::Options::create();
@@ -20,11 +21,19 @@ std::unique_ptr<Backend> make_nccl_backend([[maybe_unused]] const Membership& me
   // A connection of its own, since a store's client serves one thread at a time.
   const auto store =
       c10::make_intrusive<c10d::PrefixStore>(members.key + "/nccl", Job::get().store->clone());
-  return adapt_c10d(c10::make_intrusive<Nccl>(store, members.index, members.ranks.size(), options),
-                    members, device, host);
+  return c10::make_intrusive<Nccl>(store, members.index, members.ranks.size(), options);
 #else
   fail("the nccl backend needs a LibTorch that is built with CUDA.");
 #endif
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> (*connect_gpus)(const Membership& members) = connect_nccl;
+
+std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device,
+                                           Backend& host) {
+  return adapt_c10d(connect_gpus(members), members, device, host);
 }
 
 }  // namespace tessera::detail

@@ -61,23 +61,68 @@ template <typename Element, typename Combine>
 }
 
 #if defined(__x86_64__)
-/// Compilers do not find F16C's conversions by themselves. Returns how many bytes it has summed.
-[[gnu::target("avx2,f16c")]] int64_t sum_halves(std::byte* output, Inputs inputs, int64_t bytes) {
+// Compilers do not find these conversions by themselves.
+
+/// Sixteen values, widened to fp32 in any order that `narrow` undoes.
+struct Widened {
+  __m256 first;
+  __m256 second;
+};
+
+struct Halves {
+  [[gnu::target("avx2,f16c")]] static Widened widen(const std::byte* data) {
+    const auto* parts = reinterpret_cast<const __m128i*>(data);
+    return {_mm256_cvtph_ps(_mm_loadu_si128(parts)), _mm256_cvtph_ps(_mm_loadu_si128(parts + 1))};
+  }
+
+  [[gnu::target("avx2,f16c")]] static void narrow(std::byte* data, const Widened& values) {
+    auto* parts = reinterpret_cast<__m128i*>(data);
+    _mm_storeu_si128(parts, _mm256_cvtps_ph(values.first, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(parts + 1, _mm256_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+/// A bf16 is the upper half of an fp32, so each 32 bits hold an even value and an odd one.
+struct Bfloats {
+  using Words [[gnu::vector_size(32)]] = uint32_t;
+
+  [[gnu::target("avx2")]] static Widened widen(const std::byte* data) {
+    const auto pairs = Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(data)));
+    return {__m256(pairs << 16U), __m256(pairs & 0xffff0000U)};
+  }
+
+  /// Rounds to nearest even. A NaN among sums of bf16 values has no low bits, so it stays one.
+  [[gnu::target("avx2")]] static void narrow(std::byte* data, const Widened& values) {
+    const auto even = Words(values.first) + 0x7fffU + (Words(values.first) >> 16U & 1U);
+    const auto odd = Words(values.second) + 0x7fffU + (Words(values.second) >> 16U & 1U);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(data),
+                        __m256i(even >> 16U | (odd & 0xffff0000U)));
+  }
+};
+
+/// Returns how many bytes it has summed.
+template <typename Format>
+[[gnu::target("avx2,f16c")]] int64_t sum_narrow(std::byte* output, Inputs inputs, int64_t bytes) {
+  const std::byte* first = inputs[0];
+  const std::byte* second = inputs[1];
   int64_t done = 0;
-  for (; done + 16 <= bytes; done += 16) {
-    __m256 total = _mm256_set1_ps(-0.0F);
-    for (const auto* input : inputs) {
-      total += _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(input + done)));
+  for (; done + 32 <= bytes; done += 32) {
+    auto total = Format::widen(first + done);
+    auto next = Format::widen(second + done);
+    for (const auto* input : inputs.subspan(2)) {
+      total = {total.first + next.first, total.second + next.second};
+      next = Format::widen(input + done);
     }
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(output + done),
-                     _mm256_cvtps_ph(total, _MM_FROUND_TO_NEAREST_INT));
+    Format::narrow(output + done, {total.first + next.first, total.second + next.second});
   }
   return done;
 }
 
 [[gnu::target("avx2,f16c")]] bool sum_with_avx2(std::byte* output, Inputs inputs, int64_t bytes,
                                                 c10::ScalarType dtype) {
-  const int64_t done = dtype == at::kHalf ? sum_halves(output, inputs, bytes) : 0;
+  const int64_t done = dtype == at::kHalf       ? sum_narrow<Halves>(output, inputs, bytes)
+                       : dtype == at::kBFloat16 ? sum_narrow<Bfloats>(output, inputs, bytes)
+                                                : 0;
   c10::SmallVector<const std::byte*, 16> rest;
   for (const auto* input : inputs) {
     rest.push_back(input + done);

@@ -2,6 +2,7 @@
 
 #include <tessera/dtensor/rules/random_field.h>
 
+#include "simulated_gpu/simulation.h"
 #include "support/common.h"
 #include "support/training_step.h"
 
@@ -17,6 +18,8 @@ void forbid_stalls([[maybe_unused]] bool forbids) {
 #ifdef USE_C10D_NCCL
   using Mode = c10::cuda::SyncDebugMode;
   c10::cuda::warning_state().set_sync_debug_mode(forbids ? Mode::L_ERROR : Mode::L_DISABLED);
+#elif defined(TESSERA_CAN_SIMULATE_GPUS)
+  simulated_gpu::forbid_stalls(forbids);
 #endif
 }
 

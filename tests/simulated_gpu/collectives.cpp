@@ -1,0 +1,114 @@
+// Stands in for NCCL: Gloo moves copies, and the results appear only at `wait`.
+
+#include <ATen/ATen.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <tessera/dtensor/comm/c10d_backend.h>
+
+#include "simulated_gpu/memory.h"
+#include "simulated_gpu/simulation.h"
+
+namespace tessera::simulated_gpu {
+namespace {
+
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+at::Tensor seen_from_host(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_cuda() && tensor.is_contiguous(), "NCCL takes contiguous CUDA tensors.");
+  return Loan(tensor.device()).to_host(tensor);
+}
+
+at::Tensor bytes_of(const at::Tensor& tensor) {
+  return tensor.view(at::kByte);
+}
+
+class DelayedWork final : public c10d::Work {
+ public:
+  using Start = std::function<WorkPointer(at::Tensor& output, at::Tensor& input)>;
+
+  DelayedWork(at::Tensor output, at::Tensor input, const Start& start)
+      : output_(std::move(output)),
+        input_(std::move(input)),
+        sent_(seen_from_host(input_).clone()),
+        received_(output_.is_same(input_) ? sent_ : at::empty_like(seen_from_host(output_))),
+        work_(start(received_, sent_)) {
+    bytes_of(seen_from_host(output_)).fill_(0xff);
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    work_->wait(timeout);
+    TORCH_CHECK(bytes_of(seen_from_host(output_)).eq(0xff).all().item<bool>(),
+                "a collective's output was written while it ran.");
+    TORCH_CHECK(output_.is_same(input_) || bytes_of(seen_from_host(input_)).equal(bytes_of(sent_)),
+                "a collective's input was written while it ran.");
+    seen_from_host(output_).copy_(received_);
+    return true;
+  }
+
+ private:
+  at::Tensor output_;
+  at::Tensor input_;
+  at::Tensor sent_;
+  at::Tensor received_;
+  WorkPointer work_;
+};
+
+class SimulatedNccl final : public c10d::Backend {
+ public:
+  explicit SimulatedNccl(c10::intrusive_ptr<c10d::Backend> gloo)
+      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
+
+  // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
+  const std::string getBackendName() const override { return "nccl"; }
+
+  WorkPointer allreduce(std::vector<at::Tensor>& tensors,
+                        const c10d::AllreduceOptions& options) override {
+    return delayed(tensors[0], tensors[0], [&](at::Tensor& output, at::Tensor& /*input*/) {
+      std::vector<at::Tensor> copies{output};
+      return gloo_->allreduce(copies, options);
+    });
+  }
+
+  WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::AllgatherOptions& options) override {
+    return delayed(output, input, [&](at::Tensor& received, at::Tensor& sent) {
+      return gloo_->_allgather_base(received, sent, options);
+    });
+  }
+
+  WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                   const c10d::ReduceScatterOptions& options) override {
+    return delayed(output, input, [&](at::Tensor& received, at::Tensor& sent) {
+      return gloo_->_reduce_scatter_base(received, sent, options);
+    });
+  }
+
+  WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input,
+                            std::vector<int64_t>& output_sizes, std::vector<int64_t>& input_sizes,
+                            const c10d::AllToAllOptions& options) override {
+    return delayed(output, input, [&](at::Tensor& received, at::Tensor& sent) {
+      return gloo_->alltoall_base(received, sent, output_sizes, input_sizes, options);
+    });
+  }
+
+ private:
+  static WorkPointer delayed(const at::Tensor& output, const at::Tensor& input,
+                             const DelayedWork::Start& start) {
+    return c10::make_intrusive<DelayedWork>(output, input, start);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+};
+
+}  // namespace
+
+void install_collectives() {
+  detail::connect_gpus = [](const detail::Membership& members) -> c10::intrusive_ptr<c10d::Backend> {
+    // The host's own Gloo backend may have the group's key already.
+    auto apart = members;
+    apart.key += "/simulated";
+    return c10::make_intrusive<SimulatedNccl>(detail::connect_gloo(apart));
+  };
+}
+
+}  // namespace tessera::simulated_gpu

@@ -1,0 +1,151 @@
+// Runs each op that has a CPU kernel on the device's memory, after CUDA's checks.
+
+#include <ATen/ATen.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <tessera/dtensor/support/library.h>
+
+#include "simulated_gpu/memory.h"
+#include "simulated_gpu/simulation.h"
+
+namespace tessera::simulated_gpu {
+namespace {
+
+using torch::jit::Stack;
+
+template <typename Change>
+c10::IValue with_tensors_changed(const c10::IValue& value, Change change) {
+  if (value.isTensor()) {
+    return change(value.toTensor());
+  }
+  if (!value.isList()) {
+    return value;
+  }
+  auto list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); ++index) {
+    list.set(index, with_tensors_changed(list.get(index), change));
+  }
+  return list;
+}
+
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const auto& item : value.toListRef()) {
+      for_each_tensor(item, visit);
+    }
+  }
+}
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+c10::Device device_of_call(const Stack& arguments) {
+  std::optional<c10::Device> found;
+  for (const auto& value : arguments) {
+    if (value.isDevice() && value.toDevice().has_index()) {
+      return value.toDevice();
+    }
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      found = !found && tensor.is_cuda() ? tensor.device() : found;
+    });
+  }
+  return found.value_or(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice());
+}
+
+/// Only a number that is read, by an elementwise op or as a value to write, may stay on the host.
+/// Indices may too, but are copied first. A mask of them is counted first.
+void check_operands(const c10::OperatorHandle& op, const Stack& arguments, c10::Device device) {
+  const auto& schema = op.schema();
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    const auto& argument = schema.arguments()[index];
+    const bool takes_number = op.hasTag(at::Tag::pointwise) || schema.name().starts_with("aten::floor_divide") || argument.name().starts_with("value");
+    const bool is_index = argument.name() == "indices" && arguments[index].isList();
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
+      if (is_index && (tensor.is_cpu() || tensor.scalar_type() == at::kBool)) {
+        note_stall(schema.name());
+      }
+      const bool is_number = takes_number && tensor.dim() == 0 && !is_written(argument);
+      TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && (is_number || is_index)),
+                  schema.name(), " runs on ", device, ", but its ", argument.name(), " is on ",
+                  tensor.device(), ".");
+    });
+  }
+}
+
+bool tells_the_host(const c10::OperatorHandle& op, const Stack& arguments) {
+  const auto& name = op.schema().name();
+  if (name == "aten::repeat_interleave") {
+    return arguments.back().isNone();
+  }
+  return op.hasTag(at::Tag::data_dependent_output) ||
+         (op.hasTag(at::Tag::dynamic_output_shape) && name != "aten::index");
+}
+
+void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
+  const auto device = device_of_call(arguments);
+  check_operands(op, arguments, device);
+  if (tells_the_host(op, arguments)) {
+    note_stall(schema.name());
+  }
+  Loan loan(device);
+  const auto to_host = [&](const at::Tensor& tensor) { return loan.to_host(tensor); };
+  const auto to_device = [&](const at::Tensor& tensor) { return loan.to_device(tensor); };
+  Stack lent;
+  for (const auto& value : arguments) {
+    lent.push_back(value.isDevice()    ? c10::Device(c10::kCPU)
+                   : value.isStorage() ? loan.to_host(value.toStorage())
+                                       : with_tensors_changed(value, to_host));
+  }
+  Stack results = lent;
+  {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    op.callBoxedForDispatchKey(c10::DispatchKey::CPU, results);
+  }
+  for (size_t index = 0; index < lent.size(); ++index) {
+    if (is_written(schema.arguments()[index])) {
+      for_each_tensor(lent[index], to_device);
+    }
+  }
+  for (const auto& result : results) {
+    stack->push_back(with_tensors_changed(result, to_device));
+  }
+}
+
+at::Tensor& copy_anywhere(at::Tensor& target, const at::Tensor& source, bool non_blocking) {
+  if (target.is_cpu() != source.is_cpu() && target.numel() > 0) {
+    if (!non_blocking || !(target.is_cpu() ? target : source).is_pinned()) {
+      note_stall("a copy between the host and the device");
+    }
+  }
+  TORCH_CHECK(target.is_cpu() || source.is_cpu() || target.device() == source.device(),
+              "a rank has one GPU, but copies from ", source.device(), " to ", target.device());
+  Loan loan(target.device());
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  loan.to_host(target).copy_(loan.to_host(source));
+  return target;
+}
+
+}  // namespace
+
+void install_kernels() {
+  auto& library = detail::lasting_library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    if (const auto op = dispatcher.findSchema(name);
+        op && name.name.starts_with("aten::") &&
+        op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+    }
+  }
+  library.impl("copy_", copy_anywhere);
+}
+
+}  // namespace tessera::simulated_gpu

@@ -1,0 +1,30 @@
+#pragma once
+
+// Gives a LibTorch without CUDA eight pretended GPUs, when TESSERA_TEST_SIMULATES_GPUS is set, so
+// that Tessera's CUDA path runs unchanged. CPU kernels compute the values, under CUDA's limits:
+//
+// - The host cannot read device memory, and an op cannot mix devices.
+// - Backward runs on a thread for the device.
+// - Attention and RMS norm go through the ops that only CUDA has.
+// - A collective's results appear only when it is waited for, and its inputs must last until then.
+// - Whatever would make the host wait can be made an error.
+//
+// It says nothing about CUDA's kernels, NCCL itself, or speed.
+
+#include <ATen/core/Tensor.h>
+
+namespace tessera::simulated_gpu {
+
+void forbid_stalls(bool forbids);
+
+// The rest is shared by the simulation's own files.
+
+/// Throws if stalls are forbidden.
+void note_stall(std::string_view cause);
+
+void install_device();
+void install_kernels();
+void install_fused_kernels();
+void install_collectives();
+
+}  // namespace tessera::simulated_gpu
