@@ -1,6 +1,9 @@
 #include <ATen/ATen.h>
+#include <torch/autograd.h>
 
+#include <tessera/dtensor/tensor/state.h>
 #include <tessera/models/attention.h>
+#include <tessera/plans/autocast.h>
 
 namespace tessera::models {
 namespace {
@@ -9,9 +12,50 @@ at::Tensor earlier_or_same(int64_t length, at::Device device) {
   return at::ones({length, length}, at::dtype(at::kBool).device(device)).tril();
 }
 
+bool has_cut_heads(const at::Tensor& tensor) {
+  const auto* state = detail::state_of(tensor);
+  return state != nullptr && !state->spec->layout.cuts_of(2).empty();
+}
+
+/// `index_select` of heads. LibTorch's gradient would start from zeros that no rank had cut.
+struct SelectHeads : torch::autograd::Function<SelectHeads> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& heads,
+                            const at::Tensor& indices) {
+    context->save_for_backward({heads, indices});
+    return heads.index_select(2, indices);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto saved = context->get_saved_variables();
+    return {at::zeros_like(saved[0]).index_add(2, saved[1], gradients[0]), {}};
+  }
+};
+
+/// A copy of its KV head for each query head.
+at::Tensor for_each_query(const at::Tensor& heads, const at::Tensor& query) {
+  const int64_t group = query.size(2) / heads.size(2);
+  if (group == 1) {
+    return heads;
+  }
+  if (has_cut_heads(heads) || !has_cut_heads(query)) {
+    return heads.repeat_interleave(group, 2);
+  }
+  // Ranks share a group, and summing its gradient by index needs no gather.
+  const auto query_heads = at::arange(query.size(2), at::dtype(at::kLong).device(heads.device()));
+  return SelectHeads::apply(heads, query_heads.floor_divide(group));
+}
+
+/// CUDA's kernel for fp32 or a mask takes no groups, and without it all the logits would be kept.
+bool kernel_takes_groups(const at::Tensor& query, const at::Tensor& mask) {
+  const bool is_narrow =
+      query.element_size() == 2 || Autocast::current(query.device()) != at::kFloat;
+  return query.is_cpu() || (is_narrow && !mask.defined());
+}
+
 at::Tensor scaled_logits(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
                          double scale) {
-  const auto keys = key.repeat_interleave(query.size(2) / key.size(2), 2);
+  const auto keys = for_each_query(key, query);
   const auto logits = at::matmul(query.transpose(1, 2), keys.permute({0, 2, 3, 1})) * scale;
   const auto visible = mask.defined() ? mask : earlier_or_same(query.size(1), query.device());
   return visible.is_floating_point() ? logits + visible : logits.masked_fill(~visible, -INFINITY);
@@ -37,8 +81,11 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
     // A fused kernel's dropout would depend on the mesh.
     const auto logits = scaled_logits(query, key, mask, scale.value_or(default_scale(query)));
     const auto weights = at::dropout(logits.softmax(-1, at::kFloat), dropout, /*train=*/true);
-    const auto values = value.repeat_interleave(query.size(2) / value.size(2), 2).transpose(1, 2);
+    const auto values = for_each_query(value, query).transpose(1, 2);
     return at::matmul(weights.to(value.scalar_type()), values).transpose(1, 2);
+  }
+  if (query.size(2) != key.size(2) && !kernel_takes_groups(query, mask)) {
+    return attend(query, for_each_query(key, query), for_each_query(value, query), mask, 0, scale);
   }
   return at::scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2),
                                           value.transpose(1, 2),

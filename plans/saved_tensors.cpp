@@ -5,6 +5,9 @@
 namespace tessera::detail {
 namespace {
 
+using torch::autograd::edge_list;
+using torch::autograd::variable_list;
+
 thread_local SavedTensorHooks::Pack current_pack;
 
 class Packed final : public torch::autograd::SavedVariableHooks {
@@ -21,6 +24,14 @@ struct HookedEngine final : torch::autograd::Engine {
   static Engine& get() {
     static auto* const engine = new HookedEngine;
     return *engine;
+  }
+
+  // Only the first engine of a process that runs gets threads for the GPUs.
+  variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
+                        bool create_graph, bool accumulate_grad,
+                        const edge_list& outputs) override {
+    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
+                                     outputs);
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {

@@ -85,7 +85,39 @@ void check_collectives(Backend& backend, const World& world, const Call& call, i
   }
 }
 
+/// Equal parts of one tensor, which a backend may use in place, or copy all at once.
+void check_even_parts(Backend& backend, const World& world, int64_t dim, int64_t tensors) {
+  INFO(tensors, " tensors, cut along dim ", dim);
+  const int64_t members = world.size();
+  const auto whole = counting({4 * members, 4 * members}).to(device_under_test);
+  const auto own = [&](const at::Tensor& tensor) {
+    return tensor.chunk(members, dim)[world.rank()];
+  };
+  std::vector<Message> dealt(members);
+  std::vector<Message> gathered(members);
+  Message sums;
+  Tensors results;
+  for (int64_t index = 0; index < tensors; ++index) {
+    results.push_back(torch::empty_like(whole));
+    sums.push_back(own(whole).clone().contiguous());
+    const auto parts = (whole + index).chunk(members, dim);
+    for (int64_t member = 0; member < members; ++member) {
+      dealt[member].push_back(parts[member]);
+      gathered[member].push_back(results.back().chunk(members, dim)[member]);
+    }
+  }
+  complete(backend.reduce_scatter({.dtype = at::kFloat}, dealt, sums));
+  complete(backend.all_gather({.dtype = at::kFloat}, sums, gathered));
+  for (int64_t index = 0; index < tensors; ++index) {
+    CHECK(results[index].equal((whole + index) * members));
+  }
+}
+
 void check_backend(Backend& backend, const World& world) {
+  for (const int64_t dim : {0, 1}) {
+    check_even_parts(backend, world, dim, 1);
+    check_even_parts(backend, world, dim, 3);
+  }
   for (const auto dtype : {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kShort,
                            at::kByte, at::kBool, at::kComplexFloat}) {
     for (const auto op : {ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min}) {
@@ -130,14 +162,26 @@ TEST_CASE_RANKS("every backend is exact for all dtypes, reductions, sizes and st
       [&] { adapted->all_reduce({.dtype = at::kFloat, .bytes = world.rank()}, {one}, {one}); },
       {"ranks disagree"});
 
+  // Large enough to be written past the cache, in rows that start anywhere in a cache line.
+  check_collectives(*shm, world, {.dtype = at::kFloat}, 350001, /*has_gaps=*/false);
+  check_collectives(*shm, world, {.dtype = at::kDouble}, 175001, /*has_gaps=*/true);
+
   // Sums that round are the same, to the bit, over shared memory and over Gloo.
-  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
-    const auto noise = (counting({100000}) * (world.rank() + 1)).sin().to(dtype);
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    const auto noise_of = [&](int64_t rank) {
+      return (counting({100003}) * (rank + 1)).sin().to(dtype);
+    };
+    const auto noise = noise_of(world.rank());
+    const auto expected = torch::zeros(noise.sizes());
+    for (int64_t rank = 0; rank < world.size(); ++rank) {
+      expected.add_(noise_of(rank));
+    }
     const auto first = torch::empty_like(noise);
     const auto second = torch::empty_like(noise);
     complete(shm->all_reduce({.dtype = dtype}, {noise}, {first}));
     complete(gloo->all_reduce({.dtype = dtype}, {noise}, {second}));
     CHECK(first.equal(second));
+    CHECK(first.equal(expected.to(dtype)));
   }
   world.barrier();
 }

@@ -27,7 +27,7 @@ void set_trainable(const torch::nn::Module& module, bool is_trainable) {
 
 }  // namespace
 
-TEST_SUITE("awkward parameters, also over gloo") {
+TEST_SUITE("awkward parameters, on any device and over gloo too") {
   TEST_CASE_RANKS("frozen parameters stay still and train once they are unfrozen", 2) {
     const auto freeze = [](Network& network) {
       set_trainable(*network.blocks[0], false);

@@ -3,7 +3,7 @@
 
 namespace tessera::testing {
 
-TEST_SUITE("fully_shard, also over gloo") {
+TEST_SUITE("fully_shard, on any device and over gloo too") {
   TEST_CASE_RANKS("sharded and hybrid and replicated training equal one process", 1, 3, 4) {
     for (const auto& dims : all_dims(world)) {
       INFO(describe(dims));
@@ -134,18 +134,19 @@ TEST_SUITE("fully_shard, also over gloo") {
   }
 }
 
-TEST_SUITE("mixed precision") {
+TEST_SUITE("mixed precision, on any device") {
   TEST_CASE_RANKS("gathers are narrow while masters and every gradient sum are fp32", 4) {
     const auto mesh = ParallelDims{1, 2, 2}.build_mesh(world);
     for (const auto dtype : {at::kBFloat16, at::kHalf}) {
       INFO(dtype);
       auto [model, reference] = twin_models(tiny_llama());
       models::parallelize(*model, mesh);
+      reference->to(world.device());
       const auto text = Text::random(37, 4, 6);
       const auto backward = [&](models::LanguageModel& network, const Text& batch) {
         const StrictMode strict;
         network->zero_grad();
-        std::optional<Autocast> autocast(std::in_place, at::kCPU, dtype);
+        std::optional<Autocast> autocast(std::in_place, world.device(), dtype);
         const auto loss = loss_of(*network, batch);
         autocast.reset();
         loss.backward();

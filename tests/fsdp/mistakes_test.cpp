@@ -3,7 +3,7 @@
 
 namespace tessera::testing {
 
-TEST_SUITE("data-parallel mistakes") {
+TEST_SUITE("data-parallel mistakes, on any device") {
   TEST_CASE_RANKS("ranks that use different parameters of one size are stopped", 2) {
     const auto mesh = line_mesh(world);
     Network network;

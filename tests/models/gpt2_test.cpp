@@ -50,13 +50,15 @@ void check_gpt2_step(const DeviceMesh& mesh, const models::Gpt2Config& config,
   if (mesh.size() == mesh.size("tp")) {
     check_parameter_count(*model, *reference, mesh["tp"]);
   }
-  const auto text = Text::random(config.vocab_size, 3, 7);
-  const auto upstream = torch::randn({3, 7});
+  const auto device = mesh.world().device();
+  reference->to(device);
+  const auto text = Text::random(config.vocab_size, 3, 7).to(device);
+  const auto upstream = torch::randn({3, 7}).to(device);
   const auto run = [&](models::LanguageModel& network, const Text& batch) {
     const StrictMode strict;
     at::Tensor logits;
     {
-      const Autocast autocast(at::kCPU, precision.dtype);
+      const Autocast autocast(device, precision.dtype);
       logits = network(batch.tokens);
     }
     const auto losses =
@@ -84,7 +86,7 @@ constexpr Precision kFullPrecision{at::kFloat, kReordered, 1e-5};
 
 }  // namespace
 
-TEST_SUITE("GPT-2") {
+TEST_SUITE("GPT-2, on any device") {
   TEST_CASE_RANKS("GPT-2 has the logits and losses and gradients of one process", 1, 2, 4, 8) {
     const auto mesh = ParallelDims{.tp = world.size()}.build_mesh(world);
     for (const bool has_position_table : {true, false}) {

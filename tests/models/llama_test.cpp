@@ -31,7 +31,7 @@ std::string traffic_of(const CollectiveRecorder& recorder, std::string_view modu
 
 }  // namespace
 
-TEST_SUITE("Llama") {
+TEST_SUITE("Llama, on any device") {
   TEST_CASE_RANKS("a Llama block needs the collectives of Megatron and no others", 2, 4) {
     const auto mesh = ParallelDims{.tp = world.size()}.build_mesh(world);
     for (const bool sequence_parallel : {false, true}) {
@@ -132,7 +132,7 @@ TEST_SUITE("Llama") {
                               [&](Tensors& inputs) { attended = inputs[0]; });
     models::parallelize(*model, ParallelDims{.tp = 4}.build_mesh(world));
     const StrictMode strict;
-    const auto logits = model(Text::random(config.vocab_size, 2, 6).tokens);
+    const auto logits = model(Text::random(config.vocab_size, 2, 6).tokens.to(world.device()));
     CHECK(local_part(attended).size(2) == (world.rank() == 0 ? 3 : 2) * 4);
     CHECK(local_part(logits).size(2) == (world.rank() < 3 ? 10 : 7));
   }
@@ -151,7 +151,7 @@ TEST_SUITE("Llama") {
     const auto* head = model->named_children()["lm_head"]->as<torch::nn::Linear>();
     CHECK(head->weight.is_same(model->named_parameters()["model.embed_tokens.weight"]));
     assert_params_equal(*model, *reference, kReordered);
-    assert_close(model(text.tokens), reference(text.tokens), kReordered);
+    assert_close(model(text.tokens.to(world.device())), reference(text.tokens), kReordered);
   }
 }
 

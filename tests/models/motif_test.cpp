@@ -55,7 +55,7 @@ void check_motif_step(const World& world, const ParallelDims& dims) {
 
 }  // namespace
 
-TEST_SUITE("Motif") {
+TEST_SUITE("Motif, on any device") {
   TEST_CASE("PolyNorm mixes three normalised powers") {
     models::PolyNorm norm;
     load_full_state_dict(
@@ -107,10 +107,13 @@ TEST_SUITE("Motif") {
       config.tie_word_embeddings = std::string_view(head) == "lm_head";
       auto [model, reference] = twins([&] { return models::motif(config); });
       apply_plan_by_hand(*model, line_mesh(world), head);
-      const auto tokens = Text::random(config.vocab_size, 2, 8).tokens;
+      reference->to(world.device());
+      const auto tokens = Text::random(config.vocab_size, 2, 8).tokens.to(world.device());
       // With the second name, the optional arguments of attention are in use too.
-      const auto mask = config.tie_word_embeddings ? counting({2, 8}).ge(3) : at::Tensor();
-      const auto positions = mask.defined() ? torch::randint(20, {2, 8}) : at::Tensor();
+      const auto mask =
+          config.tie_word_embeddings ? counting({2, 8}).ge(3).to(world.device()) : at::Tensor();
+      const auto positions =
+          mask.defined() ? torch::randint(20, {2, 8}).to(world.device()) : at::Tensor();
       const auto logits = model(tokens, mask, positions);
       const auto expected = reference(tokens, mask, positions);
       CHECK(placements_of(logits) == Placements{Shard(2)});

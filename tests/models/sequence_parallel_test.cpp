@@ -37,20 +37,21 @@ int64_t bytes_kept_for_backward(const World& world, const models::PlanOptions& o
 
 }  // namespace
 
-TEST_SUITE("sequence-parallel Llama") {
+TEST_SUITE("sequence-parallel Llama, on any device") {
   TEST_CASE_RANKS("logits and gradients hold with padding and positions and recomputation", 2, 3) {
     auto config = tiny_llama();
     config.attention_bias = config.mlp_bias = true;
     // Only the last shard of the sequence reaches the positions that stretch the rotations.
     config.max_position_embeddings = 5;
     config.rope = {.rope_type = "dynamic", .factor = 2};
-    const auto mask = torch::arange(7).ge(torch::tensor({0, 3}).unsqueeze(1));
+    const auto mask = torch::arange(7).ge(torch::tensor({0, 3}).unsqueeze(1)).to(world.device());
     const auto positions = (mask.cumsum(1) - 1).clamp_min(0);
     for (const auto mode : kRecomputeModes) {
       INFO("recompute mode ", static_cast<int>(mode));
       auto [model, reference] = twin_models(config);
       models::parallelize(*model, sequence_mesh(world), {.recompute = mode});
-      const auto tokens = Text::random(config.vocab_size, 2, 7).tokens;
+      reference->to(world.device());
+      const auto tokens = Text::random(config.vocab_size, 2, 7).tokens.to(world.device());
       const auto input = trainable_copy(model->embed(tokens));
       const auto reference_input = trainable_copy(reference->embed(tokens));
       const auto logits = full_tensor(model->forward_embeddings(input, mask, positions));
@@ -72,9 +73,11 @@ TEST_SUITE("sequence-parallel Llama") {
   TEST_CASE_RANKS("labels shift across shards and every valid token weighs the same", 2) {
     auto [model, reference] = twin_models(tiny_llama());
     models::parallelize(*model, sequence_mesh(world), {.recompute = RecomputeMode::Gather});
-    const auto tokens = Text::random(37, 2, 8).tokens;
+    reference->to(world.device());
+    const auto tokens = Text::random(37, 2, 8).tokens.to(world.device());
     // The first shard of the sequence has one target a row, and the second has three.
-    const auto labels = tokens.masked_fill(torch::arange(8).lt(4), -100).slice(1, 1);
+    const auto labels =
+        tokens.masked_fill(torch::arange(8, world.device()).lt(4), -100).slice(1, 1);
     const auto loss = tessera::cross_entropy(model(tokens).slice(1, 0, -1), labels);
     const auto expected =
         F::cross_entropy(reference(tokens).slice(1, 0, -1).flatten(0, 1), labels.flatten());
@@ -89,7 +92,8 @@ TEST_SUITE("sequence-parallel Llama") {
       INFO("recompute mode ", static_cast<int>(mode));
       auto [model, reference] = twin_models(tiny_llama());
       models::parallelize(*model, sequence_mesh(world), {.recompute = mode});
-      const auto text = Text::random(37, 1, 7);
+      reference->to(world.device());
+      const auto text = Text::random(37, 1, 7).to(world.device());
       const auto train = [&](models::LanguageModel& frozen, int64_t trained_tokens) {
         for (const auto& parameter : frozen->parameters()) {
           parameter.requires_grad_(false);
@@ -143,7 +147,7 @@ TEST_SUITE("sequence-parallel Llama") {
       models::parallelize(*model, mesh, {.recompute = mode});
       // The second pass shows that the replay has left the random state as it found it.
       for (int pass = 0; pass < 2; ++pass) {
-        std::optional<Autocast> autocast(std::in_place, at::kCPU, dtype);
+        std::optional<Autocast> autocast(std::in_place, world.device(), dtype);
         const auto loss = loss_of(*model, text.split_over(mesh));
         autocast.reset();
         loss.backward();
@@ -156,7 +160,9 @@ TEST_SUITE("sequence-parallel Llama") {
     assert_grads_close(*trained({1, 1, 4}, RecomputeMode::Block, at::kFloat),
                        *trained({4, 1, 1}, RecomputeMode::None, at::kFloat), kReordered);
   }
+}
 
+TEST_SUITE("memory of a sequence-parallel Llama") {
   TEST_CASE_RANKS("each level of recomputation keeps fewer bytes for backward", 2) {
     const int64_t whole = bytes_kept_for_backward(world, {.sequence_parallel = false});
     const int64_t none = bytes_kept_for_backward(world, {});

@@ -128,10 +128,11 @@ TEST_CASE_RANKS("every schedule gives one process's loss and norm, with dropout 
     }
     assert_equals_one_process(world, job(model, {.pp = 2, .recompute_output = true}));
   }
-  // Micro-batches round differently in 8 bits of mantissa.
+  // One micro-batch, since several would round differently in 8 bits of mantissa.
   auto options = job(configs.llama, {.pp = 2});
   options.dtype = at::kBFloat16;
-  assert_equals_one_process(world, options, 0x1p-7);
+  options.micro_batches = 1;
+  assert_equals_one_process(world, options);
 }
 
 TEST_SUITE("stages of unequal degree, on any device and over gloo too") {
@@ -203,6 +204,13 @@ TEST_CASE_RANKS("a checkpoint and an export move between even and unequal layout
 }
 
 TEST_SUITE_END();
+
+TEST_CASE_RANKS("micro-batches in bf16 differ from one process only by their rounding", 2) {
+  const SmallModels configs(world);
+  auto options = job(configs.llama, {.pp = 2});
+  options.dtype = at::kBFloat16;
+  assert_equals_one_process(world, options, 0x1p-7);
+}
 
 TEST_CASE_RANKS("a rank builds only its stage, and gets only its shard of an activation", 4) {
   const detail::MemoryMeter meter;

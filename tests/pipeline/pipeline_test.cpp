@@ -29,7 +29,7 @@ void assert_stage_gradients(const Pipeline& pipeline, const torch::nn::Module& r
   }
 }
 
-TEST_SUITE("pipelines over gloo too") {
+TEST_SUITE("pipelines, on any device and over gloo too") {
   TEST_CASE_RANKS("a stock Sequential gives one process's gradients for any batch and length", 2) {
     const std::vector<std::string> halves{"3"};
     const std::vector<std::string> quarters{"1", "4", "6"};

@@ -25,7 +25,7 @@ struct FusedAttention : torch::nn::Module {
     for (auto& part : parts) {
       part = part.reshape({input.size(0), input.size(1), 6, 4}).transpose(1, 2);
     }
-    const auto angles = counting({input.size(1), 4});
+    const auto angles = counting({input.size(1), 4}).to(input.device());
     const auto rotate = [&](const at::Tensor& heads) {
       return heads * angles.cos() +
              at::cat({-heads.slice(3, 2), heads.slice(3, 0, 2)}, 3) * angles.sin();
@@ -47,7 +47,7 @@ void check_part(const at::Tensor& tensor, const at::Tensor& whole, int64_t dim,
 
 }  // namespace
 
-TEST_SUITE("column and row parallel") {
+TEST_SUITE("column and row parallel, on any device") {
   TEST_CASE_RANKS("named linear layers take and give full tensors", 2, 4) {
     for (const int64_t dim : {0, 1}) {
       for (const bool bias : {true, false}) {

@@ -45,7 +45,7 @@ inline std::string kinds_in(const CollectiveRecorder& recorder) {
 template <typename Holder>
 Traffic check_against(Holder& model, Holder& reference, const at::Tensor& input) {
   constexpr Tolerance kTolerance{1e-5, 1e-5};
-  const auto ours = input.clone().requires_grad_(input.is_floating_point());
+  const auto ours = input.to(device_of(*model)).clone().requires_grad_(input.is_floating_point());
   const auto theirs = input.clone().requires_grad_(input.is_floating_point());
   const auto expected = reference(theirs);
   const auto upstream = counting(expected.sizes()).sin();
@@ -54,7 +54,7 @@ Traffic check_against(Holder& model, Holder& reference, const at::Tensor& input)
   const auto output = model(ours);
   Traffic traffic{kinds_in(recorder)};
   recorder.clear();
-  output.backward(upstream);
+  output.backward(upstream.to(output.device()));
   traffic.backward = kinds_in(recorder);
   assert_close(output, expected, kTolerance);
   assert_grads_close(*model, *reference, kTolerance);

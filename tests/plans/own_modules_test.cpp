@@ -46,7 +46,7 @@ struct TiedTable : torch::nn::Module {
 
 }  // namespace
 
-TEST_SUITE("own modules") {
+TEST_SUITE("own modules, on any device") {
   TEST_CASE_RANKS("stock holders give the same numbers and report the hooks that they skip", 2, 3) {
     auto [model, reference] =
         twins([] { return torch::nn::ModuleHolder<TwoLayers<torch::nn::Linear>>(4, 5, 4); });
@@ -107,7 +107,8 @@ TEST_SUITE("own modules") {
   TEST_CASE_RANKS("a layer that is given one input again sees its new values and graph", 2) {
     auto [model, reference] = twins([] { return nn::Linear(4, 6); });
     column_parallel(*model, {""}, line_mesh(world));
-    const auto input = torch::randn({3, 4}).requires_grad_();
+    reference->to(world.device());
+    const auto input = torch::randn({3, 4}, world.device()).requires_grad_();
     const auto copy = input.detach().clone().requires_grad_();
     for (int step = 0; step < 3; ++step) {
       backward_from(model(input));
@@ -121,9 +122,9 @@ TEST_SUITE("own modules") {
     }
     // These writes bypass the version counter.
     model(input);
-    input.set_data(torch::ones({3, 4}));
-    assert_close(model(input), reference(torch::ones({3, 4})));
-    input.data_ptr<float>()[0] = 5;
+    input.set_data(torch::ones_like(input));
+    assert_close(model(input), reference(torch::ones_like(input)));
+    torch::from_blob(input.data_ptr(), {1}, input.options()).fill_(5);
     assert_close(model(input), reference(input));
   }
 
@@ -172,7 +173,7 @@ TEST_SUITE("own modules") {
     check_against(model, reference, torch::randn({3, 4}));
     CHECK(calls == 2);
 
-    const auto input = torch::randn({3, 4});
+    const auto input = torch::randn({3, 4}, world.device());
     const auto stale = model(input).sum();
     input.add_(1);
     assert_throws([&] { stale.backward(); }, {"Recompute", "changed in place"});

@@ -45,7 +45,7 @@ Mlp mlp_with_norm(int64_t group) {
 
 }  // namespace
 
-TEST_SUITE("styles") {
+TEST_SUITE("styles, on any device") {
   TEST_CASE_RANKS("sequence parallelism takes any length and sums the norm's gradients once", 2,
                   3) {
     for (const bool recomputes : {false, true}) {
@@ -119,7 +119,7 @@ TEST_SUITE("styles") {
         *norm, mesh,
         {{"", SequenceParallel().sequence_dim(0).use_local_input().use_local_output()}});
     const auto rows = torch::randn({6, 4});
-    const auto part = norm(rows.chunk(2)[world.rank()]);
+    const auto part = norm(rows.chunk(2)[world.rank()].to(world.device()));
     assert_close(part, whole(rows).chunk(2)[world.rank()]);
     part.square().sum().backward();
     whole(rows).square().sum().backward();
@@ -131,7 +131,7 @@ TEST_SUITE("styles") {
         *layer, mesh,
         {{"", ColwiseParallel().input_layouts(Shard(0)).use_local_input().output_layouts(
                   Replicate())}});
-    assert_close(local_part(layer(rows.chunk(2)[world.rank()])), expected);
+    assert_close(local_part(layer(rows.chunk(2)[world.rank()].to(world.device()))), expected);
   }
 
   TEST_CASE_RANKS("a plain part is refused where it would pass for replicated", 4) {

@@ -103,7 +103,8 @@ class SimulatedNccl final : public c10d::Backend {
 }  // namespace
 
 void install_collectives() {
-  detail::connect_gpus = [](const detail::Membership& members) -> c10::intrusive_ptr<c10d::Backend> {
+  detail::connect_gpus =
+      [](const detail::Membership& members) -> c10::intrusive_ptr<c10d::Backend> {
     // The host's own Gloo backend may have the group's key already.
     auto apart = members;
     apart.key += "/simulated";

@@ -132,9 +132,11 @@ std::tuple<at::Tensor, at::Tensor> rms_norm(const at::Tensor& input, at::IntArra
   return {weighted(wide * scale, weight).to(input.scalar_type()), scale};
 }
 
-std::tuple<at::Tensor, at::Tensor> rms_norm_backward(
-    const at::Tensor& gradient, const at::Tensor& input, at::IntArrayRef shape,
-    const at::Tensor& scale, const OptionalTensor& weight, std::array<bool, 2> is_wanted) {
+std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& gradient,
+                                                     const at::Tensor& input, at::IntArrayRef shape,
+                                                     const at::Tensor& scale,
+                                                     const OptionalTensor& weight,
+                                                     std::array<bool, 2> is_wanted) {
   const auto normalized = input * scale;
   const auto inner = weighted(gradient.to(scale.scalar_type()), weight);
   const auto along = (inner * normalized).mean(last_dims(shape), /*keepdim=*/true);

@@ -62,7 +62,9 @@ void check_operands(const c10::OperatorHandle& op, const Stack& arguments, c10::
   const auto& schema = op.schema();
   for (size_t index = 0; index < arguments.size(); ++index) {
     const auto& argument = schema.arguments()[index];
-    const bool takes_number = op.hasTag(at::Tag::pointwise) || schema.name().starts_with("aten::floor_divide") || argument.name().starts_with("value");
+    const bool takes_number = op.hasTag(at::Tag::pointwise) ||
+                              schema.name().starts_with("aten::floor_divide") ||
+                              argument.name().starts_with("value");
     const bool is_index = argument.name() == "indices" && arguments[index].isList();
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       if (is_index && (tensor.is_cpu() || tensor.scalar_type() == at::kBool)) {
@@ -83,6 +85,18 @@ bool tells_the_host(const c10::OperatorHandle& op, const Stack& arguments) {
   }
   return op.hasTag(at::Tag::data_dependent_output) ||
          (op.hasTag(at::Tag::dynamic_output_shape) && name != "aten::index");
+}
+
+/// Only CUDA's softmax goes from fp16 to fp32 by itself. Returns the dtype to go back to, if any.
+std::optional<at::ScalarType> widen_softmax(const c10::FunctionSchema& schema, Stack& arguments) {
+  if (const auto flag = schema.argumentIndexWithName("half_to_float");
+      flag && arguments[*flag].toBool()) {
+    arguments[0] = arguments[0].toTensor().to(at::kFloat);
+    arguments[*flag] = false;
+  } else if (const auto dtype = schema.argumentIndexWithName("input_dtype")) {
+    return std::exchange(arguments[*dtype], arguments[0].toTensor().scalar_type()).toScalarType();
+  }
+  return std::nullopt;
 }
 
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
@@ -106,7 +120,11 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const auto dtype = widen_softmax(schema, results);
     op.callBoxedForDispatchKey(c10::DispatchKey::CPU, results);
+    if (dtype) {
+      results[0] = results[0].toTensor().to(*dtype);
+    }
   }
   for (size_t index = 0; index < lent.size(); ++index) {
     if (is_written(schema.arguments()[index])) {

@@ -90,8 +90,9 @@ void take_shape(const at::Tensor& tensor, const at::Tensor& model) {
 }
 
 at::Tensor alias_on(c10::Storage storage, c10::DispatchKey key, const at::Tensor& model) {
-  auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                        c10::DispatchKeySet(key), model.dtype());
+  const auto keys = c10::DispatchKeySet(key) |
+                    (model.key_set() & c10::DispatchKeySet(c10::DispatchKey::ZeroTensor));
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
   take_shape(alias, model);
   alias._set_conj(model.is_conj());
   alias._set_neg(model.is_neg());

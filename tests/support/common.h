@@ -36,6 +36,10 @@ inline Placements placements_of(const at::Tensor& tensor) {
   return DistributedTensor(tensor).placements();
 }
 
+inline c10::Device device_of(const torch::nn::Module& module) {
+  return module.parameters().at(0).device();
+}
+
 /// Two modules with equal parameters: one to parallelize, and its one-process reference.
 template <typename Make>
 auto twins(Make make) {
@@ -47,7 +51,7 @@ auto twins(Make make) {
 
 /// Runs backward from a fixed, uneven weighting of `output`.
 inline void backward_from(const at::Tensor& output) {
-  (output * counting(output.sizes()).sin()).sum().backward();
+  (output * counting(output.sizes()).sin().to(output.device())).sum().backward();
 }
 
 /// Every (dp_replicate, dp_shard, tp) for the world.

@@ -22,6 +22,8 @@ struct Text {
     return {all.narrow(1, 0, length).contiguous(), all.narrow(1, 1, length).contiguous()};
   }
 
+  Text to(c10::Device device) const { return {tokens.to(device), targets.to(device)}; }
+
   Text split_over(const DeviceMesh& mesh) const {
     return {shard_batch(tokens, data_axes(mesh)), shard_batch(targets, data_axes(mesh))};
   }
@@ -31,7 +33,8 @@ struct Text {
 };
 
 inline at::Tensor loss_of(models::LanguageModelImpl& model, const Text& text) {
-  return tessera::cross_entropy(model.forward(text.tokens), text.targets);
+  const auto device = device_of(model);
+  return tessera::cross_entropy(model.forward(text.tokens.to(device)), text.targets.to(device));
 }
 
 /// Runs forward and backward, and returns the loss.

@@ -67,7 +67,7 @@ const fs::path kFixture = TESSERA_SOURCE_DIR "/tests/fixtures/checkpoint-v1";
 
 }  // namespace
 
-TEST_SUITE("checkpoints, also over gloo") {
+TEST_SUITE("checkpoints, on any device and over gloo too") {
   TEST_CASE_RANKS("a run that resumes on another mesh at every step equals an unbroken one", 4) {
     const auto meshes = all_dims(world);
     const Run unbroken(world, {4, 1, 1}, false, 0);

@@ -1,6 +1,7 @@
 // These follow the world's device, and compare it with one CPU process.
 
 #include <tessera/dtensor/rules/random_field.h>
+#include <tessera/training/learner.h>
 
 #include "simulated_gpu/simulation.h"
 #include "support/common.h"
@@ -57,9 +58,37 @@ void check_training(const World& world, const ParallelDims& dims, bool offloads)
   }
 }
 
+/// The stages of the trainer's step, without its reading of the loss.
+void check_step_never_waits(const World& world, const TrainOptions& options) {
+  detail::Learner learner(world, options);
+  auto& pipeline = learner.pipelined.pipeline;
+  for (int step = 0; step < 2; ++step) {
+    const auto text = Text::random(37, options.batch, 6);
+    // The first step compares its inputs on the host.
+    forbid_stalls(step > 0 && world.backend() != "gloo");
+    const auto loss = pipeline.forward_backward(
+        text.tokens, text.targets,
+        [](const auto& logits, const auto& targets) { return cross_entropy(logits, targets); });
+    const auto norm = clip_grad_norm(pipeline, 1);
+    learner.update(0.01);
+    forbid_stalls(false);
+    CHECK(std::isfinite((loss + norm).item<double>()));
+  }
+}
+
+std::vector<double> metric_of(const fs::path& file, const std::string& name) {
+  std::vector<double> values;
+  const auto text = read_file(file);
+  const auto key = fmt::format("\"{}\": ", name);
+  for (size_t found = 0; (found = text.find(key, found)) != std::string::npos;) {
+    values.push_back(std::stod(text.substr(found += key.size())));
+  }
+  return values;
+}
+
 }  // namespace
 
-TEST_SUITE("training, on any device") {
+TEST_SUITE("what differs by device, on any device") {
   TEST_CASE_RANKS("steps on the device equal the CPU's, offloaded or not", 1, 2, 4) {
     for (const auto& dims : all_dims(world)) {
       check_training(world, dims, /*offloads=*/false);
@@ -71,6 +100,61 @@ TEST_SUITE("training, on any device") {
     assert_throws(
         [&] { models::parallelize(*models::llama(tiny_llama()), alone, {.offload = true}); },
         {"offload needs two ranks"});
+  }
+
+  TEST_CASE_RANKS("no step makes the host wait, and recomputation may follow a plain one", 2) {
+    const TemporaryFolder folder(world);
+    auto llama = tiny_llama();
+    llama.attention_dropout = 0.1;
+    const std::array<models::ModelConfig, 3> configs{
+        llama, tiny_motif(),
+        models::Gpt2Config{.vocab_size = 37, .n_embd = 16, .n_layer = 2, .n_head = 2}};
+    for (const auto& config : configs) {
+      const auto model = folder / fmt::format("{}-{}.json", config.index(), world.rank());
+      write_file(model, models::config_json(config));
+      for (auto options : std::vector<TrainOptions>{
+               {.dims = {.dp_replicate = 2}},
+               {.dims = {.dp_shard = 2}, .plan = {.recompute = models::RecomputeMode::Block}},
+               {.dims = {.tp = 2},
+                .plan = {.recompute = models::RecomputeMode::Gather},
+                .dtype = at::kBFloat16},
+               {.micro_batches = 2, .stages = {.pp = 2}, .dtype = at::kHalf}}) {
+        INFO("model ", config.index(), ", ", describe(options.dims));
+        options.model = model;
+        options.optimizer = config.index() == 1 ? OptimizerKind::Muon : OptimizerKind::AdamW;
+        check_step_never_waits(world, options);
+      }
+    }
+  }
+
+  TEST_CASE_RANKS("the trainer evaluates, resumes and exports as it does on the CPU", 2) {
+    const TemporaryFolder folder(world);
+    const auto text = fs::path(TESSERA_SOURCE_DIR) / "README.md";
+    TrainOptions options{.data = text,
+                         .steps = 3,
+                         .batch = 4,
+                         .sequence_length = 16,
+                         .dims = {.tp = 2},
+                         .eval_data = text,
+                         .eval_batches = 1,
+                         .metrics = folder / "host.jsonl"};
+    train(World::from_environment({.device = at::kCPU, .threads = 1}), options);
+    options.metrics = folder / "device.jsonl";
+    options.checkpoint = folder / "checkpoints";
+    options.steps = 2;
+    train(world, options);
+    options.steps = 3;
+    options.dims = {.dp_shard = 2};
+    options.export_folder = folder / "exported";
+    train(world, options);
+    world.barrier();
+    const auto found = [&](const char* name) { return metric_of(options.metrics, name); };
+    const auto expected = [&](const char* name) { return metric_of(folder / "host.jsonl", name); };
+    assert_close(at::tensor(found("loss")), at::tensor(expected("loss")), kReordered);
+    CHECK(found("eval_loss").back() == doctest::Approx(expected("eval_loss").at(0)).epsilon(1e-4));
+    CHECK(found("peak_gpu_mb").size() == (world.device().is_cuda() ? 3U : 0U));
+    const auto mesh = options.dims.build_mesh(world);
+    CHECK(device_of(*models::load(options.export_folder, mesh)) == world.device());
   }
 
   TEST_CASE_RANKS("random values that are made by ops on the device are the host's", 1) {

@@ -41,6 +41,7 @@ void check_muon_is_exact(const World& world, const ParallelDims& dims) {
   const auto config = tiny_motif();
   auto [model, reference] = twins([&] { return models::motif(config); });
   const auto mesh = models::parallelize_motif(*model, world, dims);
+  reference->to(world.device());
   optim::Muon optimizer(*model, {.lr = 0.02});
   optim::Muon reference_optimizer(*reference, {.lr = 0.02});
   for (int step = 0; step < 2; ++step) {
@@ -51,7 +52,7 @@ void check_muon_is_exact(const World& world, const ParallelDims& dims) {
       parameter.mutable_grad() = at::empty_like(parameter).copy_(theirs->grad());
     }
     for (size_t layer = 0; layer < model->blocks.size(); ++layer) {
-      const auto logits = 300 * torch::rand({config.num_attention_heads});
+      const auto logits = 300 * torch::rand({config.num_attention_heads}).to(world.device());
       reference->blocks[layer]->self_attn->qk_logits = logits;
       model->blocks[layer]->self_attn->qk_logits =
           distribute_tensor(logits, mesh["tp"], {Shard(0)});
@@ -66,7 +67,7 @@ void check_muon_is_exact(const World& world, const ParallelDims& dims) {
 
 }  // namespace
 
-TEST_SUITE("Muon") {
+TEST_SUITE("Muon, on any device") {
   TEST_CASE("Muon orthogonalises the momentum of matrices and leaves the rest to AdamW") {
     for (const bool nesterov : {true, false}) {
       auto [model, reference] = twins([] {

@@ -32,6 +32,8 @@ void check_optimizer(const DeviceMesh& mesh, const MakeStep& ours, const MakeSte
   auto config = tiny_llama();
   config.num_hidden_layers = 1;
   auto [model, reference] = twin_models(config);
+  // Adagrad makes its state at once.
+  model->to(mesh.world().device());
   const auto step = ours(*model);
   const auto reference_step = theirs(*reference);
   models::parallelize(*model, mesh);
@@ -58,7 +60,7 @@ at::Tensor with_gradient_of(const at::Tensor& gradient) {
 
 }  // namespace
 
-TEST_SUITE("optimizers") {
+TEST_SUITE("optimizers, on any device") {
   TEST_CASE_RANKS("LibTorch's optimizers work unchanged on a sharded model", 4) {
     namespace stock = torch::optim;
     const auto mesh = ParallelDims{1, 2, 2}.build_mesh(world);
@@ -97,7 +99,7 @@ TEST_SUITE("optimizers") {
     fully_shard(*model, line_mesh(world));
     optim::AdamW optimizer(*model);
     torch::optim::AdamW stock(model->parameters());
-    backward_from(model(counting({2, 3})));
+    backward_from(model(counting({2, 3}).to(world.device())));
     backward_from(reference(counting({2, 3})));
     const CollectiveRecorder recorder;
     optimizer.step();
@@ -111,7 +113,7 @@ TEST_SUITE("optimizers") {
   }
 }
 
-TEST_SUITE("clip_grad_norm") {
+TEST_SUITE("clip_grad_norm, on any device") {
   TEST_CASE_RANKS("clipping spans meshes and plain tensors with one collective a mesh", 4) {
     const auto mesh = plane_mesh(world);
     const auto ones = torch::ones({4});
@@ -159,7 +161,7 @@ TEST_SUITE("clip_grad_norm") {
   }
 }
 
-TEST_SUITE("LossScaler") {
+TEST_SUITE("LossScaler, on any device") {
   TEST_CASE_RANKS("loss scaling saves small fp16 gradients and all ranks see an overflow", 2) {
     const auto mesh = line_mesh(world);
     nn::Linear layer(torch::nn::LinearOptions(1, 2).bias(false));
@@ -167,10 +169,10 @@ TEST_SUITE("LossScaler") {
     LossScaler scaler;
     const auto gradient_norm = [&](const at::Tensor& weights, double scale) {
       layer->zero_grad();
-      std::optional<Autocast> autocast(std::in_place, at::kCPU, at::kHalf);
+      std::optional<Autocast> autocast(std::in_place, world.device(), at::kHalf);
       const auto output = layer(shard_batch(torch::ones({2, 1}), mesh));
       autocast.reset();
-      ((output.to(at::kFloat) * weights).sum() * scale).backward();
+      ((output.to(at::kFloat) * weights.to(world.device())).sum() * scale).backward();
       scaler.unscale(layer->parameters());
       return clip_grad_norm(layer->parameters(), 1e9).item<double>();
     };

@@ -57,6 +57,13 @@ Rule attention(const OpCall& call) {
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }
+  // cuDNN's sums have four dims, so they were given the queries' order in memory.
+  if (call.tensor("logsumexp").dim() == 4) {
+    rule.locally([](OpCall& local) {
+      local.set("logsumexp", local.tensor("logsumexp").contiguous());
+      local.run();
+    });
+  }
   return rule.output(queries).output(keys).output(keys).output(queries);
 }
 
