@@ -23,7 +23,7 @@ BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
 .PHONY: tessera demo test parity real-weights fuzz bench lint format clean
 .PHONY: test-hosts test-asan test-tsan soak
-.PHONY: test-install install check-cuda gpu-check
+.PHONY: test-install install check-cuda gpu-check test-simulated-gpus
 .NOTPARALLEL:
 
 tessera: build/build.ninja
@@ -89,6 +89,10 @@ check-cuda:
 
 gpu-check:
 	scripts/gpu-check $(ARGS)
+
+test-simulated-gpus: build/build.ninja
+	$(BUILD) all
+	TESSERA_TEST_SIMULATES_GPUS=1 BIN=build/bin scripts/gpu-check tensors modules training
 
 bench: build/build.ninja
 	$(BUILD) tessera_benchmarks

@@ -1,4 +1,5 @@
 #include <ATen/OpMathType.h>
+#include <ATen/Parallel.h>
 #include <torch/autograd.h>
 
 #include <tessera/dtensor/comm/recording.h>
@@ -7,6 +8,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 namespace tessera {
@@ -41,6 +43,33 @@ at::Tensor from_all_ranks(const at::Tensor& values, const Grid::Line* line) {
   return all;
 }
 
+/// Logits are widened a few rows at a time, so that no copy of them all is made. The rows fit in a
+/// CPU's cache, and are enough to keep a GPU busy.
+int64_t rows_at_once(const at::Tensor& logits) {
+  const int64_t elements = logits.is_cpu() && !skips_values ? at::get_num_threads() << 17 : 1 << 26;
+  return std::max<int64_t>(elements / std::max<int64_t>(logits.size(1), 1), 1);
+}
+
+/// Each row's largest logit, the sum of the exponentials below it, and, for smoothing, its sum.
+at::Tensor row_statistics(const at::Tensor& logits, bool needs_sums) {
+  const auto dtype = at::toOpMathType(logits.scalar_type());
+  const double lowest = dtype == at::kDouble ? std::numeric_limits<double>::lowest()
+                                             : std::numeric_limits<float>::lowest();
+  auto statistics = logits.new_zeros({3, logits.size(0)}, dtype);
+  statistics[0].fill_(lowest);
+  const int64_t step = rows_at_once(logits);
+  for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
+    const auto rows = logits.slice(0, first, first + step);
+    const auto results = statistics.slice(1, first, first + step).unbind();
+    results[0].clamp_min_(rows.amax(1));
+    results[1].copy_((rows - results[0].unsqueeze(1)).exp_().sum(1));
+    if (needs_sums) {
+      results[2].copy_(rows.sum(1, /*keepdim=*/false, dtype));
+    }
+  }
+  return statistics;
+}
+
 /// The loss of each row of a shard of logits. Rows whose target is -1 count for nothing.
 struct RowLosses : torch::autograd::Function<RowLosses> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& logits,
@@ -48,26 +77,17 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
     const auto ignored = targets.lt(0);
     const auto places =
         local_positions(targets.clamp_min(0), classes->held, classes->total).unsqueeze(1);
-    const auto wide = logits.to(at::toOpMathType(logits.scalar_type()));
-    const auto lowest = wide.scalar_type() == at::kDouble ? std::numeric_limits<double>::lowest()
-                                                          : std::numeric_limits<float>::lowest();
-    const bool has_classes = wide.size(1) > 0;
-    const auto peak =
-        has_classes ? wide.amax(1).clamp_min_(lowest) : wide.new_full({wide.size(0)}, lowest);
-    const auto weights = (wide - peak.unsqueeze(1)).exp_();
-    auto picked = has_classes
-                      ? wide.gather(1, places.clamp_min(0)).masked_fill_(places.lt(0), 0).squeeze(1)
-                      : at::zeros_like(peak);
-    if (smoothing > 0) {
-      picked = picked * (1 - smoothing) +
-               wide.sum(1) * (smoothing / static_cast<double>(classes->total));
+    const auto own = row_statistics(logits, smoothing > 0);
+    if (logits.size(1) > 0) {
+      const auto picked = logits.gather(1, places.clamp_min(0)).masked_fill_(places.lt(0), 0);
+      own[2]
+          .mul_(smoothing / static_cast<double>(classes->total))
+          .add_(picked.squeeze(1), 1 - smoothing);
     }
-    const auto all = from_all_ranks(at::stack({peak, weights.sum(1), picked}), classes->line);
+    const auto all = from_all_ranks(own, classes->line);
     const auto top = all.select(1, 0).amax(0);
     const auto mass = (all.select(1, 1) * (all.select(1, 0) - top).exp()).sum(0);
-    // The softmax is `weights` times this.
-    const auto scale = (peak - top).exp() / mass;
-    context->save_for_backward({weights, scale, places, ignored});
+    context->save_for_backward({logits, top.unsqueeze(1), mass.unsqueeze(1), places, ignored});
     context->saved_data["smoothing"] = smoothing;
     context->saved_data["classes"] = classes->total;
     return (top - all.select(1, 2).sum(0) + mass.log()).masked_fill_(ignored, 0);
@@ -78,17 +98,24 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
                   "cross_entropy can be differentiated only once. For a gradient of a gradient, "
                   "use torch::nn::functional::cross_entropy.");
     const auto saved = context->get_saved_variables();
-    const auto& places = saved[2];
+    const auto& [logits, top, mass, places] = std::tie(saved[0], saved[1], saved[2], saved[3]);
     const double smoothing = context->saved_data["smoothing"].toDouble();
-    const auto upstream = gradients[0].masked_fill(saved[3], 0).unsqueeze(1);
-    auto result = saved[0] * (upstream * saved[1].unsqueeze(1));
-    if (smoothing > 0) {
-      result -=
-          upstream * (smoothing / static_cast<double>(context->saved_data["classes"].toInt()));
-    }
-    if (result.size(1) > 0) {
-      result.scatter_add_(1, places.clamp_min(0),
-                          (upstream * (smoothing - 1)).masked_fill_(places.lt(0), 0));
+    const auto classes = static_cast<double>(context->saved_data["classes"].toInt());
+    const auto upstream = gradients[0].masked_fill(saved[4], 0).unsqueeze(1);
+    const auto scales = upstream / mass;
+    const auto columns = places.clamp_min(0);
+    const auto at_targets = (upstream * (smoothing - 1)).masked_fill_(places.lt(0), 0);
+    auto result = at::empty(logits.sizes(), logits.options());
+    const int64_t step = rows_at_once(logits);
+    for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
+      const auto rows = [&](const at::Tensor& tensor) {
+        return tensor.slice(0, first, first + step);
+      };
+      const auto wide = (rows(logits) - rows(top)).exp_().mul_(rows(scales));
+      if (smoothing > 0) {
+        wide.sub_(rows(upstream), smoothing / classes);
+      }
+      rows(result).copy_(wide.scatter_add_(1, rows(columns), rows(at_targets)));
     }
     return {result, {}, {}, {}};
   }

@@ -15,7 +15,8 @@ struct CrossEntropyOptions {
 /// The cross entropy of `logits` [..., classes] against `targets` [...], computed in at least fp32.
 /// Either may be plain or distributed. Where the classes are sharded, ranks exchange three numbers
 /// a target in one collective, and none in backward, so the full logits never exist.
-/// It can be differentiated once.
+/// It works on a few rows at a time, and keeps only the logits for backward, which must not change
+/// until then. It can be differentiated once.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                          const CrossEntropyOptions& options = {});
 

@@ -13,7 +13,10 @@ target_compile_definitions(simulated_gpu INTERFACE TESSERA_CAN_SIMULATE_GPUS)
 
 foreach(folder comm dtensor plans fsdp pipeline models training)
   target_link_libraries(${folder}_tests PRIVATE simulated_gpu)
-  add_test(NAME "${folder}: on simulated GPUs" COMMAND ${folder}_tests "--test-suite=*any device*")
-  set_tests_properties("${folder}: on simulated GPUs" PROPERTIES ENVIRONMENT
-    "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda;TESSERA_PROPERTY_CASES=150")
 endforeach()
+
+# The rest of the suites take minutes more, and are left to `make test-simulated-gpus`.
+add_test(NAME "comm: on simulated GPUs" COMMAND comm_tests "--test-suite=*any device*")
+add_test(NAME "training: on simulated GPUs" COMMAND training_tests "--test-suite=what differs*")
+set_tests_properties("comm: on simulated GPUs" "training: on simulated GPUs" PROPERTIES
+  ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")

@@ -158,7 +158,8 @@ void install_kernels() {
   for (const auto& name : dispatcher.getAllOpNames()) {
     if (const auto op = dispatcher.findSchema(name);
         op && name.name.starts_with("aten::") &&
-        op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+        op->hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+        !op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) {
       library.impl(c10::toString(name).c_str(),
                    torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
     }

@@ -13,8 +13,8 @@ std::atomic<bool> stalls_are_forbidden = false;
     return false;
   }
   install_device();
+  install_cuda_kernels();
   install_kernels();
-  install_fused_kernels();
   install_collectives();
   return true;
 }();

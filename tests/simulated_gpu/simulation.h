@@ -24,7 +24,7 @@ void note_stall(std::string_view cause);
 
 void install_device();
 void install_kernels();
-void install_fused_kernels();
+void install_cuda_kernels();
 void install_collectives();
 
 }  // namespace tessera::simulated_gpu

@@ -1,4 +1,4 @@
-// The ops that only CUDA has, with its shapes of results and its demands on strides.
+// The ops that only CUDA has, or that differ there, with its shapes and its demands on strides.
 
 #include <cfloat>
 #include <numeric>
@@ -147,9 +147,19 @@ std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& gradient,
           finished(is_wanted[1], (gradient * normalized).sum_to_size(shape))};
 }
 
+/// The second result is a buffer, which CUDA leaves empty.
+std::tuple<at::Tensor, at::Tensor> log_sigmoid(const at::Tensor& input) {
+  return {input.clamp_max(0) - (-input.abs()).exp().log1p(), input.new_empty({0})};
+}
+
+at::Tensor log_sigmoid_backward(const at::Tensor& gradient, const at::Tensor& input,
+                                const at::Tensor& /*buffer*/) {
+  return gradient * (-input).sigmoid();
+}
+
 }  // namespace
 
-void install_fused_kernels() {
+void install_cuda_kernels() {
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
   auto& library = detail::lasting_library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA);
   for (const std::string kind : {"flash", "efficient", "cudnn"}) {
@@ -158,6 +168,8 @@ void install_fused_kernels() {
     library.impl((name + "_backward").c_str(),
                  torch::CppFunction::makeFromBoxedFunction<&attend_backward>());
   }
+  library.impl("log_sigmoid_forward", log_sigmoid);
+  library.impl("log_sigmoid_backward", log_sigmoid_backward);
   library.impl("_fused_rms_norm", rms_norm);
   library.impl("_fused_rms_norm_backward", rms_norm_backward);
 }
