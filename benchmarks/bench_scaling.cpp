@@ -34,6 +34,18 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh)
   };
 }
 
+DeviceMesh mesh_of_one(const World& world, int64_t rank) {
+  return {world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {rank}};
+}
+
+/// What replicas would take if their gradients were summed at no cost: each rank trains a model of
+/// its own on its rows.
+Step make_step_apart(const std::string& source, const World& world) {
+  return [world, step = make_step(source, mesh_of_one(world, world.rank()))](const auto& tokens) {
+    step(tokens.chunk(world.size())[world.rank()]);
+  };
+}
+
 std::optional<DeviceMesh> mesh_of(const World& world, const std::string& layout) {
   if (layout == "plain") {
     return std::nullopt;
@@ -53,10 +65,12 @@ int main(int count, char** arguments) {
     const auto world = World::from_environment({.device = c10::kCPU, .threads = 1});
     const std::string layout = arguments[1];
     const std::string source = arguments[2];
-    const DeviceMesh first_rank(world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {0});
-    std::map<std::string, Step> steps{{"one rank", make_step(source, first_rank)}};
+    std::map<std::string, Step> steps{{"one rank", make_step(source, mesh_of_one(world, 0))}};
     manual_seed(0);
     steps[layout] = make_step(source, mesh_of(world, layout));
+    if (layout == "replicate") {
+      steps["apart"] = make_step_apart(source, world);
+    }
     const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
                                           models::read_config(source));
     for (int64_t round = 0; round < std::stoll(arguments[5]); ++round) {

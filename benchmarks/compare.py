@@ -77,10 +77,11 @@ def print_scaling(runner: Runner, rounds: int) -> None:
         )
     for mode in MODES:
         lines = runner.in_turns("medium", mode, 4 * rounds)
-        print_ratios(
-            f"medium {mode}, half of one rank's time over two ranks'",
-            [line["one rank"] / 2 / line[mode] for line in lines],
-        )
+        for layout in sorted(lines[0].keys() - {"one rank"}, reverse=True):
+            print_ratios(
+                f"medium {layout}, half of one rank's time over two ranks'",
+                [line["one rank"] / 2 / line[layout] for line in lines],
+            )
 
 
 def print_micro(runner: Runner) -> None:

@@ -8,8 +8,7 @@ TEST_CASE_RANKS("cross entropy over many rows is right, and never copies all the
   for (const auto dtype : {at::kFloat, at::kBFloat16}) {
     INFO(dtype);
     const auto values = torch::randn({701, 8191}).to(dtype);
-    const auto targets =
-        torch::randint(8191, {701}).masked_fill(torch::arange(701) % 9 == 0, -100);
+    const auto targets = torch::randint(8191, {701}).masked_fill(torch::arange(701) % 9 == 0, -100);
     const auto whole = values.to(at::kDouble).requires_grad_();
     const auto expected = F::cross_entropy(
         whole, targets, F::CrossEntropyFuncOptions().label_smoothing(0.1).reduction(torch::kSum));
