@@ -157,6 +157,13 @@ TEST_SUITE("what differs by device, on any device") {
     CHECK(device_of(*models::load(options.export_folder, mesh)) == world.device());
   }
 
+  TEST_CASE_RANKS("log_sigmoid has a gradient, though CUDA leaves its buffer empty", 2) {
+    const auto values = torch::randn({4, 3}).to(world.device());
+    const at::Tensor columns = distribute_tensor(values.t(), line_mesh(world), {Shard(1)});
+    at::log_sigmoid(columns.requires_grad_()).sum().backward();
+    assert_close(columns.grad(), (-values.t()).sigmoid());
+  }
+
   TEST_CASE_RANKS("random values that are made by ops on the device are the host's", 1) {
     const detail::Sizes sizes{5, 3, 8};
     const detail::Region region{{{1, 2}, {3, 5}}, {{0, 3}}, {{1, 4}, {7, 8}}};

@@ -9,7 +9,7 @@ namespace {
 constexpr std::string_view kUntagged =
     "__irshift__ _add_relu _masked_scale _prelu_kernel _prelu_kernel_backward complex polar "
     "elu_backward fill floor_divide hardshrink_backward hardsigmoid_backward hardswish "
-    "hardswish_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward mish_backward "
+    "hardswish_backward hardtanh_backward leaky_relu_backward mish_backward "
     "softplus_backward softshrink_backward";
 
 void add_tagged(RuleTable& rule) {
@@ -87,6 +87,9 @@ void add_pointwise_rules(RuleTable& rule) {
   // The second result is a buffer, which CUDA leaves empty.
   rule("log_sigmoid_forward",
        [](const OpCall& call) { return call.tensor().is_cpu() ? Rule("*->*,*") : Rule("*->*"); });
+  rule("log_sigmoid_backward", [](const OpCall& call) {
+    return call.tensor().is_cpu() ? Rule::elementwise() : Rule("*,*->*");
+  });
   // These take lists, and are run one parameter at a time.
   rule("_fused_adam _fused_adamw _fused_sgd _fused_adagrad",
        [](const OpCall&) { return Rule::elementwise(); });
