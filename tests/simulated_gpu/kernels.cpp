@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <tessera/dtensor/rules/operands.h>
 #include <tessera/dtensor/support/library.h>
 
 #include "simulated_gpu/memory.h"
@@ -13,46 +14,20 @@ namespace {
 
 using torch::jit::Stack;
 
-template <typename Change>
-c10::IValue with_tensors_changed(const c10::IValue& value, Change change) {
-  if (value.isTensor()) {
-    return change(value.toTensor());
-  }
-  if (!value.isList()) {
-    return value;
-  }
-  auto list = value.toList().copy();
-  for (size_t index = 0; index < list.size(); ++index) {
-    list.set(index, with_tensors_changed(list.get(index), change));
-  }
-  return list;
-}
-
-template <typename Visit>
-void for_each_tensor(const c10::IValue& value, Visit visit) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const auto& item : value.toListRef()) {
-      for_each_tensor(item, visit);
-    }
-  }
-}
-
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
 c10::Device device_of_call(const Stack& arguments) {
-  std::optional<c10::Device> found;
   for (const auto& value : arguments) {
     if (value.isDevice() && value.toDevice().has_index()) {
       return value.toDevice();
     }
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      found = !found && tensor.is_cuda() ? tensor.device() : found;
-    });
   }
+  std::optional<c10::Device> found;
+  detail::for_each_operand(arguments, [&](const at::Tensor& tensor) {
+    found = !found && tensor.is_cuda() ? tensor.device() : found;
+  });
   return found.value_or(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice());
 }
 
@@ -60,22 +35,20 @@ c10::Device device_of_call(const Stack& arguments) {
 /// Indices may too, but are copied first. A mask of them is counted first.
 void check_operands(const c10::OperatorHandle& op, const Stack& arguments, c10::Device device) {
   const auto& schema = op.schema();
-  for (size_t index = 0; index < arguments.size(); ++index) {
+  detail::for_each_placed_operand(arguments, [&](const at::Tensor& tensor, size_t index, int64_t) {
     const auto& argument = schema.arguments()[index];
     const bool takes_number = op.hasTag(at::Tag::pointwise) ||
                               schema.name().starts_with("aten::floor_divide") ||
                               argument.name().starts_with("value");
     const bool is_index = argument.name() == "indices" && arguments[index].isList();
-    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
-      if (is_index && (tensor.is_cpu() || tensor.scalar_type() == at::kBool)) {
-        note_stall(schema.name());
-      }
-      const bool is_number = takes_number && tensor.dim() == 0 && !is_written(argument);
-      TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && (is_number || is_index)),
-                  schema.name(), " runs on ", device, ", but its ", argument.name(), " is on ",
-                  tensor.device(), ".");
-    });
-  }
+    if (is_index && (tensor.is_cpu() || tensor.scalar_type() == at::kBool)) {
+      note_stall(schema.name());
+    }
+    const bool is_number = takes_number && tensor.dim() == 0 && !is_written(argument);
+    TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && (is_number || is_index)),
+                schema.name(), " runs on ", device, ", but its ", argument.name(), " is on ",
+                tensor.device(), ".");
+  });
 }
 
 bool tells_the_host(const c10::OperatorHandle& op, const Stack& arguments) {
@@ -108,14 +81,14 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
     note_stall(schema.name());
   }
   Loan loan(device);
-  const auto to_host = [&](const at::Tensor& tensor) { return loan.to_host(tensor); };
-  const auto to_device = [&](const at::Tensor& tensor) { return loan.to_device(tensor); };
   Stack lent;
   for (const auto& value : arguments) {
     lent.push_back(value.isDevice()    ? c10::Device(c10::kCPU)
                    : value.isStorage() ? loan.to_host(value.toStorage())
-                                       : with_tensors_changed(value, to_host));
+                                       : value);
   }
+  detail::transform_operands(
+      lent, [&](size_t, const at::Tensor& tensor) { return loan.to_host(tensor); });
   Stack results = lent;
   {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -126,14 +99,14 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
       results[0] = results[0].toTensor().to(*dtype);
     }
   }
-  for (size_t index = 0; index < lent.size(); ++index) {
+  detail::for_each_placed_operand(lent, [&](const at::Tensor& tensor, size_t index, int64_t) {
     if (is_written(schema.arguments()[index])) {
-      for_each_tensor(lent[index], to_device);
+      loan.to_device(tensor);
     }
-  }
-  for (const auto& result : results) {
-    stack->push_back(with_tensors_changed(result, to_device));
-  }
+  });
+  detail::transform_operands(
+      results, [&](size_t, const at::Tensor& tensor) { return loan.to_device(tensor); });
+  std::ranges::move(results, std::back_inserter(*stack));
 }
 
 at::Tensor& copy_anywhere(at::Tensor& target, const at::Tensor& source, bool non_blocking) {
