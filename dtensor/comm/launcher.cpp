@@ -204,7 +204,7 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
   if (options.node_rank == 0) {
     options.master_port = server.emplace(Endpoint{options.master_addr, options.master_port}).port;
   }
-  remove_openmp_mark();
+  start_openmp();
   received_signal = 0;
   was_signalled = false;
   const SignalTrap interrupt(SIGINT);

@@ -72,11 +72,11 @@ void check_same_options(Job& job, const World& world, const WorldOptions& option
 World World::from_environment(const WorldOptions& options) {
   static int64_t worlds = 0;
   TESSERA_CHECK(options.timeout.count() > 0, "World: the timeout must be positive.");
+  start_openmp();
   auto& job = Job::get(options.timeout);
   World world(std::make_shared<WorldState>(job.rank, job.size, job.local_rank, options,
                                            choose_device(options, job), worlds++));
   set_threads(options, job);
-  remove_openmp_mark();
   keep_freed_memory();
   check_same_options(job, world, options);
   // Through the job, so that no backend connects before a collective needs it.

@@ -3,4 +3,7 @@ tessera_program(hosts_tests SOURCES hosts_test.cpp ../comm/processes.cpp
   USES test_support nlohmann_json::nlohmann_json)
 tessera_leave_unoptimised(hosts_tests)
 set_target_properties(hosts_tests PROPERTIES EXCLUDE_FROM_ALL ON)
-add_dependencies(hosts_tests faulty_rank tessera_cli)
+add_library(slow_shm MODULE EXCLUDE_FROM_ALL slow_shm.cpp)
+target_link_libraries(slow_shm PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(hosts_tests PRIVATE TESSERA_SLOW_SHM="$<TARGET_FILE:slow_shm>")
+add_dependencies(hosts_tests faulty_rank slow_shm tessera_cli)

@@ -89,6 +89,11 @@ struct Training : Processes {
 
 const std::string kTorchrun = "torchrun --standalone --no-python --nproc-per-node 2 ";
 const std::string kMpirun = "mpirun --allow-run-as-root --oversubscribe -n 2 ";
+/// Each rank is process 1 of its own namespace.
+const std::string kRanksInContainers = fmt::format(
+    "'{}' run -n 2 sh -c 'exec unshare --pid --kill-child --mount-proc \"$0\" none -1 auto 900' "
+    "'{}'",
+    kTessera, kFaultyRank);
 
 }  // namespace
 
@@ -168,12 +173,27 @@ TEST_CASE("one mesh uses shared memory and Gloo, and each side of a cut link nam
 
 TEST_CASE("ranks in separate containers of one host fall back to Gloo and say so") {
   Processes job;
-  const Host host(job, "solo");
-  job.run(
-      host.run(fmt::format("'{}' run -n 2 sh -c 'exec unshare --pid --kill-child --mount-proc "
-                           "\"$0\" none -1 auto 900' '{}'",
-                           kTessera, kFaultyRank)));
+  job.run(Host(job, "solo").run(kRanksInContainers));
   job.assert_error({"Note: ranks 0, 1 use Gloo", "local rank 1, over gloo"}, {}, 0);
+}
+
+TEST_CASE("ranks with one process id and one /dev/shm all start OpenMP") {
+  for (const std::string obstacle : {
+           // OpenMP's mark stays blank for long enough that the other rank would read it.
+           "LD_PRELOAD='" TESSERA_SLOW_SHM "' ",
+           // A process was killed before it had written its mark.
+           R"(sh -c 'touch /dev/shm/__KMP_REGISTERED_LIB_1_0; exec "$@"' sh )",
+       }) {
+    Processes job;
+    job.run(Host(job, "solo").run(obstacle + kRanksInContainers));
+    job.assert_error({"rank 0 of 2", "rank 1 of 2"}, {"OMP"}, 0);
+  }
+}
+
+TEST_CASE("a rank starts though another program keeps /dev/shm locked") {
+  Processes job;
+  job.run(Host(job, "solo").run(fmt::format("flock /dev/shm '{}' none -1 auto 900", kFaultyRank)));
+  job.assert_error({"rank 0 of 1"}, {}, 0);
 }
 
 }  // namespace tessera::testing
