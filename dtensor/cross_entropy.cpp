@@ -6,7 +6,7 @@
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/scoped_value.h>

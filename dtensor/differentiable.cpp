@@ -64,7 +64,8 @@ at::Tensor scaled(const at::Tensor& tensor, double factor) {
 void install() {
   [[maybe_unused]] static const bool installed = [] {
     install_kernels();
-    install_embedding_gradient();
+    install_cut_gradients();
+    install_scatters();
     install_memory_readers();
     return true;
   }();

@@ -27,7 +27,8 @@ at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec);
 
 /// Makes LibTorch's dispatcher ready for distributed tensors.
 void install();
-void install_embedding_gradient();
+void install_cut_gradients();
+void install_scatters();
 void install_memory_readers();
 
 }  // namespace tessera::detail

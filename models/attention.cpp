@@ -1,5 +1,4 @@
 #include <ATen/ATen.h>
-#include <torch/autograd.h>
 
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/models/attention.h>
@@ -17,21 +16,6 @@ bool has_cut_heads(const at::Tensor& tensor) {
   return state != nullptr && !state->spec->layout.cuts_of(2).empty();
 }
 
-/// `index_select` of heads. LibTorch's gradient would start from zeros that no rank had cut.
-struct SelectHeads : torch::autograd::Function<SelectHeads> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& heads,
-                            const at::Tensor& indices) {
-    context->save_for_backward({heads, indices});
-    return heads.index_select(2, indices);
-  }
-
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& gradients) {
-    const auto saved = context->get_saved_variables();
-    return {at::zeros_like(saved[0]).index_add(2, saved[1], gradients[0]), {}};
-  }
-};
-
 /// A copy of its KV head for each query head.
 at::Tensor for_each_query(const at::Tensor& heads, const at::Tensor& query) {
   const int64_t group = query.size(2) / heads.size(2);
@@ -43,7 +27,7 @@ at::Tensor for_each_query(const at::Tensor& heads, const at::Tensor& query) {
   }
   // Ranks share a group, and summing its gradient by index needs no gather.
   const auto query_heads = at::arange(query.size(2), at::dtype(at::kLong).device(heads.device()));
-  return SelectHeads::apply(heads, query_heads.floor_divide(group));
+  return heads.index_select(2, query_heads.floor_divide(group));
 }
 
 /// CUDA's kernel for fp32 or a mask takes no groups, and without it all the logits would be kept.

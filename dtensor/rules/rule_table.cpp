@@ -13,8 +13,9 @@ const RuleTable& RuleTable::builtin() {
     auto* rules = new RuleTable;
     for (const auto add :
          {add_pointwise_rules, add_matmul_rules, add_reduction_rules, add_view_rules,
-          add_copy_rules, add_indexing_rules, add_normalization_rules, add_attention_rules,
-          add_loss_rules, add_scan_rules, add_convolution_rules, add_random_rules}) {
+          add_copy_rules, add_indexing_rules, add_advanced_indexing_rules, add_normalization_rules,
+          add_attention_rules, add_loss_rules, add_scan_rules, add_convolution_rules,
+          add_random_rules}) {
       add(*rules);
     }
     return rules;
@@ -81,24 +82,6 @@ Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntA
     }
   }
   return own;
-}
-
-at::Tensor local_positions(const at::Tensor& global, const Intervals& held, int64_t size) {
-  // On a GPU the lookup below asserts by itself, without stalling the host.
-  if (global.is_cpu() && global.numel() > 0) {
-    const auto [lowest, highest] = at::aminmax(global);
-    const auto worst = (lowest.item<int64_t>() < 0 ? lowest : highest).item<int64_t>();
-    TORCH_CHECK_INDEX(worst >= 0 && worst < size, "index ", worst, " is out of range for size ",
-                      size);
-  }
-  auto table = at::full({size}, -1, global.options().dtype(at::kLong));
-  int64_t stored = 0;
-  for (const auto& interval : held) {
-    auto part = table.slice(0, interval.begin, interval.end);
-    at::arange_out(part, stored, stored + interval.length(), 1);
-    stored += interval.length();
-  }
-  return table.index_select(0, global.flatten()).view(global.sizes());
 }
 
 }  // namespace tessera::detail

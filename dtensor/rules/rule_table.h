@@ -37,9 +37,6 @@ Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntA
 Interval slice_bounds(const OpCall& call, int64_t size);
 /// Throws if a random op was given a generator.
 void refuse_generator(const OpCall& call);
-/// For each global index along a dim of `size`, its place in `held`, or -1.
-/// An index outside the dim is an error on every rank that has it.
-at::Tensor local_positions(const at::Tensor& global, const Intervals& held, int64_t size);
 
 void add_pointwise_rules(RuleTable& rule);
 void add_matmul_rules(RuleTable& rule);
@@ -47,6 +44,7 @@ void add_reduction_rules(RuleTable& rule);
 void add_view_rules(RuleTable& rule);
 void add_copy_rules(RuleTable& rule);
 void add_indexing_rules(RuleTable& rule);
+void add_advanced_indexing_rules(RuleTable& rule);
 void add_normalization_rules(RuleTable& rule);
 void add_attention_rules(RuleTable& rule);
 void add_loss_rules(RuleTable& rule);

@@ -27,7 +27,12 @@ at::Tensor spread(const at::Tensor& shard, const Hop& hop, const Grid& grid) {
   if (is_idempotent || grid.line(hop.axes).group->index() == 0) {
     return shard;
   }
-  auto identity = at::full_like(shard, hop.op == ReduceOp::Sum ? 0 : 1);
+  const int64_t neutral = hop.op == ReduceOp::Sum ? 0 : 1;
+  // One value that is broadcast stays one value.
+  if (shard.numel() > 1 && std::ranges::count(shard.strides(), 0) == shard.dim()) {
+    return shard.new_full({}, neutral).expand_as(shard);
+  }
+  auto identity = at::full_like(shard, neutral);
   if (shard.unsafeGetTensorImpl()->is_wrapped_number()) {
     identity.unsafeGetTensorImpl()->set_wrapped_number(true);
   }

@@ -1,20 +1,10 @@
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/rules/rule_table.h>
 
 namespace tessera::detail {
 namespace {
-
-/// Labels of index dims, apart from those of the indexed tensor.
-constexpr int kIndexLabel = 100;
-
-Labels index_labels(int64_t ndim) {
-  auto labels = label_dims(ndim);
-  for (auto& label : labels) {
-    label.id += kIndexLabel;
-  }
-  return labels;
-}
 
 /// A mask over an index, shaped to broadcast along `dim` of a tensor with `ndim` dims.
 at::Tensor along(const at::Tensor& mask, int64_t dim, int64_t ndim) {
@@ -26,8 +16,7 @@ at::Tensor along(const at::Tensor& mask, int64_t dim, int64_t ndim) {
 /// Looks up a table that is cut along the indexed dim. A rank gives zeros for others' indices.
 Rule::Kernel masked_lookup(const char* table, const char* index, int64_t dim) {
   return [=](OpCall& local) {
-    const auto positions = local_positions(local.tensor(index), held_region(local, table)[dim],
-                                           global_sizes(local, table)[dim]);
+    const auto positions = local_positions(local, table, dim, local.tensor(index));
     const bool picks_slices = local.schema().name() == "aten::index_select";
     const int64_t ndim = local.tensor(table).dim();
     local.set(index, positions.clamp_min(0));
@@ -77,97 +66,37 @@ RuleFunction writing_along(const char* names) {
   };
 }
 
-Rule index_add(const OpCall& call) {
-  const int64_t ndim = call.tensor().dim();
-  if (ndim == 0 || call.tensor("source").dim() != ndim) {
-    return Rule("->");
-  }
-  const int64_t dim = call.dim(ndim);
-  auto source = label_dims(ndim);
-  source[dim] = {kIndexLabel};
-  Rule rule = Rule().input("self", label_dims(ndim)).input("index", {{kIndexLabel}});
-  rule.input("source", source).output(label_dims(ndim)).adds("self").linear_in("source");
-  if (!call.is_cut("self", {dim})) {
-    return rule;
-  }
-  return rule.locally([dim, ndim](OpCall& local) {
-    const auto positions = local_positions(local.tensor("index"), held_region(local, "self")[dim],
-                                           global_sizes(local, "self")[dim]);
-    const int64_t usable = local.tensor().size(dim) > 0 ? positions.numel() : 0;
-    const auto own = local.tensor("source").masked_fill(along(positions.lt(0), dim, ndim), 0);
-    local.set("index", positions.view(-1).clamp_min(0).narrow(0, 0, usable));
-    local.set("source", own.narrow(dim, 0, usable));
-    local.run();
-  });
-}
-
-/// How a list of index tensors arranges dims, as in NumPy's advanced indexing.
-struct AdvancedIndex {
-  explicit AdvancedIndex(const OpCall& call) {
-    const auto self = call.tensor();
-    Sizes indexed;
-    Sizes shape;
-    std::vector<Operand> lists = operands_of(call);
-    std::erase_if(lists, [](const Operand& operand) { return operand.element < 0; });
-    for (const auto& operand : lists) {
-      const auto index = operand.tensor;
-      // A mask picks as many elements as it has true, which differs from rank to rank.
-      is_supported = is_supported && index.element_size() > 1 && operand.element < self.dim();
-      indexed.push_back(operand.element);
-      shape = is_supported ? at::infer_size(shape, index.sizes()) : shape;
+/// Adds `source` at `index` along one dim. Where that is cut, a rank adds zeros for others'
+/// indices.
+RuleFunction adding_along(const char* source, bool has_flat_index) {
+  return [=](const OpCall& call) {
+    const int64_t ndim = call.tensor().dim();
+    if (ndim == 0 || call.tensor(source).dim() != ndim ||
+        (!has_flat_index && call.tensor("index").dim() != ndim)) {
+      return Rule("->");
     }
-    if (is_supported = is_supported && !lists.empty(); !is_supported) {
-      return;
+    const int64_t dim = call.dim(ndim);
+    const bool is_cut = call.is_cut("self", {dim});
+    const auto target = label_dims(ndim, is_cut ? Sizes{} : Sizes{dim});
+    auto added = target;
+    added[dim] = {kIndexLabel};
+    Rule rule = Rule().input("self", target).input(source, added).output(target);
+    rule.input("index", has_flat_index ? Labels{added[dim]} : added).adds("self").linear_in(source);
+    if (!is_cut) {
+      return rule;
     }
-    const auto picked = index_labels(std::ssize(shape));
-    for (const auto& operand : lists) {
-      label_operand(rule, operand, broadcast_labels(operand.tensor, picked, shape));
-    }
-    target = label_dims(self.dim(), indexed);
-    rule.input("self", target);
-    for (const auto& label : target) {
-      if (label.id >= 0) {
-        result.push_back(label);
-        result_sizes.push_back(self.size(label.id));
+    return rule.locally([=](OpCall& local) {
+      const auto positions = local_positions(local, "self", dim, local.tensor("index"));
+      auto values = local.tensor(source);
+      for (int64_t other = 0; !has_flat_index && other < ndim; ++other) {
+        values = values.narrow(other, 0, positions.size(other));
       }
-    }
-    const int64_t start = indexed.back() - indexed[0] < std::ssize(indexed) ? indexed[0] : 0;
-    result.insert(result.begin() + start, picked.begin(), picked.end());
-    result_sizes.insert(result_sizes.begin() + start, shape.begin(), shape.end());
-  }
-
-  bool is_supported = true;
-  Rule rule;
-  Labels target;
-  Labels result;
-  Sizes result_sizes;
-};
-
-Rule advanced_index(const OpCall& call) {
-  AdvancedIndex index(call);
-  return index.is_supported ? index.rule.output(index.result).linear_in("self") : Rule("->");
-}
-
-Rule index_put(const OpCall& call) {
-  AdvancedIndex index(call);
-  if (!index.is_supported) {
-    return Rule("->");
-  }
-  auto& rule = index.rule.output(index.target).keeps_memory_order();
-  if (call.flag("accumulate")) {
-    rule.adds("self").linear_in("values");
-  } else {
-    // Without a sum, the last write wins, so one rank must see all the indices.
-    std::ranges::replace_if(
-        index.result, [](Label label) { return label.id >= kIndexLabel; }, Label{});
-    for (const auto& operand : operands_of(call)) {
-      if (operand.element >= 0) {
-        label_operand(rule, operand, {});
-      }
-    }
-  }
-  return rule.input("values",
-                    broadcast_labels(call.tensor("values"), index.result, index.result_sizes));
+      const auto foreign = has_flat_index ? along(positions.lt(0), dim, ndim) : positions.lt(0);
+      local.set("index", positions.clamp_min(0));
+      local.set(source, values.masked_fill(foreign, 0));
+      run_unless_empty(local);
+    });
+  };
 }
 
 Rule embedding_backward(const OpCall& call) {
@@ -189,11 +118,10 @@ void add_indexing_rules(RuleTable& rule) {
   rule("embedding_dense_backward", embedding_backward);
   rule("index_select", index_select);
   rule("gather", gather);
-  rule("scatter scatter_add scatter_reduce", writing_along("self index src"));
+  rule("scatter scatter_reduce", writing_along("self index src"));
   rule("index_copy index_fill index_reduce", writing_along("self source"));
-  rule("index_add", index_add);
-  rule("index _unsafe_index", advanced_index);
-  rule("index_put _index_put_impl _unsafe_index_put", index_put);
+  rule("index_add", adding_along("source", /*has_flat_index=*/true));
+  rule("scatter_add", adding_along("src", /*has_flat_index=*/false));
   rule("bucketize",
        [](const OpCall& call) { return Rule(call["self"].isTensor() ? "*,_->*" : "_->"); });
 }

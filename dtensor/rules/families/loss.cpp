@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/core/Reduction.h>
 
+#include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/text.h>
 

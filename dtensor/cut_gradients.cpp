@@ -1,0 +1,183 @@
+#include <torch/autograd.h>
+
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/dispatch/interception.h>
+#include <tessera/dtensor/dispatch/op_entry.h>
+
+// LibTorch makes the gradient of a lookup, a sum or a mean from the input's sizes alone, so it
+// would be full-size on every rank. These take its place, and are cut as the input is.
+namespace tessera::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+/// For an op that is linear in its first argument.
+struct Adjoint {
+  const char* op;
+  /// Whether it is worth using, given the cuts of that argument.
+  bool (*suits)(const OpCall& call, const Layout& cuts);
+  /// In `call`, zeros with those cuts stand for the argument.
+  at::Tensor (*gradient)(const OpCall& call, const at::Tensor& incoming);
+};
+
+Layout lasting_cuts(const at::Tensor& tensor) {
+  const auto& spec = *state_of(tensor)->spec;
+  return spec.layout.reduced().replicated_on(spec.marks.storage);
+}
+
+/// They take no memory, and count as a weight so that the solver keeps their cuts.
+at::Tensor zeros_cut_as(const at::Tensor& tensor) {
+  auto spec = make_spec(state_of(tensor)->spec->mesh, lasting_cuts(tensor), {.is_weight = true},
+                        Sizes(tensor.dim(), 0));
+  auto shard = at::zeros({}, tensor.options()).expand(spec->local_sizes);
+  return wrap(c10::make_intrusive<TensorState>(std::move(shard), std::move(spec)));
+}
+
+bool has_a_cut(const OpCall& /*call*/, const Layout& cuts) {
+  return !cuts.is_replicated();
+}
+
+/// Gives a broadcast tensor, which nothing else may see, the cuts of `wanted` on the axes that
+/// replicate it. Its shard stays broadcast, where `conform` would fill one.
+at::Tensor cut_further(const at::Tensor& tensor, const Spec& wanted) {
+  const auto given = spec_on(tensor, wanted.mesh);
+  if (given->grid().id != wanted.grid().id) {
+    return tensor;
+  }
+  auto layout = given->layout;
+  for (size_t axis = 0; axis < layout.axes.size(); ++axis) {
+    if (layout.axes[axis].is_replicated()) {
+      layout.axes[axis] = wanted.layout.axes[axis];
+    }
+  }
+  const auto spec = make_spec(wanted.mesh, std::move(layout), {}, tensor.strides().vec());
+  const auto cut = [&](const at::Tensor& input) {
+    return wrap(c10::make_intrusive<TensorState>(shard_under(input, *spec), spec));
+  };
+  return with_gradient(tensor, cut, std::identity());
+}
+
+at::Tensor sum_gradient(const OpCall& call, const at::Tensor& incoming) {
+  const auto zeros = call.tensor();
+  const auto dims = call.dims("dim", zeros.dim());
+  // No dims stand for all.
+  auto kept = dims.empty() ? Sizes(zeros.dim(), 1) : zeros.sizes().vec();
+  for (const int64_t dim : dims) {
+    kept[dim] = 1;
+  }
+  return cut_further(incoming.clone().reshape(kept).expand_as(zeros), *state_of(zeros)->spec);
+}
+
+at::Tensor mean_gradient(const OpCall& call, const at::Tensor& incoming) {
+  const int64_t count = call.tensor().numel() > 0 ? call.tensor().numel() / incoming.numel() : 1;
+  return sum_gradient(call, incoming / count);
+}
+
+bool takes_a_cut_vocabulary(const OpCall& call, const Layout& cuts) {
+  return cuts.sizes.size() == 2 && !cuts.cuts_of(0).empty() && !call.flag("scale_grad_by_freq");
+}
+
+at::Tensor embedding_gradient(const OpCall& call, const at::Tensor& incoming) {
+  const auto table = call.tensor("weight");
+  const auto indices = call.tensor("indices").flatten();
+  auto rows = incoming.reshape({indices.numel(), table.size(1)});
+  if (const int64_t padding = call["padding_idx"].toInt(); padding >= 0) {
+    rows = rows.masked_fill(indices.eq(padding).unsqueeze(1), 0);
+  }
+  return table.index_add(0, indices, rows);
+}
+
+bool is_dense(const OpCall& call, const Layout& /*cuts*/) {
+  return !call.flag("sparse_grad");
+}
+
+at::Tensor index_select_gradient(const OpCall& call, const at::Tensor& incoming) {
+  return call.tensor().index_add(call["dim"].toInt(), call.tensor("index"), incoming);
+}
+
+at::Tensor gather_gradient(const OpCall& call, const at::Tensor& incoming) {
+  return call.tensor().scatter_add(call["dim"].toInt(), call.tensor("index"), incoming);
+}
+
+/// A mask gathers the tensor anyway.
+bool has_no_mask(const OpCall& call, const Layout& /*cuts*/) {
+  return std::ranges::none_of(operands_of(call), [](const Operand& operand) {
+    return operand.element >= 0 && operand.tensor.element_size() == 1;
+  });
+}
+
+at::Tensor index_gradient(const OpCall& call, const at::Tensor& incoming) {
+  return at::_unsafe_index_put(call.tensor(), call["indices"].toOptionalTensorList(), incoming,
+                               /*accumulate=*/true);
+}
+
+constexpr std::array kAdjoints{
+    Adjoint{"sum", has_a_cut, sum_gradient},
+    Adjoint{"sum.dim_IntList", has_a_cut, sum_gradient},
+    Adjoint{"mean", has_a_cut, mean_gradient},
+    Adjoint{"mean.dim", has_a_cut, mean_gradient},
+    Adjoint{"embedding", takes_a_cut_vocabulary, embedding_gradient},
+    Adjoint{"index_select", is_dense, index_select_gradient},
+    Adjoint{"gather", is_dense, gather_gradient},
+    Adjoint{"index.Tensor", has_no_mask, index_gradient},
+};
+
+struct SavedCall final : torch::CustomClassHolder {
+  SavedCall(c10::OperatorHandle op, Stack arguments, const Adjoint& adjoint)
+      : op(std::move(op)), arguments(std::move(arguments)), adjoint(adjoint) {}
+  c10::OperatorHandle op;
+  Stack arguments;
+  const Adjoint& adjoint;
+};
+
+struct CutGradient : torch::autograd::Function<CutGradient> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const c10::intrusive_ptr<SavedCall>& saved) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    Stack arguments = saved->arguments;
+    auto result = BoundCall(saved->op, arguments).run()[0];
+    // Autograd keeps the indices, so that it notices a change to them and can recompute them.
+    Tensors operands;
+    const auto zeros = zeros_cut_as(input);
+    transform_operands(saved->arguments, [&](size_t index, const at::Tensor& operand) {
+      if (index > 0) {
+        operands.push_back(operand);
+      }
+      return zeros;
+    });
+    context->save_for_backward(operands);
+    context->saved_data["call"] = c10::IValue::make_capsule(saved);
+    return result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto capsule = context->saved_data["call"].toCapsule();
+    const auto& saved = static_cast<const SavedCall&>(*capsule);
+    const auto operands = context->get_saved_variables();
+    Stack arguments = saved.arguments;
+    transform_operands(arguments, [&](size_t index, const at::Tensor& zeros) {
+      return index > 0 ? operands[index - 1] : zeros;
+    });
+    return {saved.adjoint.gradient(BoundCall(saved.op, arguments), gradients[0]), {}};
+  }
+};
+
+}  // namespace
+
+void install_cut_gradients() {
+  for (const auto& adjoint : kAdjoints) {
+    intercept(adjoint.op, [&adjoint](const c10::OperatorHandle& op, const OpCall& call) {
+      const auto& arguments = BoundCall::of(call).arguments();
+      const auto& input = arguments[0].toTensor();
+      const bool suits = at::GradMode::is_enabled() && input.requires_grad() &&
+                         state_of(input) != nullptr && input.dim() > 0 &&
+                         !input._fw_grad(0).defined() && adjoint.suits(call, lasting_cuts(input));
+      return suits
+                 ? CutGradient::apply(input, c10::make_intrusive<SavedCall>(op, arguments, adjoint))
+                 : at::Tensor();
+    });
+  }
+}
+
+}  // namespace tessera::detail
