@@ -64,8 +64,7 @@ at::Tensor scaled(const at::Tensor& tensor, double factor) {
 void install() {
   [[maybe_unused]] static const bool installed = [] {
     install_kernels();
-    install_cut_gradients();
-    install_scatters();
+    install_interceptors();
     install_memory_readers();
     return true;
   }();

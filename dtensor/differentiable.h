@@ -27,8 +27,7 @@ at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec);
 
 /// Makes LibTorch's dispatcher ready for distributed tensors.
 void install();
-void install_cut_gradients();
-void install_scatters();
+void install_interceptors();
 void install_memory_readers();
 
 }  // namespace tessera::detail

@@ -4,7 +4,8 @@ file(GLOB support CONFIGURE_DEPENDS main.cpp support/*.cpp)
 add_library(test_support STATIC ${support})
 tessera_configure(test_support)
 tessera_leave_unoptimised(test_support)
-target_link_libraries(test_support PUBLIC tessera::tessera tessera_testing)
+target_link_libraries(test_support PUBLIC
+  tessera::tessera tessera_testing nlohmann_json::nlohmann_json)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
   TESSERA_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" TESSERA_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

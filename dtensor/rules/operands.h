@@ -25,6 +25,7 @@ struct BoundCall : OpCall {
 
   static const BoundCall& of(const OpCall& call) { return static_cast<const BoundCall&>(call); }
 
+  const c10::OperatorHandle& op() const { return op_; }
   const torch::jit::Stack& arguments() const { return stack_; }
   size_t operand_index(std::string_view name) const;
 

@@ -99,16 +99,6 @@ Outcome Program::finish() {
           read_file(fmt::format("/proc/self/fd/{}", errors_))};
 }
 
-std::vector<double> Metrics::column(const char* key) const {
-  std::vector<double> values;
-  for (const auto& line : *this) {
-    if (line.contains(key)) {
-      values.push_back(line[key]);
-    }
-  }
-  return values;
-}
-
 void assert_same_steps(const Metrics& actual, const Metrics& expected, double relative) {
   REQUIRE_FALSE(expected.empty());
   REQUIRE(actual.column("step") == expected.column("step"));
@@ -145,13 +135,7 @@ Metrics Workspace::train(const std::string& flags) const {
 }
 
 Metrics Workspace::metrics() const {
-  Metrics lines;
-  std::ifstream file(path / "metrics.jsonl");
-  // A line without its end is still being written.
-  for (std::string line; std::getline(file, line) && !file.eof();) {
-    lines.push_back(nlohmann::json::parse(line));
-  }
-  return lines;
+  return Metrics::read(path / "metrics.jsonl");
 }
 
 void Workspace::assert_refused(const std::string& arguments, const Strings& parts) const {

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include "support/common.h"
+#include "support/metrics.h"
 
 namespace tessera::testing {
 
@@ -38,11 +37,6 @@ class Program {
   int output_;
   int errors_;
   std::string printed_;
-};
-
-/// The lines of a metrics file.
-struct Metrics : std::vector<nlohmann::json> {
-  std::vector<double> column(const char* key) const;
 };
 
 /// Losses and gradient norms agree, step for step.

@@ -16,12 +16,9 @@ constexpr int64_t kClasses = 256;
 using Loss = at::Tensor (*)(const at::Tensor& logits, const at::Tensor& targets);
 using Losses = std::map<std::string, Loss>;
 
-#define LOSS(...)                                                                          \
-  {                                                                                        \
-    #__VA_ARGS__, [](const at::Tensor& x, [[maybe_unused]] const at::Tensor& targets) {    \
-      return __VA_ARGS__;                                                                  \
-    }                                                                                      \
-  }
+#define LOSS(...) \
+  {#__VA_ARGS__,  \
+   [](const at::Tensor& x, [[maybe_unused]] const at::Tensor& targets) { return __VA_ARGS__; }}
 
 Losses losses_for_any_cut() {
   return {
@@ -45,6 +42,10 @@ Losses losses_for_cut_rows() {
       LOSS(std::get<0>(x.cummax(1)).square().mean()),
       LOSS(x.take_along_dim(targets.unsqueeze(1), 1).mean()),
       LOSS((at::one_hot(targets, kClasses) * x).sum()),
+      LOSS(x.index({at::arange(kRows) % 4 > 0}).square().mean()),
+      LOSS(x.masked_select(x > -1).mean()),
+      LOSS(x.index_put({x < 0}, at::zeros({})).square().mean()),
+      LOSS(at::pad(x.view({kRows, 4, -1}), {1, 1}, "circular").square().mean()),
   });
   return losses;
 }
@@ -91,6 +92,30 @@ TEST_SUITE("locality") {
 
   TEST_CASE_RANKS("reductions and lookups of cut classes have cut gradients", 4) {
     check_shares(losses_for_any_cut(), line_mesh(world), Shard(1), Replicate());
+  }
+
+  TEST_CASE_RANKS("rows that a mask picks stay on their ranks, however few", 4) {
+    const auto mesh = plane_mesh(world);
+    const auto logits = torch::randn({7, 3, 5}).requires_grad_();
+    const auto targets = torch::randint(5, {7, 3});
+    const auto places = counting({7, 3});
+    for (const auto& mask : {places < 0, places == 20, places < 4, places.fmod(5) > 1}) {
+      for (const Placements& cuts : {Placements{Shard(0), Shard(0)}, {Shard(0), Shard(2)}}) {
+        const auto loss_of = [&](const at::Tensor& scores, const at::Tensor& classes) {
+          return cross_entropy(scores.index({mask}), classes.index({mask}),
+                               {.reduction = at::Reduction::Sum});
+        };
+        const auto cut = distribute_tensor(logits.detach(), mesh, cuts).requires_grad_();
+        const auto own_rows = local_part(
+            distribute_tensor(mask, mesh, {cuts[0], cuts[1] == cuts[0] ? cuts[1] : Replicate()}));
+        CHECK(local_part(cut.index({mask})).size(0) == own_rows.sum().item<int64_t>());
+        const auto loss = loss_of(cut, shard_batch(targets, mesh["dp"]));
+        const auto expected = loss_of(logits, targets);
+        assert_close(loss, expected);
+        assert_close(torch::autograd::grad({loss}, {cut})[0],
+                     torch::autograd::grad({expected}, {logits})[0]);
+      }
+    }
   }
 
   TEST_CASE_RANKS("a lookup into a cut dim refuses what one process refuses", 2) {

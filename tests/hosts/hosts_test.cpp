@@ -1,7 +1,6 @@
-#include <nlohmann/json.hpp>
-
 #include "comm/processes.h"
 #include "support/common.h"
+#include "support/metrics.h"
 
 namespace tessera::testing {
 namespace {
@@ -64,9 +63,7 @@ struct Training : Processes {
 
   std::map<int, double> losses() const {
     std::map<int, double> by_step;
-    std::ifstream lines(folder / "metrics.jsonl");
-    for (std::string line; std::getline(lines, line);) {
-      const auto entry = nlohmann::json::parse(line);
+    for (const auto& entry : Metrics::read(folder / "metrics.jsonl")) {
       by_step[entry.at("step")] = entry.at("loss");
     }
     return by_step;

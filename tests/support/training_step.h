@@ -33,8 +33,8 @@ struct Text {
 };
 
 inline at::Tensor loss_of(models::LanguageModelImpl& model, const Text& text) {
-  const auto device = device_of(model);
-  return tessera::cross_entropy(model.forward(text.tokens.to(device)), text.targets.to(device));
+  const auto [tokens, targets] = text.to(device_of(model));
+  return tessera::cross_entropy(model.forward(tokens), targets);
 }
 
 /// Runs forward and backward, and returns the loss.

@@ -5,6 +5,7 @@
 
 #include "simulated_gpu/simulation.h"
 #include "support/common.h"
+#include "support/metrics.h"
 #include "support/training_step.h"
 
 #ifdef USE_C10D_NCCL
@@ -76,16 +77,6 @@ void check_step_never_waits(const World& world, const TrainOptions& options) {
   }
 }
 
-std::vector<double> metric_of(const fs::path& file, const std::string& name) {
-  std::vector<double> values;
-  const auto text = read_file(file);
-  const auto key = fmt::format("\"{}\": ", name);
-  for (size_t found = 0; (found = text.find(key, found)) != std::string::npos;) {
-    values.push_back(std::stod(text.substr(found += key.size())));
-  }
-  return values;
-}
-
 }  // namespace
 
 TEST_SUITE("what differs by device, on any device") {
@@ -148,8 +139,12 @@ TEST_SUITE("what differs by device, on any device") {
     options.export_folder = folder / "exported";
     train(world, options);
     world.barrier();
-    const auto found = [&](const char* name) { return metric_of(options.metrics, name); };
-    const auto expected = [&](const char* name) { return metric_of(folder / "host.jsonl", name); };
+    const auto found = [&](const char* name) {
+      return Metrics::read(options.metrics).column(name);
+    };
+    const auto expected = [&](const char* name) {
+      return Metrics::read(folder / "host.jsonl").column(name);
+    };
     assert_close(at::tensor(found("loss")), at::tensor(expected("loss")), kReordered);
     CHECK(found("eval_loss").back() == doctest::Approx(expected("eval_loss").at(0)).epsilon(1e-4));
     CHECK(found("peak_gpu_mb").size() == (world.device().is_cuda() ? 3U : 0U));

@@ -95,7 +95,32 @@ Rule advanced_index(const OpCall& call) {
   return rule;
 }
 
+/// Whether the call is `x[mask] = value`.
+bool fills_by_mask(const OpCall& call) {
+  const auto self = call.tensor();
+  const auto values = call.tensor("values");
+  const auto lists = listed_indices(call);
+  if (lists.size() != 1 || call.flag("accumulate") || values.dim() > 0 ||
+      values.scalar_type() != self.scalar_type()) {
+    return false;
+  }
+  const auto& [argument, first, mask] = lists[0];
+  return mask.scalar_type() == at::kBool && first + mask.dim() <= self.dim() &&
+         mask.sizes() == self.sizes().slice(first, mask.dim());
+}
+
+Tensors fill_by_mask(OpCall& call, Rule::Reduce /*reduced*/) {
+  const auto self = call.tensor();
+  const auto index = listed_indices(call)[0];
+  auto shape = index.tensor.sizes().vec();
+  shape.resize(self.dim() - index.element, 1);
+  return {at::where(index.tensor.to(self.device()).reshape(shape), call.tensor("values"), self)};
+}
+
 Rule index_put(const OpCall& call) {
+  if (fills_by_mask(call)) {
+    return Rule::composed(fill_by_mask).keeps_memory_order();
+  }
   const bool accumulates = call.flag("accumulate");
   AdvancedIndex index(call, /*keeps_cuts=*/accumulates);
   if (!index.is_supported) {

@@ -52,18 +52,33 @@ RuleFunction over_space(int64_t spatial) {
   };
 }
 
+/// For an op whose input has a batch, which may be cut, only if it has `ndim` dims.
+RuleFunction of_batches(int64_t ndim) {
+  return [ndim](const OpCall& call) {
+    return Rule(call.tensor().dim() == ndim ? "b->b" : "->").needs_elements();
+  };
+}
+
 }  // namespace
 
 void add_convolution_rules(RuleTable& rule) {
   rule("convolution _convolution", convolution);
   rule("convolution_backward", convolution_backward);
+  rule("pixel_shuffle pixel_unshuffle", "*___->*___").needs_elements();
+  rule("channel_shuffle", "b->b").needs_elements();
+  rule("im2col", of_batches(4));
+  rule("col2im", of_batches(3));
+  rule("grid_sampler_2d grid_sampler_3d", "b,b->b").needs_elements();
+  rule("grid_sampler_2d_backward grid_sampler_3d_backward", "b,b,b->b,b").needs_elements();
   const std::array<std::string, 3> by_spatial_dims{
-      "reflection_pad1d replication_pad1d upsample_nearest1d upsample_linear1d",
+      "reflection_pad1d replication_pad1d upsample_nearest1d upsample_linear1d "
+      "_upsample_nearest_exact1d",
       "reflection_pad2d replication_pad2d upsample_nearest2d upsample_bilinear2d "
       "upsample_bicubic2d avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
-      "max_pool2d_with_indices",
+      "max_pool2d_with_indices _upsample_nearest_exact2d _upsample_bilinear2d_aa "
+      "_upsample_bicubic2d_aa",
       "reflection_pad3d replication_pad3d upsample_nearest3d upsample_trilinear3d avg_pool3d "
-      "_adaptive_avg_pool3d adaptive_max_pool3d max_pool3d_with_indices"};
+      "_adaptive_avg_pool3d adaptive_max_pool3d max_pool3d_with_indices _upsample_nearest_exact3d"};
   for (int64_t spatial = 1; spatial <= 3; ++spatial) {
     for (const auto& name : split(by_spatial_dims.at(spatial - 1))) {
       rule(name, over_space(spatial));

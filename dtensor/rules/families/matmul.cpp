@@ -40,6 +40,8 @@ void add_matmul_rules(RuleTable& rule) {
   rule("bmm", "bmk,bkn->bmn").linear_in_each();
   rule("mv", "mk,k->m").linear_in_each();
   rule("dot vdot", "k,k->").linear_in_each();
+  rule("_euclidean_dist _cdist_forward", "*m_,*n_->*mn").needs_elements();
+  rule("_cdist_backward", "*mn,*m_,*n_,*mn->*m_").needs_elements();
   rule("addmm", [](const OpCall& call) {
     return with_faster_kernel(plus_self(",mk,kn->mn", {{'m'}, {'n'}})(call), call);
   });

@@ -51,11 +51,15 @@ Rule copy(const OpCall& call) {
   return rounds ? Rule::elementwise() : Rule::elementwise().linear_in("self src");
 }
 
-/// `new_zeros` and its kin take the layout of `self` when they take its shape.
+/// `new_zeros` and its kin keep the cuts of the leading dims that they share with `self`.
 Rule new_tensor(const OpCall& call) {
   const auto sizes = call.integers("size");
-  const bool is_alike = call.tensor().sizes() == sizes;
-  Rule rule = Rule(is_alike ? "*->*" : "->").shape_only("self").sized_by("size", sizes);
+  const auto own = call.tensor().sizes();
+  const bool is_alike = own == sizes;
+  const int64_t shared = std::ranges::mismatch(own, sizes).in1 - own.begin();
+  const auto labels = label_dims(is_alike || !call.has("stride") ? shared : 0);
+  Rule rule =
+      Rule().input("self", labels).output(labels).shape_only("self").sized_by("size", sizes);
   if (!call.has("stride") || !is_alike) {
     return rule;
   }

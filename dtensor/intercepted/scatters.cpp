@@ -1,7 +1,6 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/differentiable.h>
-#include <tessera/dtensor/dispatch/interception.h>
+#include <tessera/dtensor/intercepted/interception.h>
 
 // LibTorch makes these ops of a scatter into plain zeros, which would gather what is scattered.
 // Here the scatter makes a new tensor, so it is cut as its indices are.
@@ -13,24 +12,25 @@ at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like) {
 }
 
 /// The gradient of `max`, `topk`, `sort` and their kin.
-at::Tensor selection_gradient(const c10::OperatorHandle& /*op*/, const OpCall& call) {
+Tensors selection_gradient(const OpCall& call) {
   const auto sizes = call.integers("sizes");
   const int64_t dim = call["dim"].toInt();
   const auto with_dim = [&](const char* name) {
     return call.flag("keepdim") || sizes.empty() ? call.tensor(name)
                                                  : call.tensor(name).unsqueeze(dim);
   };
-  return broadcast_zero(sizes, call.tensor("grad")).scatter(dim, with_dim("indices"), with_dim("grad"));
+  return {broadcast_zero(sizes, call.tensor("grad"))
+              .scatter(dim, with_dim("indices"), with_dim("grad"))};
 }
 
 /// The gradient of `cummax` and `cummin`.
-at::Tensor running_selection_gradient(const c10::OperatorHandle& /*op*/, const OpCall& call) {
+Tensors running_selection_gradient(const OpCall& call) {
   const auto gradient = call.tensor("grad");
-  return broadcast_zero(gradient.sizes(), gradient)
-      .scatter_add(call["dim"].toInt(), call.tensor("indices"), gradient);
+  return {broadcast_zero(gradient.sizes(), gradient)
+              .scatter_add(call["dim"].toInt(), call.tensor("indices"), gradient)};
 }
 
-at::Tensor one_hot_rows(const c10::OperatorHandle& /*op*/, const OpCall& call) {
+Tensors one_hot_rows(const OpCall& call) {
   const auto classes = call.tensor();
   // LibTorch's own kernel refuses these, or has nothing to scatter.
   if (classes.scalar_type() != at::kLong || classes.numel() == 0) {
@@ -39,12 +39,12 @@ at::Tensor one_hot_rows(const c10::OperatorHandle& /*op*/, const OpCall& call) {
   const int64_t given = call["num_classes"].toInt();
   auto sizes = classes.sizes().vec();
   sizes.push_back(given == -1 ? classes.max().item<int64_t>() + 1 : given);
-  return broadcast_zero(sizes, classes).scatter(-1, classes.unsqueeze(-1), 1);
+  return {broadcast_zero(sizes, classes).scatter(-1, classes.unsqueeze(-1), 1)};
 }
 
 }  // namespace
 
-void install_scatters() {
+void intercept_scatters() {
   intercept("value_selecting_reduction_backward", selection_gradient);
   intercept("cummaxmin_backward", running_selection_gradient);
   intercept("one_hot", one_hot_rows);

@@ -1,8 +1,8 @@
 #include <torch/autograd.h>
 
 #include <tessera/dtensor/differentiable.h>
-#include <tessera/dtensor/dispatch/interception.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/intercepted/interception.h>
 
 // LibTorch makes the gradient of a lookup, a sum or a mean from the input's sizes alone, so it
 // would be full-size on every rank. These take its place, and are cut as the input is.
@@ -20,11 +20,6 @@ struct Adjoint {
   /// In `call`, zeros with those cuts stand for the argument.
   at::Tensor (*gradient)(const OpCall& call, const at::Tensor& incoming);
 };
-
-Layout lasting_cuts(const at::Tensor& tensor) {
-  const auto& spec = *state_of(tensor)->spec;
-  return spec.layout.reduced().replicated_on(spec.marks.storage);
-}
 
 /// They take no memory, and count as a weight so that the solver keeps their cuts.
 at::Tensor zeros_cut_as(const at::Tensor& tensor) {
@@ -100,7 +95,6 @@ at::Tensor gather_gradient(const OpCall& call, const at::Tensor& incoming) {
   return call.tensor().scatter_add(call["dim"].toInt(), call.tensor("index"), incoming);
 }
 
-/// A mask gathers the tensor anyway.
 bool has_no_mask(const OpCall& call, const Layout& /*cuts*/) {
   return std::ranges::none_of(operands_of(call), [](const Operand& operand) {
     return operand.element >= 0 && operand.tensor.element_size() == 1;
@@ -124,8 +118,8 @@ constexpr std::array kAdjoints{
 };
 
 struct SavedCall final : torch::CustomClassHolder {
-  SavedCall(c10::OperatorHandle op, Stack arguments, const Adjoint& adjoint)
-      : op(std::move(op)), arguments(std::move(arguments)), adjoint(adjoint) {}
+  SavedCall(const BoundCall& call, const Adjoint& adjoint)
+      : op(call.op()), arguments(call.arguments()), adjoint(adjoint) {}
   c10::OperatorHandle op;
   Stack arguments;
   const Adjoint& adjoint;
@@ -165,17 +159,16 @@ struct CutGradient : torch::autograd::Function<CutGradient> {
 
 }  // namespace
 
-void install_cut_gradients() {
+void intercept_cut_gradients() {
   for (const auto& adjoint : kAdjoints) {
-    intercept(adjoint.op, [&adjoint](const c10::OperatorHandle& op, const OpCall& call) {
-      const auto& arguments = BoundCall::of(call).arguments();
-      const auto& input = arguments[0].toTensor();
-      const bool suits = at::GradMode::is_enabled() && input.requires_grad() &&
-                         state_of(input) != nullptr && input.dim() > 0 &&
-                         !input._fw_grad(0).defined() && adjoint.suits(call, lasting_cuts(input));
-      return suits
-                 ? CutGradient::apply(input, c10::make_intrusive<SavedCall>(op, arguments, adjoint))
-                 : at::Tensor();
+    intercept(adjoint.op, [&adjoint](const BoundCall& call) -> Tensors {
+      const auto& input = call.arguments()[0].toTensor();
+      if (!at::GradMode::is_enabled() || !input.requires_grad() || state_of(input) == nullptr ||
+          input.dim() == 0 || input._fw_grad(0).defined() ||
+          !adjoint.suits(call, lasting_cuts(input))) {
+        return {};
+      }
+      return {CutGradient::apply(input, c10::make_intrusive<SavedCall>(call, adjoint))};
     });
   }
 }

@@ -1,0 +1,78 @@
+#include <map>
+
+#include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/intercepted/interception.h>
+#include <tessera/dtensor/support/library.h>
+
+namespace tessera::detail {
+namespace {
+
+using Interceptors = std::vector<Interceptor>;
+
+/// Never destroyed, so that it outlives every tensor.
+std::map<std::string, Interceptors>& interceptors_by_op() {
+  static auto* const table = new std::map<std::string, Interceptors>;
+  return *table;
+}
+
+class InterceptingKernel final : public c10::OperatorKernel {
+ public:
+  explicit InterceptingKernel(const Interceptors& interceptors) : interceptors_(interceptors) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    using Key = c10::DispatchKey;
+    if (!keys.has(kDispatchKey) || !run_interceptors(op, *stack)) {
+      op.callBoxedForDispatchKey(op.hasKernelForDispatchKey(Key::Autograd)
+                                     ? Key::Autograd
+                                     : Key::CompositeImplicitAutograd,
+                                 *stack);
+    }
+  }
+
+ private:
+  bool run_interceptors(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
+    const size_t count = op.schema().arguments().size();
+    auto arguments = torch::jit::last(stack, count).vec();
+    for (const auto& interceptor : interceptors_) {
+      if (const auto results = interceptor(BoundCall(op, arguments)); !results.empty()) {
+        torch::jit::drop(stack, count);
+        stack.insert(stack.end(), results.begin(), results.end());
+        return true;
+      }
+    }
+    return false;
+  }
+
+  const Interceptors& interceptors_;
+};
+
+}  // namespace
+
+void intercept(const std::string& name, Interceptor interceptor) {
+  interceptors_by_op()[name].push_back(std::move(interceptor));
+}
+
+bool is_on_one_grid(const OpCall& call, const Spec& leader) {
+  return leader.grid().has_this_rank() &&
+         std::ranges::all_of(operands_of(call), [&](const Operand& operand) {
+           const auto* state = state_of(operand.tensor);
+           return state == nullptr || state->spec->grid().id == leader.grid().id;
+         });
+}
+
+void install_interceptors() {
+  intercept_cut_gradients();
+  intercept_masks();
+  intercept_recurrences();
+  intercept_scatters();
+  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
+    auto& library = lasting_library(torch::Library::IMPL, "aten", key);
+    for (const auto& [name, interceptors] : interceptors_by_op()) {
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                     std::make_unique<InterceptingKernel>(interceptors)));
+    }
+  }
+}
+
+}  // namespace tessera::detail
