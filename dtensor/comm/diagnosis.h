@@ -8,6 +8,8 @@ namespace tessera::detail {
 
 /// A launcher that knows the signal puts it in the place of these words.
 inline constexpr std::string_view kVanished = "was killed or crashed";
+/// The status follows.
+inline constexpr std::string_view kExitedWith = "exited with status ";
 
 struct WaitStatus {
   /// Unique within its rank.

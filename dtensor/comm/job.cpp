@@ -276,7 +276,7 @@ void Job::leave(int status) {
   }
   if (status != 0) {
     if (!Activity::get().failure()) {
-      fail_with(attribute(fmt::format("exited with status {}", status), rank));
+      fail_with(attribute(fmt::format("{}{}", kExitedWith, status), rank));
     }
     return;
   }

@@ -1,4 +1,5 @@
 #include <array>
+#include <charconv>
 #include <cstring>
 
 #include <c10/util/error.h>
@@ -67,6 +68,17 @@ pid_t spawn(Strings command, Strings environment, int inherited) {
   return child;
 }
 
+/// A rank tells its status as it starts to exit, and may be ended before it has finished.
+std::optional<int> status_told_in(std::string_view cause) {
+  cause.remove_prefix(std::min(cause.find(": "), cause.size()));
+  const auto opening = fmt::format(": {}", kExitedWith);
+  int status = 0;
+  if (cause.starts_with(opening)) {
+    std::from_chars(cause.data() + opening.size(), cause.data() + cause.size(), status);
+  }
+  return status > 0 && status < 256 ? std::optional(status) : std::nullopt;
+}
+
 }  // namespace
 
 LocalRanks::~LocalRanks() {
@@ -99,7 +111,7 @@ void LocalRanks::poll() {
       bad_exits_.push_back(
           {rank, 128 + number, fmt::format("killed by signal {} ({})", number, strsignal(number))});
     } else if (const int code = WEXITSTATUS(status); code != 0) {
-      bad_exits_.push_back({rank, code, fmt::format("exited with status {}", code)});
+      bad_exits_.push_back({rank, code, fmt::format("{}{}", kExitedWith, code)});
     }
     return true;
   });
@@ -110,6 +122,9 @@ void LocalRanks::poll() {
 }
 
 std::optional<LaunchFailure> LocalRanks::failure() const {
+  if (const auto status = reported_ ? status_told_in(*reported_) : std::nullopt) {
+    return {{*status, *reported_}};
+  }
   for (const auto& [rank, status, description] : bad_exits_) {
     const auto name = fmt::format("rank {} on {}: ", rank, host_name());
     if (!reported_) {

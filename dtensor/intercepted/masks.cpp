@@ -17,7 +17,8 @@ constexpr std::string_view kMasking = "index by mask";
 /// The cuts of dim 0 alone, for a tensor of other sizes.
 SpecPtr cut_by_rows(const Spec& spec, at::IntArrayRef sizes) {
   Layout layout{sizes.vec(), spec.layout.axes};
-  std::ranges::replace_if(layout.axes, [](const AxisState& axis) { return !axis.cuts(0); }, AxisState{});
+  std::ranges::replace_if(
+      layout.axes, [](const AxisState& axis) { return !axis.cuts(0); }, AxisState{});
   return make_spec(spec.mesh, std::move(layout));
 }
 
@@ -26,7 +27,8 @@ Sizes count_by_row(const at::Tensor& own_mask, const Spec& spec) {
   const ScopedValue op(Recording::op, kMasking);
   const Sizes rows{spec.layout.sizes[0]};
   const auto own = wrap(own_mask.unsqueeze(-1).flatten(1).sum(1), cut_by_rows(spec, rows));
-  const auto all = shard_under(own, *make_spec(spec.mesh, replicated_layout(spec.mesh, rows))).cpu();
+  const auto all =
+      shard_under(own, *make_spec(spec.mesh, replicated_layout(spec.mesh, rows))).cpu();
   return {all.const_data_ptr<int64_t>(), all.const_data_ptr<int64_t>() + rows[0]};
 }
 
@@ -69,7 +71,8 @@ Tensors pick_from_own_rows(const BoundCall& call, const at::Tensor& mask) {
   const auto own_mask = unwrap_shard(conform(mask, mask_spec, kMasking), mask_spec);
   const auto picked = picked_layout(spec->layout, dims, count_by_row(own_mask, *spec));
   auto arguments = call.arguments();
-  transform_operands(arguments, [&](size_t index, const at::Tensor&) { return index == 0 ? own : own_mask; });
+  transform_operands(arguments,
+                     [&](size_t index, const at::Tensor&) { return index == 0 ? own : own_mask; });
   const auto own_picks = BoundCall(call.op(), arguments).run()[0];
   return {wrap_shard(own_picks.contiguous(), make_spec(spec->mesh, picked))};
 }
@@ -79,14 +82,14 @@ Tensors pick_from_own_rows(const BoundCall& call, const at::Tensor& mask) {
 void intercept_masks() {
   intercept("index.Tensor", [](const BoundCall& call) {
     const auto indices = call["indices"].toListRef();
-    const bool is_lone = indices.size() == 1 && indices[0].isTensor() && indices[0].toTensor().defined();
+    const bool is_lone =
+        indices.size() == 1 && indices[0].isTensor() && indices[0].toTensor().defined();
     return is_lone ? pick_from_own_rows(call, indices[0].toTensor()) : Tensors{};
   });
-  intercept("masked_select",
-            [](const BoundCall& call) {
-              const auto mask = call.tensor("mask");
-              return mask.sizes() == call.tensor().sizes() ? pick_from_own_rows(call, mask) : Tensors{};
-            });
+  intercept("masked_select", [](const BoundCall& call) {
+    const auto mask = call.tensor("mask");
+    return mask.sizes() == call.tensor().sizes() ? pick_from_own_rows(call, mask) : Tensors{};
+  });
 }
 
 }  // namespace tessera::detail

@@ -14,7 +14,9 @@ constexpr int64_t kStateBatch = 1;
 
 /// Whether only the batch is cut, and every rank has some of it.
 bool cuts_only(const Layout& layout, int64_t batch, const Grid& grid) {
-  const auto suits = [&](const AxisState& axis) { return axis.is_replicated() || axis.cuts(batch); };
+  const auto suits = [&](const AxisState& axis) {
+    return axis.is_replicated() || axis.cuts(batch);
+  };
   return !layout.is_replicated() && std::ranges::all_of(layout.axes, suits) &&
          std::ranges::all_of(grid.ranks, [&](int64_t rank) {
            return count(layout.region(grid.coordinates_of(rank).value())[batch]) > 0;
@@ -37,8 +39,10 @@ Tensors recur_on_own_sequences(const BoundCall& call) {
   };
   const auto fits = [&](const Operand& operand) {
     const auto& tensor = operand.tensor;
-    return is_weight(operand) ? state_of(tensor) == nullptr || lasting_cuts(tensor).is_replicated()
-                              : operand.argument == 0 || (tensor.dim() == 3 && tensor.size(kStateBatch) == input.size(batch));
+    return is_weight(operand)
+               ? state_of(tensor) == nullptr || lasting_cuts(tensor).is_replicated()
+               : operand.argument == 0 ||
+                     (tensor.dim() == 3 && tensor.size(kStateBatch) == input.size(batch));
   };
   const auto operands = operands_of(call);
   if (!std::ranges::all_of(operands, fits) || !cuts_only(cuts, batch, grid_of(mesh))) {
@@ -57,7 +61,10 @@ Tensors recur_on_own_sequences(const BoundCall& call) {
   };
   auto arguments = call.arguments();
   transform_operands(arguments, [&](size_t index, const at::Tensor& tensor) {
-    const auto gradient = spec_for(tensor.sizes().vec(), is_weight(operands[index]) ? std::nullopt : std::optional(index == 0 ? batch : kStateBatch));
+    const auto gradient =
+        spec_for(tensor.sizes().vec(), is_weight(operands[index])
+                                           ? std::nullopt
+                                           : std::optional(index == 0 ? batch : kStateBatch));
     const auto value = make_spec(mesh, gradient->layout.reduced());
     return unwrap_shard(relayout(tensor, value, /*pinned=*/0, kRecurrence), gradient);
   });

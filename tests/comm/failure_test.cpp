@@ -122,9 +122,11 @@ TEST_CASE("a rank that exits early is named at once, whatever its status") {
     job.assert_error({rank_here(victim) + ": exited while others waited for it"},
                      other_ranks(2, victim));
   }
-  Processes job;
-  CHECK(job.wait(job.start(launched(2, faulty("exit", 1, "auto")))) == 3);
-  job.assert_error({rank_here(1) + ": exited with status 3"}, {"rank 0"});
+  for (const char* fault : {"exit", "slow-exit"}) {
+    Processes job;
+    CHECK(job.wait(job.start(launched(2, faulty(fault, 1, "auto")))) == 3);
+    job.assert_error({rank_here(1) + ": exited with status 3"}, {"rank 0"});
+  }
 }
 
 TEST_CASE("a rank that never starts is named") {

@@ -35,11 +35,13 @@ TEST_SUITE_BEGIN("recurrent modules");
 TEST_CASE_RANKS("an LSTM or a GRU runs on each rank's own sequences", 2, 4) {
   using namespace torch::nn;
   const auto mesh = plane_mesh(world);
-  const auto lstm = [] { return LSTM(LSTMOptions(3, 4).num_layers(2).bidirectional(true).batch_first(true)); };
+  const auto lstm = [] {
+    return LSTM(LSTMOptions(3, 4).num_layers(2).bidirectional(true).batch_first(true));
+  };
   const auto gru = [] { return GRU(GRUOptions(3, 4).batch_first(true)); };
-  for (const auto& parallelize :
-       std::vector<Parallelize>{[](auto& /*module*/) {}, [&](auto& module) { replicate(module, mesh); },
-                                [&](auto& module) { fully_shard(module, mesh); }}) {
+  for (const auto& parallelize : std::vector<Parallelize>{
+           [](auto& /*module*/) {}, [&](auto& module) { replicate(module, mesh); },
+           [&](auto& module) { fully_shard(module, mesh); }}) {
     CHECK(check_recurrence(lstm, mesh, 7, parallelize).empty());
     CHECK(check_recurrence(gru, mesh, 7, parallelize).empty());
     // One sequence leaves ranks with none, which the fused kernels do not take.

@@ -52,6 +52,9 @@ void run(const std::string& fault, int64_t victim, const std::string& backend, d
   if (const rlimit small{4096, 4096}; suffers("small-files")) {
     setrlimit(RLIMIT_FSIZE, &small);
   }
+  if (suffers("slow-exit")) {
+    std::atexit([] { std::this_thread::sleep_for(1h); });
+  }
   const auto world = World::from_environment(
       {.backend = backend == "gloo" || suffers("backend") ? BackendKind::Gloo
                   : backend == "shm"                      ? BackendKind::SharedMemory
@@ -79,7 +82,7 @@ void run(const std::string& fault, int64_t victim, const std::string& backend, d
   mark("ready", world.rank());
   TESSERA_CHECK(!suffers("throw") && !suffers("uncaught") && !suffers("throw-while-busy"),
                 "the disk is on fire");
-  if (suffers("exit")) {
+  if (suffers("exit") || suffers("slow-exit")) {
     std::exit(3);
   }
   if (suffers("hang") || fault == "throw-while-busy") {
