@@ -10,32 +10,37 @@ namespace {
 using Bytes = GlooChannel::Bytes;
 using Room = GlooChannel::Room;
 
-/// An all-reduce that would send more than this reduces in lanes, which takes a second round.
-constexpr int64_t kMostBytesInOneRound = 256 << 10;
+/// What a rank sends another in one round, which bounds the buffers. Less is slower.
+constexpr int64_t kRoundBytes = 4 << 20;
+/// An all-reduce that would send more than this reduces in lanes, which takes a second swap.
+constexpr int64_t kMostBytesInOneSwap = 256 << 10;
 
-/// A message as one run of bytes: its own memory if that is adjacent, and otherwise a buffer.
-class FlatMessage {
+/// The next bytes of a message.
+class Chunk {
  public:
-  explicit FlatMessage(const Message& message) : cursor_(message), size_(cursor_.remaining()) {
-    if (size_ > 0 && cursor_.adjacent() == size_) {
+  Chunk(GlooChannel& channel, MessageCursor& cursor, int64_t limit)
+      : channel_(channel), cursor_(cursor), size_(std::min(cursor.remaining(), limit)) {}
+
+  /// Its own memory, if that is adjacent. It is then filled from outside, and `write` may follow.
+  Room room() {
+    if (own_ == nullptr && size_ > 0 && cursor_.adjacent() >= size_) {
       own_ = cursor_.take(size_);
     }
+    return {own_, size_};
   }
 
-  int64_t size() const { return size_; }
-  Room room() const { return {own_, size_}; }
-
-  /// Where a result can be put together, before `write` is called with it.
-  std::byte* space() {
-    if (own_ == nullptr && !buffer_.defined()) {
-      buffer_ = at::empty({size_}, at::kByte);
-    }
-    return own_ != nullptr ? own_ : static_cast<std::byte*>(buffer_.data_ptr());
+  /// That, or else a buffer.
+  Bytes space() {
+    const auto [data, size] = room();
+    return {data != nullptr ? data : channel_.borrow(size), static_cast<size_t>(size)};
   }
 
   Bytes read() {
-    cursor_.read(space(), size_);
-    return {space(), static_cast<size_t>(size_)};
+    const Bytes bytes = space();
+    if (own_ == nullptr) {
+      cursor_.read(bytes.data(), size_);
+    }
+    return bytes;
   }
 
   void write(const std::byte* source) {
@@ -46,42 +51,63 @@ class FlatMessage {
     }
   }
 
+  void write_reduced(const Call& call, const std::vector<const std::byte*>& parts) {
+    cursor_.write_reduced(call, parts, size_);
+    cursor_.finish_writing();
+  }
+
  private:
-  MessageCursor cursor_;
+  GlooChannel& channel_;
+  MessageCursor& cursor_;
   int64_t size_;
   std::byte* own_ = nullptr;
-  at::Tensor buffer_;
 };
 
 using Messages = std::vector<Message>;
 
-std::vector<Bytes> read_all(std::vector<FlatMessage>& sources) {
-  std::vector<Bytes> sent;
-  std::ranges::transform(sources, std::back_inserter(sent), &FlatMessage::read);
-  return sent;
-}
+/// One round of a collective. Only the first checks that the members agree.
+struct Round {
+  int64_t members() const { return std::ssize(channel.members().ranks); }
 
-void swap_into(GlooChannel& channel, const Call& call, const std::vector<Bytes>& sent,
-               const Messages& outputs) {
-  std::vector<FlatMessage> targets(outputs.begin(), outputs.end());
+  /// What each member is sent. A lone source goes to all.
+  std::vector<Bytes> read() {
+    std::vector<Bytes> sent;
+    std::ranges::transform(sources, std::back_inserter(sent), &Chunk::read);
+    sent.resize(members(), Bytes(sent[0]));
+    return sent;
+  }
+
+  /// Where the parts are that the members send this rank, each as long as its own.
+  std::vector<const std::byte*> swap_parts(const std::vector<Bytes>& sent) const {
+    const Room any{.size = std::ssize(sent[channel.members().index])};
+    return channel.swap(unchecked, sent, std::vector(sent.size(), any));
+  }
+
+  GlooChannel& channel;
+  const Call& call;
+  const Call* unchecked;
+  std::vector<Chunk> sources;
+  std::vector<Chunk> targets;
+};
+
+void deliver(Round& round) {
   std::vector<Room> rooms;
-  std::ranges::transform(targets, std::back_inserter(rooms), &FlatMessage::room);
-  const auto received = channel.swap(&call, sent, rooms);
-  for (size_t member = 0; member < targets.size(); ++member) {
-    targets[member].write(received[member]);
+  std::ranges::transform(round.targets, std::back_inserter(rooms), &Chunk::room);
+  const auto received = round.channel.swap(round.unchecked, round.read(), rooms);
+  for (size_t member = 0; member < received.size(); ++member) {
+    round.targets[member].write(received[member]);
   }
 }
 
-/// Reduces what every member sends this rank into `target`.
-void swap_and_reduce(GlooChannel& channel, const Call& call, const std::vector<Bytes>& sent,
-                     std::byte* target) {
-  const int64_t bytes = std::ssize(sent[channel.members().index]);
-  const auto parts = channel.swap(&call, sent, std::vector(sent.size(), Room{.size = bytes}));
-  reduce_arrays(target, parts, bytes, call.dtype, call.op);
+void reduce_all(Round& round) {
+  round.targets[0].write_reduced(round.call, round.swap_parts(round.read()));
 }
 
-void reduce_in_two_rounds(GlooChannel& channel, const Call& call, Bytes source, std::byte* target) {
-  const int64_t members = std::ssize(channel.members().ranks);
+/// Each member reduces one lane of the source, and shares it.
+void reduce_in_lanes(Round& round) {
+  const Bytes source = round.sources[0].read();
+  std::byte* target = round.targets[0].space().data();
+  const int64_t members = round.members();
   const int64_t bytes = std::ssize(source);
   const int64_t lane = (bytes + 64 * members - 1) / (64 * members) * 64;
   std::vector<Bytes> sent;
@@ -91,60 +117,72 @@ void reduce_in_two_rounds(GlooChannel& channel, const Call& call, Bytes source, 
     sent.push_back(source.subspan(first, std::min(lane, bytes - first)));
     rooms.push_back({target + first, std::ssize(sent.back())});
   }
-  const Room own = rooms[channel.members().index];
-  swap_and_reduce(channel, call, sent, own.data);
-  channel.swap(nullptr, std::vector(members, Bytes(own.data, own.size)), rooms);
+  const Room own = rooms[round.channel.members().index];
+  reduce_arrays(own.data, round.swap_parts(sent), own.size, round.call.dtype, round.call.op);
+  round.channel.swap(nullptr, std::vector(members, Bytes(own.data, own.size)), rooms);
+  round.targets[0].write(target);
+}
+
+struct Algorithm {
+  void (*run)(Round& round);
+  /// How much of each message a round takes.
+  int64_t step = kRoundBytes;
+};
+
+/// Ranks may need different numbers of rounds, but the two ends of each message count alike.
+void run_in_rounds(GlooChannel& channel, const Call& call, const Messages& inputs,
+                   const Messages& outputs, Algorithm algorithm) {
+  std::vector<MessageCursor> sources(inputs.begin(), inputs.end());
+  std::vector<MessageCursor> targets(outputs.begin(), outputs.end());
+  const auto next_chunks = [&](std::vector<MessageCursor>& cursors) {
+    std::vector<Chunk> chunks;
+    chunks.reserve(cursors.size());
+    for (auto& cursor : cursors) {
+      chunks.emplace_back(channel, cursor, algorithm.step);
+    }
+    return chunks;
+  };
+  const auto has_more = [](const std::vector<MessageCursor>& cursors) {
+    return std::ranges::any_of(cursors, [](const auto& cursor) { return cursor.remaining() > 0; });
+  };
+  for (const Call* unchecked = &call;
+       unchecked != nullptr || has_more(sources) || has_more(targets); unchecked = nullptr) {
+    Round round{channel, call, unchecked, next_chunks(sources), next_chunks(targets)};
+    channel.release();
+    algorithm.run(round);
+  }
 }
 
 /// Collectives between hosts. They reduce in the order that shared memory does, to the same bits.
 class GlooBackend final : public Backend {
  public:
-  explicit GlooBackend(const Membership& members) : worker_(members) {}
+  explicit GlooBackend(const Membership& members)
+      : worker_(members), members_(std::ssize(members.ranks)) {}
 
   std::string_view name() const override { return "gloo"; }
 
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
-    return start(call, {input}, {output}, [call](auto& channel, auto& inputs, auto& outputs) {
-      FlatMessage source(inputs[0]);
-      FlatMessage target(outputs[0]);
-      const int64_t members = std::ssize(channel.members().ranks);
-      if (members > 2 && source.size() * (members - 1) > kMostBytesInOneRound) {
-        reduce_in_two_rounds(channel, call, source.read(), target.space());
-      } else {
-        swap_and_reduce(channel, call, std::vector(members, source.read()), target.space());
-      }
-      target.write(target.space());
-    });
+    const bool in_lanes = members_ > 2 && byte_size(input) * (members_ - 1) > kMostBytesInOneSwap;
+    return start(
+        call, {input}, {output},
+        in_lanes ? Algorithm{reduce_in_lanes, kRoundBytes * members_} : Algorithm{reduce_all});
   }
 
   Completion all_gather(const Call& call, const Message& input, const Messages& outputs) override {
-    return start(call, {input}, outputs, [call](auto& channel, auto& inputs, auto& targets) {
-      FlatMessage source(inputs[0]);
-      swap_into(channel, call, std::vector(targets.size(), source.read()), targets);
-    });
+    return start(call, {input}, outputs, {deliver});
   }
 
   Completion reduce_scatter(const Call& call, const Messages& inputs,
                             const Message& output) override {
-    return start(call, inputs, {output}, [call](auto& channel, auto& parts, auto& outputs) {
-      std::vector<FlatMessage> sources(parts.begin(), parts.end());
-      FlatMessage target(outputs[0]);
-      swap_and_reduce(channel, call, read_all(sources), target.space());
-      target.write(target.space());
-    });
+    return start(call, inputs, {output}, {reduce_all});
   }
 
   Completion all_to_all(const Call& call, const Messages& inputs,
                         const Messages& outputs) override {
-    return start(call, inputs, outputs, [call](auto& channel, auto& parts, auto& targets) {
-      std::vector<FlatMessage> sources(parts.begin(), parts.end());
-      swap_into(channel, call, read_all(sources), targets);
-    });
+    return start(call, inputs, outputs, {deliver});
   }
 
  private:
-  using Algorithm = std::function<void(GlooChannel&, const Messages&, const Messages&)>;
-
   /// Gloo sends only from the host's memory, so a GPU's tensors are copied there and back.
   Completion start(const Call& call, Messages inputs, Messages outputs, Algorithm algorithm) {
     std::vector<std::pair<at::Tensor, at::Tensor>> staged;
@@ -160,9 +198,9 @@ class GlooBackend final : public Backend {
         }
       }
     }
-    auto finish = worker_.start(call, [inputs = std::move(inputs), outputs = std::move(outputs),
-                                       algorithm = std::move(algorithm)](GlooChannel& channel) {
-      algorithm(channel, inputs, outputs);
+    auto finish = worker_.start(call, [call, algorithm, inputs = std::move(inputs),
+                                       outputs = std::move(outputs)](GlooChannel& channel) {
+      run_in_rounds(channel, call, inputs, outputs, algorithm);
     });
     return [finish = std::move(finish), staged = std::move(staged)] {
       finish();
@@ -173,6 +211,7 @@ class GlooBackend final : public Backend {
   }
 
   GlooWorker worker_;
+  int64_t members_;
 };
 
 }  // namespace

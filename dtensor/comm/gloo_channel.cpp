@@ -45,6 +45,16 @@ Ranks GlooChannel::awaited() const {
   return others;
 }
 
+std::byte* GlooChannel::borrow(int64_t bytes) {
+  scratch_.resize(std::max(scratch_.size(), borrowed_ + 1));
+  auto& buffer = scratch_[borrowed_++];
+  if (!buffer.defined() || buffer.numel() < bytes) {
+    buffer.reset();
+    buffer = at::empty({bytes}, at::kByte);
+  }
+  return bytes_of(buffer);
+}
+
 std::byte* GlooChannel::box(const at::Tensor& boxes, int64_t member) const {
   return bytes_of(boxes) + member * (kHeaderBytes + capacity_);
 }
@@ -115,8 +125,7 @@ std::vector<const std::byte*> GlooChannel::swap(const Call* call, const std::vec
     if (bytes <= carried) {
       data = box(inboxes_, member) + kHeaderBytes;
     } else {
-      data =
-          data != nullptr ? data : bytes_of(scratch_.emplace_back(at::empty({bytes}, at::kByte)));
+      data = data != nullptr ? data : borrow(bytes);
       receives.push_back({member, Bytes(data, bytes)});
     }
     received[member] = data;

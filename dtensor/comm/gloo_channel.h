@@ -38,8 +38,9 @@ class GlooChannel {
   /// stay there until the next call. Without `call`, the members must already have agreed.
   std::vector<const std::byte*> swap(const Call* call, const std::vector<Bytes>& sent,
                                      const std::vector<Room>& rooms);
-  /// Frees the room that `swap` found.
-  void release() { scratch_.clear(); }
+  /// Room that lasts until `release`, as does that which `swap` finds. It is kept for reuse.
+  std::byte* borrow(int64_t bytes);
+  void release() { borrowed_ = 0; }
   /// For any thread: the ranks that the channel is waiting for.
   Ranks awaited() const;
 
@@ -60,6 +61,7 @@ class GlooChannel {
   at::Tensor inboxes_;
   at::Tensor outboxes_;
   std::vector<at::Tensor> scratch_;
+  size_t borrowed_ = 0;
   std::atomic<int64_t> awaited_ = -1;
 };
 

@@ -96,7 +96,6 @@ void GlooWorker::State::run() {
       error = last_error = std::current_exception();
       failed_epoch = task.epoch;
     }
-    channel.release();
     // The tensors are let go first, so that their owner is the one to free them.
     task.action = nullptr;
     lock.lock();

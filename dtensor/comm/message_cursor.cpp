@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include <tessera/dtensor/comm/message_cursor.h>
+#include <tessera/dtensor/comm/reduce_kernel.h>
 #include <tessera/dtensor/comm/streaming.h>
 
 namespace tessera::detail {
@@ -60,6 +61,30 @@ void MessageCursor::write(const std::byte* source, int64_t limit) {
     }
     done += bytes;
   }
+  finish_writing();
+}
+
+void MessageCursor::write_reduced(const Call& call, std::span<const std::byte* const> inputs,
+                                  int64_t bytes) {
+  // A result that streams goes through a block that stays in the nearest cache.
+  constexpr int64_t kBlockBytes = 1024;
+  alignas(64) std::array<std::byte, kBlockBytes> block;
+  c10::SmallVector<const std::byte*, 16> next(inputs.begin(), inputs.end());
+  for (int64_t done = 0; done < bytes;) {
+    const int64_t length = std::min({adjacent(), bytes - done, streams_ ? kBlockBytes : bytes});
+    reduce_arrays(streams_ ? block.data() : take(length), next, length, call.dtype, call.op);
+    for (auto& input : next) {
+      input += length;
+      prefetch(input + kBlockBytes, streams_ ? kBlockBytes : 0);
+    }
+    if (streams_) {
+      copy_streaming(take(length), block.data(), length);
+    }
+    done += length;
+  }
+}
+
+void MessageCursor::finish_writing() const {
   if (streams_) {
     finish_streaming();
   }

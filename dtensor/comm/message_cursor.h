@@ -9,8 +9,6 @@ class MessageCursor {
  public:
   explicit MessageCursor(const Message& message);
 
-  /// Whether the message is large enough to be written past the cache.
-  bool streams() const { return streams_; }
   int64_t remaining() const { return remaining_; }
   /// How many of the next bytes are adjacent in memory.
   int64_t adjacent() const { return std::ssize(spans_[next_]); }
@@ -20,6 +18,9 @@ class MessageCursor {
   /// Copy up to `limit` bytes out of the message, or into it.
   void read(std::byte* destination, int64_t limit);
   void write(const std::byte* source, int64_t limit);
+  /// Writes the call's reduction of `inputs`. Other threads see it only after `finish_writing`.
+  void write_reduced(const Call& call, std::span<const std::byte* const> inputs, int64_t bytes);
+  void finish_writing() const;
 
  private:
   void add_spans(std::byte* data, at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -28,6 +29,7 @@ class MessageCursor {
   c10::SmallVector<std::span<std::byte>, 4> spans_;
   size_t next_ = 0;
   int64_t remaining_;
+  /// Whether the message is large enough to be written past the cache.
   bool streams_;
 };
 

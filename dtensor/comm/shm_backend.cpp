@@ -1,7 +1,6 @@
 #include <tessera/dtensor/comm/message_cursor.h>
 #include <tessera/dtensor/comm/reduce_kernel.h>
 #include <tessera/dtensor/comm/shm_channel.h>
-#include <tessera/dtensor/comm/streaming.h>
 
 namespace tessera::detail {
 namespace {
@@ -118,42 +117,20 @@ class ShmBackend final : public Backend {
     return pointers;
   }
 
-  /// Goes through a block that stays in the nearest cache.
-  static void reduce_streaming(const Call& call, std::byte* output, Pointers inputs,
-                               int64_t bytes) {
-    constexpr int64_t kBlockBytes = 1024;
-    alignas(64) std::array<std::byte, kBlockBytes> block;
-    for (int64_t done = 0; done < bytes; done += kBlockBytes) {
-      const int64_t length = std::min(kBlockBytes, bytes - done);
-      reduce_arrays(block.data(), inputs, length, call.dtype, call.op);
-      for (auto& input : inputs) {
-        input += length;
-        prefetch(input + kBlockBytes, kBlockBytes);
-      }
-      copy_streaming(output + done, block.data(), length);
-    }
-  }
-
   /// Reduces one range of all slots. This rank's part comes from `own` in place, if that is given.
   void reduce_into(const Call& call, MessageCursor& target, int64_t offset, int64_t limit,
                    MessageCursor* own = nullptr) const {
     for (int64_t done = 0; done < limit && target.remaining() > 0;) {
-      int64_t bytes = std::min(target.adjacent(), limit - done);
+      int64_t bytes = std::min(target.remaining(), limit - done);
       auto inputs = slots_at(offset + done);
       if (own != nullptr) {
         bytes = std::min(bytes, own->adjacent());
         inputs[self_] = own->take(bytes);
       }
-      if (target.streams()) {
-        reduce_streaming(call, target.take(bytes), inputs, bytes);
-      } else {
-        reduce_arrays(target.take(bytes), inputs, bytes, call.dtype, call.op);
-      }
+      target.write_reduced(call, inputs, bytes);
       done += bytes;
     }
-    if (target.streams()) {
-      finish_streaming();
-    }
+    target.finish_writing();
   }
 
   void reduce_in_lanes(const Call& call, MessageCursor& target) {

@@ -162,9 +162,12 @@ TEST_CASE_RANKS("every backend is exact for all dtypes, reductions, sizes and st
       [&] { adapted->all_reduce({.dtype = at::kFloat, .bytes = world.rank()}, {one}, {one}); },
       {"ranks disagree"});
 
-  // Large enough to be written past the cache, in rows that start anywhere in a cache line.
-  check_collectives(*shm, world, {.dtype = at::kFloat}, 350001, /*has_gaps=*/false);
-  check_collectives(*shm, world, {.dtype = at::kDouble}, 175001, /*has_gaps=*/true);
+  // Large enough to be written past the cache, in rows that start anywhere in a cache line. Over
+  // Gloo, member 0's part ends just within a round, and the last member's just beyond.
+  for (auto* backend : {shm.get(), gloo.get()}) {
+    check_collectives(*backend, world, {.dtype = at::kFloat}, 349525, /*has_gaps=*/false);
+    check_collectives(*backend, world, {.dtype = at::kDouble}, 530001, /*has_gaps=*/true);
+  }
 
   // Sums that round are the same, to the bit, over shared memory and over Gloo.
   for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
