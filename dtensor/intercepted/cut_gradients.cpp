@@ -133,7 +133,7 @@ struct CutGradient : torch::autograd::Function<CutGradient> {
     auto result = BoundCall(saved->op, arguments).run()[0];
     // Autograd keeps the indices, so that it notices a change to them and can recompute them.
     Tensors operands;
-    const auto zeros = zeros_cut_as(input);
+    auto zeros = zeros_cut_as(input);
     transform_operands(saved->arguments, [&](size_t index, const at::Tensor& operand) {
       if (index > 0) {
         operands.push_back(operand);
