@@ -17,9 +17,6 @@ using Step = std::function<void(const at::Tensor& tokens)>;
 
 /// Without a mesh, the model stays plain.
 Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh) {
-  if (mesh && !mesh->contains_this_rank()) {
-    return [](const at::Tensor& /*tokens*/) {};
-  }
   const auto model =
       mesh ? models::load(source, *mesh) : models::build(models::read_config(source));
   const auto optimizer = std::make_shared<optim::AdamW>(*model);
@@ -34,16 +31,19 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh)
   };
 }
 
-DeviceMesh mesh_of_one(const World& world, int64_t rank) {
-  return {world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {rank}};
-}
-
-/// What replicas would take if their gradients were summed at no cost: each rank trains a model of
-/// its own on its rows.
-Step make_step_apart(const std::string& source, const World& world) {
-  return [world, step = make_step(source, mesh_of_one(world, world.rank()))](const auto& tokens) {
-    step(tokens.chunk(world.size())[world.rank()]);
-  };
+/// Steps with no communication, of a model that each rank has to itself.
+std::map<std::string, Step> lone_steps(const std::string& source, const World& world) {
+  const DeviceMesh mesh(world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {world.rank()});
+  const auto step = make_step(source, mesh);
+  std::map<std::string, Step> steps;
+  steps["one rank"] = [=](const auto& tokens) { world.rank() == 0 ? step(tokens) : void(); };
+  if (world.size() > 1) {
+    // It shows how much the cores slow each other down.
+    steps["side by side"] = step;
+    // What replicas would take if their gradients were summed at no cost.
+    steps["apart"] = [=](const auto& tokens) { step(tokens.chunk(world.size())[world.rank()]); };
+  }
+  return steps;
 }
 
 std::optional<DeviceMesh> mesh_of(const World& world, const std::string& layout) {
@@ -65,12 +65,9 @@ int main(int count, char** arguments) {
     const auto world = World::from_environment({.device = c10::kCPU, .threads = 1});
     const std::string layout = arguments[1];
     const std::string source = arguments[2];
-    std::map<std::string, Step> steps{{"one rank", make_step(source, mesh_of_one(world, 0))}};
+    auto steps = lone_steps(source, world);
     manual_seed(0);
     steps[layout] = make_step(source, mesh_of(world, layout));
-    if (layout == "replicate") {
-      steps["apart"] = make_step_apart(source, world);
-    }
     const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
                                           models::read_config(source));
     for (int64_t round = 0; round < std::stoll(arguments[5]); ++round) {

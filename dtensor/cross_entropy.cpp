@@ -6,9 +6,13 @@
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/kernels/choice.h>
+#include <tessera/dtensor/kernels/matrix.h>
+#include <tessera/dtensor/kernels/softmax.h>
 #include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/memory_meter.h>
+#include <tessera/dtensor/support/parallel.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 namespace tessera {
@@ -50,6 +54,49 @@ int64_t rows_at_once(const at::Tensor& logits) {
   return std::max<int64_t>(elements / std::max<int64_t>(logits.size(1), 1), 1);
 }
 
+bool suits_own_kernels(const at::Tensor& logits) {
+  return logits.is_cpu() && logits.scalar_type() != at::kDouble && !logits.is_neg() &&
+         !skips_values && CpuKernels::choose().uses_own;
+}
+
+void for_each_fp32_row(const at::Tensor& logits,
+                       c10::function_ref<void(int64_t row, std::span<const float> values)> visit) {
+  const auto wide = logits.to(at::kFloat).contiguous();
+  const auto values = Matrix::of(wide);
+  for_each_task(values.rows,
+                [&](int64_t row) { visit(row, {values.at(row), values.at(row + 1)}); });
+}
+
+/// Raises `top` to each row's largest logit, and sets `mass` to the sum of `exp(logits - top)`.
+void measure_rows(const at::Tensor& top, const at::Tensor& mass, const at::Tensor& logits) {
+  if (!suits_own_kernels(logits)) {
+    top.clamp_min_(logits.amax(1));
+    mass.copy_((logits - top.unsqueeze(1)).exp_().sum(1));
+    return;
+  }
+  auto tops = top.accessor<float, 1>();
+  auto masses = mass.accessor<float, 1>();
+  for_each_fp32_row(logits, [&](int64_t row, std::span<const float> values) {
+    tops[row] = softmax_shift(values);
+    masses[row] = static_cast<float>(exponentiate(values, tops[row]));
+  });
+}
+
+/// `result = exp(logits - top) * scales`, where the last two are columns.
+void exponentiate_rows(at::Tensor result, const at::Tensor& logits, const at::Tensor& top,
+                       const at::Tensor& scales) {
+  if (!suits_own_kernels(logits)) {
+    at::sub_out(result, logits, top).exp_().mul_(scales);
+    return;
+  }
+  const auto results = Matrix::of(result);
+  const auto tops = Matrix::of(top);
+  const auto factors = Matrix::of(scales);
+  for_each_fp32_row(logits, [&](int64_t row, std::span<const float> values) {
+    exponentiate(values, *tops.at(row), results.at(row), *factors.at(row));
+  });
+}
+
 /// Each row's largest logit, the sum of the exponentials below it, and, for smoothing, its sum.
 at::Tensor row_statistics(const at::Tensor& logits, bool needs_sums) {
   const auto dtype = at::toOpMathType(logits.scalar_type());
@@ -61,8 +108,7 @@ at::Tensor row_statistics(const at::Tensor& logits, bool needs_sums) {
   for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
     const auto rows = logits.slice(0, first, first + step);
     const auto results = statistics.slice(1, first, first + step).unbind();
-    results[0].clamp_min_(rows.amax(1));
-    results[1].copy_((rows - results[0].unsqueeze(1)).exp_().sum(1));
+    measure_rows(results[0], results[1], rows);
     if (needs_sums) {
       results[2].copy_(rows.sum(1, /*keepdim=*/false, dtype));
     }
@@ -111,11 +157,13 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
       const auto rows = [&](const at::Tensor& tensor) {
         return tensor.slice(0, first, first + step);
       };
-      const auto wide = (rows(logits) - rows(top)).exp_().mul_(rows(scales));
+      const auto target = rows(result);
+      const auto wide = target.dtype() == top.dtype() ? target : top.new_empty(target.sizes());
+      exponentiate_rows(wide, rows(logits), rows(top), rows(scales));
       if (smoothing > 0) {
         wide.sub_(rows(upstream), smoothing / classes);
       }
-      rows(result).copy_(wide.scatter_add_(1, rows(columns), rows(at_targets)));
+      target.copy_(wide.scatter_add_(1, rows(columns), rows(at_targets)));
     }
     return {result, {}, {}, {}};
   }

@@ -5,6 +5,26 @@
 #include <tessera/dtensor/comm/streaming.h>
 
 namespace tessera::detail {
+namespace {
+
+/// `reduce_arrays`, through a block that stays in the nearest cache.
+void reduce_streaming(std::byte* output, std::span<const std::byte* const> inputs, int64_t bytes,
+                      c10::ScalarType dtype, ReduceOp op) {
+  constexpr int64_t kBlockBytes = 1024;
+  alignas(64) std::array<std::byte, kBlockBytes> block;
+  c10::SmallVector<const std::byte*, 16> next(inputs.begin(), inputs.end());
+  for (int64_t done = 0; done < bytes; done += kBlockBytes) {
+    const int64_t length = std::min(kBlockBytes, bytes - done);
+    reduce_arrays(block.data(), next, length, dtype, op);
+    for (auto& input : next) {
+      input += length;
+      prefetch(input + kBlockBytes, kBlockBytes);
+    }
+    copy_streaming(output + done, block.data(), length);
+  }
+}
+
+}  // namespace
 
 MessageCursor::MessageCursor(const Message& message)
     : remaining_(byte_size(message)), streams_(is_worth_streaming(remaining_)) {
@@ -66,19 +86,12 @@ void MessageCursor::write(const std::byte* source, int64_t limit) {
 
 void MessageCursor::write_reduced(const Call& call, std::span<const std::byte* const> inputs,
                                   int64_t bytes) {
-  // A result that streams goes through a block that stays in the nearest cache.
-  constexpr int64_t kBlockBytes = 1024;
-  alignas(64) std::array<std::byte, kBlockBytes> block;
   c10::SmallVector<const std::byte*, 16> next(inputs.begin(), inputs.end());
   for (int64_t done = 0; done < bytes;) {
-    const int64_t length = std::min({adjacent(), bytes - done, streams_ ? kBlockBytes : bytes});
-    reduce_arrays(streams_ ? block.data() : take(length), next, length, call.dtype, call.op);
+    const int64_t length = std::min(adjacent(), bytes - done);
+    (streams_ ? reduce_streaming : reduce_arrays)(take(length), next, length, call.dtype, call.op);
     for (auto& input : next) {
       input += length;
-      prefetch(input + kBlockBytes, streams_ ? kBlockBytes : 0);
-    }
-    if (streams_) {
-      copy_streaming(take(length), block.data(), length);
     }
     done += length;
   }

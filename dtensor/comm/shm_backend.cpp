@@ -26,13 +26,16 @@ class ShmBackend final : public Backend {
 
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
     MessageCursor source(input);
+    MessageCursor own = source;
     MessageCursor target(output);
     // With many ranks, each reduces one lane and shares it, in place of reading every slot whole.
     const bool in_lanes = size_ > 2 && source.remaining() > 4096;
     const int64_t step = in_lanes ? lane_bytes_ * size_ : kSlotBytes;
     in_rounds(
         call, source.remaining(), step, [&](std::byte* slot) { source.read(slot, step); },
-        [&] { in_lanes ? reduce_in_lanes(call, target) : reduce_into(call, target, 0, step); });
+        [&] {
+          in_lanes ? reduce_in_lanes(call, target) : reduce_into(call, target, 0, step, own);
+        });
     return {};
   }
 
@@ -53,7 +56,7 @@ class ShmBackend final : public Backend {
     MessageCursor target(output);
     in_rounds(
         call, longest(sources), lane_bytes_, [&](std::byte* slot) { deal(sources, slot, self_); },
-        [&] { reduce_into(call, target, self_ * lane_bytes_, lane_bytes_, &sources[self_]); });
+        [&] { reduce_into(call, target, self_ * lane_bytes_, lane_bytes_, sources[self_]); });
     return {};
   }
 
@@ -117,16 +120,13 @@ class ShmBackend final : public Backend {
     return pointers;
   }
 
-  /// Reduces one range of all slots. This rank's part comes from `own` in place, if that is given.
+  /// Reduces one range of the others' slots with this rank's part, which is read in place.
   void reduce_into(const Call& call, MessageCursor& target, int64_t offset, int64_t limit,
-                   MessageCursor* own = nullptr) const {
+                   MessageCursor& own) const {
     for (int64_t done = 0; done < limit && target.remaining() > 0;) {
-      int64_t bytes = std::min(target.remaining(), limit - done);
+      const int64_t bytes = std::min({target.remaining(), limit - done, own.adjacent()});
       auto inputs = slots_at(offset + done);
-      if (own != nullptr) {
-        bytes = std::min(bytes, own->adjacent());
-        inputs[self_] = own->take(bytes);
-      }
+      inputs[self_] = own.take(bytes);
       target.write_reduced(call, inputs, bytes);
       done += bytes;
     }

@@ -3,9 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
-#include <ATen/TensorIterator.h>
 
 #include <tessera/dtensor/fused/kernels.h>
+#include <tessera/dtensor/support/parallel.h>
 
 #define TESSERA_FOR_FLOATS(tensor, ...)                                                      \
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, (tensor).scalar_type(), "fused", \
@@ -24,17 +24,13 @@ int64_t count_rows(const at::Tensor& tensor) {
   return tensor.numel() / std::max<int64_t>(tensor.size(-1), 1);
 }
 
-/// Runs blocks of rows on LibTorch's threads. `at::parallel_for` would need us to link its OpenMP.
 void for_each_row(int64_t rows, c10::function_ref<void(int64_t row)> visit) {
-  const auto blocks = at::empty({count_blocks(rows)}, at::kByte);
-  const auto run = [&](char** data, const int64_t* /*strides*/, int64_t count) {
-    const int64_t first = data[0] - static_cast<const char*>(blocks.const_data_ptr());
-    for (int64_t row = first * kRowsPerBlock; row < std::min((first + count) * kRowsPerBlock, rows);
-         ++row) {
+  for_each_task(count_blocks(rows), [&](int64_t block) {
+    const int64_t first = block * kRowsPerBlock;
+    for (int64_t row = first; row < std::min(first + kRowsPerBlock, rows); ++row) {
       visit(row);
     }
-  };
-  at::TensorIterator::borrowing_nullary_op(blocks).for_each(run, /*grain_size=*/2);
+  });
 }
 
 /// Separate lanes, so that the compiler may vectorise without reordering a sum.

@@ -5,8 +5,7 @@
 namespace tessera::detail {
 
 /// For a call of `mm` or `addmm`, a kernel that is faster on this processor than LibTorch's own, or
-/// none. The choice follows the processor and not a timing, so that the replicas on a host compute
-/// the same bits.
+/// none.
 Rule::Kernel faster_product(const OpCall& call);
 
 }  // namespace tessera::detail

@@ -3,8 +3,8 @@
 namespace tessera::testing {
 namespace {
 
-TEST_CASE_RANKS("products through oneDNN are right in every layout and memory order", 2) {
-  setenv("TESSERA_MATMUL", "onednn", 1);
+void check_products_by(const char* kernel, const World& world) {
+  setenv("TESSERA_MATMUL", kernel, 1);
   const auto left = torch::randn({91, 93}).requires_grad_();
   const auto right = torch::randn({93, 93}).requires_grad_();
   const auto bias = torch::randn({93}).requires_grad_();
@@ -18,6 +18,17 @@ TEST_CASE_RANKS("products through oneDNN are right in every layout and memory or
   };
   CHECK(check_rule(products, {left, right}, line_mesh(world), {1e-4, 1e-4}) == "");
   CHECK(check_rule(sums, {left, right, bias}, line_mesh(world), {1e-4, 1e-4}) == "");
+}
+
+TEST_CASE_RANKS("products through oneDNN are right in every layout and memory order", 2) {
+  check_products_by("onednn", world);
+}
+
+TEST_CASE_RANKS("products through our kernel are right in every layout and memory order", 2) {
+  check_products_by("tessera", world);
+}
+
+TEST_CASE_RANKS("an unknown kernel for products is refused", 2) {
   setenv("TESSERA_MATMUL", "fastest", 1);
   assert_throws([&] { ones({128, 128}, line_mesh(world), {Shard(0)}).mm(torch::ones({128, 128})); },
                 {"TESSERA_MATMUL must be"});

@@ -5,8 +5,11 @@
 namespace tessera::testing {
 
 TEST_CASE_RANKS("cross entropy over many rows is right, and never copies all the logits", 1, 2) {
-  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
-    INFO(dtype);
+  for (const auto& [dtype, kernels] :
+       {std::pair(at::kFloat, "blas"), std::pair(at::kBFloat16, "blas"),
+        std::pair(at::kFloat, "tessera"), std::pair(at::kBFloat16, "tessera")}) {
+    INFO(dtype, kernels);
+    setenv("TESSERA_MATMUL", kernels, 1);
     const auto values = torch::randn({701, 8191}).to(dtype);
     const auto targets = torch::randint(8191, {701}).masked_fill(torch::arange(701) % 9 == 0, -100);
     const auto whole = values.to(at::kDouble).requires_grad_();

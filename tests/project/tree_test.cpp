@@ -36,9 +36,10 @@ std::string without_spaces(std::string text) {
 TEST_CASE("a folder includes only those below it") {
   // The rest of dtensor/ lies on the folders that are listed here.
   const std::vector<std::string> layers{
-      "version.h",       "dtensor/support/",  "dtensor/layout/", "dtensor/rules/", "dtensor/comm/",
-      "dtensor/tensor/", "dtensor/dispatch/", "dtensor/",        "plans/",         "testing/",
-      "fsdp/",           "pipeline/",         "models/",         "training/",      "cli/"};
+      "version.h",      "dtensor/support/", "dtensor/kernels/", "dtensor/layout/",
+      "dtensor/rules/", "dtensor/comm/",    "dtensor/tensor/",  "dtensor/dispatch/",
+      "dtensor/",       "plans/",           "testing/",         "fsdp/",
+      "pipeline/",      "models/",          "training/",        "cli/"};
   const auto level_of = [&](const std::string& path) {
     return std::ranges::find_if(layers,
                                 [&](const auto& layer) { return path.starts_with(layer); }) -

@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/rules/cpu_attention.h>
 #include <tessera/dtensor/rules/rule_table.h>
 
 namespace tessera::detail {
@@ -54,6 +55,7 @@ Rule attention(const OpCall& call) {
     rule.input(
         mask, broadcast_labels(call.tensor(mask), {queries[0], queries[1], {}, {}}, query.sizes()));
   }
+  rule.locally(faster_attention(call));
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }

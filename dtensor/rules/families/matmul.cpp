@@ -26,16 +26,11 @@ RuleFunction plus_self(const char* equation, const Labels& result) {
   };
 }
 
-Rule with_faster_kernel(Rule rule, const OpCall& call) {
-  const auto kernel = faster_product(call);
-  return kernel ? rule.locally(kernel) : rule;
-}
-
 }  // namespace
 
 void add_matmul_rules(RuleTable& rule) {
   rule("mm", [](const OpCall& call) {
-    return with_faster_kernel(Rule("mk,kn->mn").linear_in_each(), call);
+    return Rule("mk,kn->mn").linear_in_each().locally(faster_product(call));
   });
   rule("bmm", "bmk,bkn->bmn").linear_in_each();
   rule("mv", "mk,k->m").linear_in_each();
@@ -43,7 +38,7 @@ void add_matmul_rules(RuleTable& rule) {
   rule("_euclidean_dist _cdist_forward", "*m_,*n_->*mn").needs_elements();
   rule("_cdist_backward", "*mn,*m_,*n_,*mn->*m_").needs_elements();
   rule("addmm", [](const OpCall& call) {
-    return with_faster_kernel(plus_self(",mk,kn->mn", {{'m'}, {'n'}})(call), call);
+    return plus_self(",mk,kn->mn", {{'m'}, {'n'}})(call).locally(faster_product(call));
   });
   rule("addmv", plus_self(",mk,k->m", {{'m'}}));
   rule("baddbmm", plus_self(",bmk,bkn->bmn", {{'b'}, {'m'}, {'n'}}));

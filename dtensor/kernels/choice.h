@@ -1,0 +1,18 @@
+#pragma once
+
+namespace tessera::detail {
+
+/// Which of LibTorch's CPU kernels are replaced. The choice follows the processor and not a timing,
+/// so that the replicas on a host compute the same bits. TESSERA_MATMUL overrides it.
+struct CpuKernels {
+  static CpuKernels choose();
+
+  /// This folder's, for fp32 products, attention and cross entropy.
+  bool uses_own = false;
+  /// For fp32 products with a transposed matrix, as in a Linear's forward pass, and for the rest.
+  bool onednn_for_linear = false;
+  bool onednn_for_others = false;
+  bool widens_halves = false;
+};
+
+}  // namespace tessera::detail

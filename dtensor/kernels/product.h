@@ -1,0 +1,23 @@
+#pragma once
+
+#include <tessera/dtensor/kernels/matrix.h>
+
+namespace tessera::detail {
+
+struct ProductOptions {
+  float scale = 1;
+  /// Adds to the result, in place of overwriting it.
+  bool adds = false;
+};
+
+/// `result = left * right`, on this thread. No size may be zero, and a row of `result` is adjacent
+/// in memory. The order of each sum depends on the inner size alone, so rows and columns get the
+/// same bits however they are divided among ranks and threads.
+void multiply(const Matrix& result, const Matrix& left, const Matrix& right,
+              const ProductOptions& options = {});
+
+/// The same on LibTorch's threads.
+void multiply_in_parallel(const Matrix& result, const Matrix& left, const Matrix& right,
+                          const ProductOptions& options = {});
+
+}  // namespace tessera::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+// The steps of a softmax over one row of fp32 values.
+
+#include <span>
+
+namespace tessera::detail {
+
+/// It passes over NaNs, and is the lowest finite value at least, so it can always be subtracted.
+float softmax_shift(std::span<const float> row);
+
+/// The sum of `exp(row - shift)`. If there is a `result`, which may be the row itself, it gets each
+/// term times `scale`. Terms below 2e-38 are zero.
+double exponentiate(std::span<const float> row, float shift, float* result = nullptr,
+                    float scale = 1);
+
+/// `gradient = weights * (gradient - mean)`, which is the gradient of the softmax's input.
+void softmax_backward(std::span<float> gradient, const float* weights, float mean);
+
+}  // namespace tessera::detail
