@@ -1,4 +1,5 @@
 #include <atomic>
+#include <thread>
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -66,13 +67,19 @@ void ShmChannel::meet(const Call& call) {
     if (has_arrived(member)) {
       continue;
     }
-    for (const auto until = Clock::now() + spin_time_;
-         !has_arrived(member) && Clock::now() < until;) {
-      relax();
-    }
+    spin(member);
     if (!doze(member)) {
       wait_for_stragglers(call);
     }
+  }
+}
+
+void ShmChannel::spin(int64_t member) const {
+  // After this long, another thread may be what the member is waiting for.
+  constexpr auto kKeepsCoreFor = 500us;
+  const auto start = Clock::now();
+  for (auto now = start; !has_arrived(member) && now < start + spin_time_; now = Clock::now()) {
+    now < start + kKeepsCoreFor ? relax() : std::this_thread::yield();
   }
 }
 

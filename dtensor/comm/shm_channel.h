@@ -34,6 +34,7 @@ class ShmChannel {
   struct Mailbox;
 
   bool has_arrived(int64_t member) const;
+  void spin(int64_t member) const;
   /// Sleeps for a tick at most, and says whether the member has arrived.
   bool doze(int64_t member) const;
   void wait_for_stragglers(const Call& call);

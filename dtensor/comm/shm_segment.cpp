@@ -19,11 +19,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Spinning wins while each rank has a core. Beyond that it only starves the rank being awaited.
+/// Spinning wins while each rank has a core, since a rank that has slept is slow to start again.
+/// With fewer cores it only starves the rank being awaited.
 std::chrono::microseconds choose_spin_time() {
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);
-  return Job::get().local_size <= CPU_COUNT(&cores) ? 500us : 0us;
+  return Job::get().local_size <= CPU_COUNT(&cores) ? 20ms : 0ms;
 }
 
 void check_system_call(bool succeeded, std::string_view action) {

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <tessera/dtensor/support/allocator.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/memory_meter.h>
 
@@ -41,7 +42,7 @@ struct MemoryMeter::Allocator final : c10::Allocator {
     if (block.is_mapped) {
       munmap(data, block.bytes);
     } else {
-      c10::free_cpu(data);
+      free_cpu_memory(data);
     }
   }
 

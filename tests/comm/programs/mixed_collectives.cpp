@@ -101,7 +101,7 @@ void run_mixed_collectives(detail::Backend& backend, int64_t self, int64_t membe
     }
     // Short delays end while the others spin or sleep, and the long one after they report a wait.
     if (const auto roll = delays() % 50000; roll < 100) {
-      std::this_thread::sleep_for(std::chrono::microseconds(roll == 0 ? 70000 : roll * 10));
+      std::this_thread::sleep_for(std::chrono::microseconds(roll == 0 ? 90000 : roll * 10));
     }
     if (const auto finish = start_draw(backend, draw, inputs, outputs)) {
       finish();
