@@ -43,6 +43,19 @@ class QueryBlock {
     return pairs;
   }
 
+  Matrix logits(std::vector<float>& room) const {
+    const auto pairs = pair_up(room, attention_.query, attention_.key, attention_.scale);
+    if (attention_.mask.defined()) {
+      const auto terms = of_queries(attention_.mask);
+      for (int64_t row = 0; row < rows_; ++row) {
+        for (int64_t column = 0, end = seen_by(row); column < end; ++column) {
+          *pairs.at(row, column) += *terms.at(row, column);
+        }
+      }
+    }
+    return pairs;
+  }
+
   std::span<float> seen(const Matrix& pairs, int64_t row) const {
     return {pairs.at(row), pairs.at(row, seen_by(row))};
   }
@@ -76,7 +89,7 @@ Tensors CpuAttention::forward() const {
     std::vector<float> room;
     for (int64_t first = 0; first < query.size(2); first += kQueriesAtOnce) {
       const QueryBlock block(*this, task / heads, task % heads, first);
-      const auto weights = block.pair_up(room, query, key, scale);
+      const auto weights = block.logits(room);
       const auto sums = block.of_queries(logsumexp);
       std::array<float, kQueriesAtOnce> inverses{};
       for (int64_t row = 0; row < weights.rows; ++row) {
@@ -114,7 +127,7 @@ Tensors CpuAttention::backward(const at::Tensor& gradient, const at::Tensor& out
     for (int64_t member = 0; member < group; ++member) {
       for (int64_t first = 0; first < query.size(2); first += kQueriesAtOnce) {
         const QueryBlock block(*this, task / kv_heads, task % kv_heads * group + member, first);
-        const auto weights = block.pair_up(rooms[0], query, key, scale);
+        const auto weights = block.logits(rooms[0]);
         const auto of_logits = block.pair_up(rooms[1], gradient, value, 1);
         const auto shifts = block.of_queries(all_shifts);
         const auto means = block.of_queries(all_means);

@@ -4,7 +4,7 @@
 
 namespace tessera::detail {
 
-/// Attention in fp32 with no mask or dropout. The tensors are [batch, heads, length, size], none is
+/// Attention in fp32 with no dropout. The tensors are [batch, heads, length, size], none is
 /// empty, and each KV head serves an equal run of query heads. Memory is linear in the lengths.
 /// Results are those of `_scaled_dot_product_flash_attention_for_cpu` and its backward.
 struct CpuAttention {
@@ -17,6 +17,8 @@ struct CpuAttention {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
+  /// Added to the logits, if it is defined: [batch, heads, queries, keys].
+  at::Tensor mask;
   float scale;
   bool is_causal;
 };

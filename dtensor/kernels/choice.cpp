@@ -12,16 +12,19 @@ CpuKernels CpuKernels::choose() {
                   "TESSERA_MATMUL must be tessera, onednn or blas, not \"{}\".", asked);
     return {.uses_own = asked == "tessera",
             .onednn_for_linear = asked == "onednn",
-            .onednn_for_others = asked == "onednn"};
+            .onednn_for_others = asked == "onednn",
+            .widens_fp16 = asked == "tessera"};
   }
 #if defined(__x86_64__)
-  // MKL is slow on AMD processors. Without AVX-512, bf16 and fp16 products are ten times slower
-  // than fp32.
+  // MKL is slow on AMD processors. Products in half precision are five to forty times slower than
+  // in fp32 where the processor has no instructions for them.
   const bool is_amd = __builtin_cpu_is("amd");
   const bool has_avx512 = __builtin_cpu_supports("avx512f");
+  const bool has_only_avx2 = !has_avx512 && __builtin_cpu_supports("avx2");
   return {.uses_own = is_amd && has_avx512,
-          .onednn_for_linear = is_amd && at::hasMKLDNN() && __builtin_cpu_supports("avx2"),
-          .widens_halves = !has_avx512};
+          .onednn_for_linear = is_amd && has_only_avx2 && at::hasMKLDNN(),
+          .widens_bf16 = !has_avx512,
+          .widens_fp16 = is_amd || !has_avx512};
 #else
   return {};
 #endif

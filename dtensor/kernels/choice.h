@@ -7,12 +7,14 @@ namespace tessera::detail {
 struct CpuKernels {
   static CpuKernels choose();
 
-  /// This folder's, for fp32 products, attention and cross entropy.
+  /// This folder's, for fp32 products, and for attention and cross entropy.
   bool uses_own = false;
   /// For fp32 products with a transposed matrix, as in a Linear's forward pass, and for the rest.
   bool onednn_for_linear = false;
   bool onednn_for_others = false;
-  bool widens_halves = false;
+  /// Whether products in these dtypes are computed as fp32 ones.
+  bool widens_bf16 = false;
+  bool widens_fp16 = false;
 };
 
 }  // namespace tessera::detail

@@ -20,8 +20,8 @@ constexpr int64_t kMostBlockRows = 11 * kRowUnit;
 constexpr int64_t kBlockStride = kMostDepth + kLanes;
 
 struct PackedOperands {
-  alignas(Lanes) std::array<float, kMostBlockRows * kBlockStride> block;
-  alignas(Lanes) std::array<float, kMostDepth * kPanelColumns> panel;
+  alignas(sizeof(Lanes)) std::array<float, kMostBlockRows * kBlockStride> block;
+  alignas(sizeof(Lanes)) std::array<float, kMostDepth * kPanelColumns> panel;
 };
 
 /// The size of the fewest even parts of `count` that are at most `most`.

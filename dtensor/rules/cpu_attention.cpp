@@ -1,3 +1,5 @@
+#include <ATen/ExpandUtils.h>
+
 #include <tessera/dtensor/kernels/attention.h>
 #include <tessera/dtensor/kernels/choice.h>
 #include <tessera/dtensor/rules/cpu_attention.h>
@@ -6,24 +8,34 @@
 namespace tessera::detail {
 namespace {
 
+std::array<int64_t, 4> logit_sizes(const OpCall& call) {
+  const auto query = call.tensor("query");
+  return {query.size(0), query.size(1), query.size(2), call.tensor("key").size(2)};
+}
+
 /// All else is left to LibTorch, to compute or to refuse.
 bool suits_own_attention(const OpCall& call) {
   const auto query = call.tensor("query");
   const auto key = call.tensor("key");
-  const auto has_sizes = [&](const char* name, at::IntArrayRef sizes) {
-    const auto tensor = call.tensor(name);
-    return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && !tensor.is_neg() &&
-           tensor.numel() > 0 && tensor.sizes() == sizes;
-  };
-  if (key.dim() != 4 || call.has("attn_mask") || skips_values) {
+  const auto dtype = query.scalar_type();
+  if (key.dim() != 4 || skips_values ||
+      (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16)) {
     return false;
   }
+  const auto fits = [&](const char* name, at::IntArrayRef sizes, at::ScalarType wanted) {
+    const auto tensor = call.tensor(name);
+    return tensor.is_cpu() && tensor.scalar_type() == wanted && tensor.numel() > 0 &&
+           tensor.sizes() == sizes;
+  };
   const std::array key_sizes{query.size(0), key.size(1), key.size(2), query.size(3)};
-  return has_sizes("query", query.sizes()) && has_sizes("key", key_sizes) &&
-         has_sizes("value", key_sizes) && query.size(1) % key.size(1) == 0 &&
+  const auto mask = call.tensor("attn_mask");
+  return fits("query", query.sizes(), dtype) && fits("key", key_sizes, dtype) &&
+         fits("value", key_sizes, dtype) && query.size(1) % key.size(1) == 0 &&
+         (!mask.defined() || (fits("attn_mask", mask.sizes(), dtype) &&
+                              at::is_expandable_to(mask.sizes(), logit_sizes(call)))) &&
          (!call.has("logsumexp") ||
-          (has_sizes("grad_out", query.sizes()) && has_sizes("out", query.sizes()) &&
-           has_sizes("logsumexp", query.sizes().slice(0, 3))));
+          (fits("grad_out", query.sizes(), dtype) && fits("out", query.sizes(), dtype) &&
+           fits("logsumexp", query.sizes().slice(0, 3), at::kFloat)));
 }
 
 void attend_with_own_kernel(OpCall& call) {
@@ -31,14 +43,29 @@ void attend_with_own_kernel(OpCall& call) {
     call.run();
     return;
   }
+  const auto wide = [&](const char* name) {
+    return call.tensor(name).resolve_neg().to(at::kFloat);
+  };
+  const auto mask =
+      call.has("attn_mask") ? wide("attn_mask").expand(logit_sizes(call)) : at::Tensor();
   const auto query = call.tensor("query");
   const double scale = call.has("scale") ? call["scale"].toDouble() : 1 / std::sqrt(query.size(3));
-  const CpuAttention attention{query, call.tensor("key"), call.tensor("value"),
-                               static_cast<float>(scale), call.flag("is_causal")};
-  call.finish(call.has("logsumexp")
-                  ? attention.backward(call.tensor("grad_out"), call.tensor("out"),
-                                       call.tensor("logsumexp"))
-                  : attention.forward());
+  const CpuAttention attention{.query = wide("query"),
+                               .key = wide("key"),
+                               .value = wide("value"),
+                               .mask = mask,
+                               .scale = static_cast<float>(scale),
+                               .is_causal = call.flag("is_causal")};
+  if (!call.has("logsumexp")) {
+    const auto results = attention.forward();
+    call.finish({results[0].to(query.scalar_type()), results[1]});
+    return;
+  }
+  auto gradients = attention.backward(wide("grad_out"), wide("out"), wide("logsumexp"));
+  for (auto& gradient : gradients) {
+    gradient = gradient.to(query.scalar_type());
+  }
+  call.finish(gradients);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 namespace tessera::detail {
 
-/// For a call of `mm` or `addmm`, a kernel that is faster on this processor than LibTorch's own, or
-/// none.
+/// For a call of `mm`, `addmm` or `bmm`, a kernel that is faster on this processor than LibTorch's
+/// own, or none.
 Rule::Kernel faster_product(const OpCall& call);
 
 }  // namespace tessera::detail

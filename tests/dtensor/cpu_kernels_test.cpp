@@ -93,9 +93,15 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
                          heads(kv_heads, keys)};
     const bool is_causal = draw.flag();
     const auto scale = draw.one_of<std::optional<double>>({std::nullopt, 0.1});
-    INFO(values[0].sizes(), values[1].sizes(), is_causal);
+    std::optional<at::Tensor> mask;
+    if (!is_causal && draw.flag()) {
+      mask = torch::rand({draw.one_of<int64_t>({1, batch}),
+                          draw.one_of<int64_t>({1, values[0].size(1)}),
+                          draw.one_of<int64_t>({1, queries}), keys}) < 0.5;
+    }
+    INFO(values[0].sizes(), values[1].sizes(), is_causal, mask.has_value());
     const auto attend = [&](const Tensors& in) {
-      auto output = at::scaled_dot_product_attention(in[0], in[1], in[2], {}, 0, is_causal, scale,
+      auto output = at::scaled_dot_product_attention(in[0], in[1], in[2], mask, 0, is_causal, scale,
                                                      /*enable_gqa=*/true);
       backward_from(output);
       return output;
@@ -112,6 +118,23 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
     for (size_t which = 0; which < values.size(); ++which) {
       assert_close(cut[which].grad(), wide[which].grad().to(at::kFloat), {1e-5, 2e-5});
     }
+  }
+}
+
+TEST_CASE_RANKS("our attention in half precision is that in fp32, rounded once", 2) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor narrow =
+        distribute_tensor(torch::randn({2, 3, 70, 20}, dtype), line_mesh(world), {Shard(1)});
+    const auto wide = narrow.to(at::kFloat);
+    const auto attend = [](const at::Tensor& heads) {
+      auto output = at::scaled_dot_product_attention(heads.detach(), heads.detach(),
+                                                     heads.requires_grad_(), {}, 0, true);
+      output.sum().backward();
+      return output;
+    };
+    assert_close(attend(narrow), attend(wide).to(dtype), kExact);
+    assert_close(narrow.grad(), wide.grad().to(dtype), kExact);
   }
 }
 

@@ -16,6 +16,14 @@ void check_products_by(const char* kernel, const World& world) {
     return Tensors{at::linear(in[0], in[1], in[2]), at::addmm(in[2], in[0], in[1], 2, 3),
                    at::addmm(in[0], in[0], in[1]), in[0].clone().addmm_(in[0], in[1])};
   };
+  const auto batches = [](const Tensors& in) {
+    return Tensors{in[0].bmm(in[1].mT()), in[0].mT().bmm(in[1][0].expand_as(in[1]))};
+  };
+  const auto batch = [] { return torch::randn({3, 50, 57}).requires_grad_(); };
+  for (const int threads : {4, 1}) {
+    at::set_num_threads(threads);
+    CHECK(check_rule(batches, {batch(), batch()}, line_mesh(world), {1e-4, 1e-4}) == "");
+  }
   CHECK(check_rule(products, {left, right}, line_mesh(world), {1e-4, 1e-4}) == "");
   CHECK(check_rule(sums, {left, right, bias}, line_mesh(world), {1e-4, 1e-4}) == "");
 }
@@ -41,6 +49,8 @@ TEST_CASE_RANKS("large half-precision products are the exact ones, rounded once"
   for (const auto dtype : {at::kBFloat16, at::kHalf}) {
     const auto rows = distribute_tensor(left.to(dtype), line_mesh(world), {Shard(0)});
     assert_close(rows.mm(right.to(dtype).t()), left.mm(right.t()).to(dtype), kExact);
+    assert_close(rows.unsqueeze(0).bmm(right.to(dtype).unsqueeze(0))[0], left.mm(right).to(dtype),
+                 kExact);
     assert_close(at::linear(rows, right.to(dtype), right[0].to(dtype)),
                  at::linear(left, right, right[0]).to(dtype), kExact);
   }

@@ -32,7 +32,9 @@ void add_matmul_rules(RuleTable& rule) {
   rule("mm", [](const OpCall& call) {
     return Rule("mk,kn->mn").linear_in_each().locally(faster_product(call));
   });
-  rule("bmm", "bmk,bkn->bmn").linear_in_each();
+  rule("bmm", [](const OpCall& call) {
+    return Rule("bmk,bkn->bmn").linear_in_each().locally(faster_product(call));
+  });
   rule("mv", "mk,k->m").linear_in_each();
   rule("dot vdot", "k,k->").linear_in_each();
   rule("_euclidean_dist _cdist_forward", "*m_,*n_->*mn").needs_elements();
