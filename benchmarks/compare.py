@@ -63,25 +63,28 @@ def print_steps(runner: Runner, only: str, rounds: int) -> None:
         )
 
 
-def print_scaling(runner: Runner, rounds: int) -> None:
-    def print_ratios(name: str, ratios: list[float]) -> None:
-        low, middle, high = statistics.quantiles(ratios)
-        print_cells(name, f"{middle:.1%}", f"{low:.1%} to {high:.1%}")
+def spread(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.1%} ({low:.1%} to {high:.1%})"
 
-    print_heading("Steps in turn", "Median", "Middle half of the rounds")
+
+def print_scaling(runner: Runner, rounds: int) -> None:
+    print_heading("One rank", "Time above plain LibTorch")
     for workload, turns in (("small", 50 * rounds), ("medium", 4 * rounds)):
         lines = runner.in_turns(workload, "plain", turns, matmul="blas")
-        print_ratios(
-            f"{workload}, one rank over plain LibTorch",
-            [line["one rank"] / line["plain"] - 1 for line in lines],
+        print_cells(workload, spread([line["one rank"] / line["plain"] - 1 for line in lines]))
+
+    print_heading("Two ranks, medium", "Against one rank alone", "Against one beside another")
+    turns_of = {mode: runner.in_turns("medium", mode, 6 * rounds) for mode in MODES}
+    turns_of["apart"] = [line for lines in turns_of.values() for line in lines]
+    for layout, lines in turns_of.items():
+        print_cells(
+            layout,
+            *(
+                spread([line[lone] / 2 / line[layout] for line in lines])
+                for lone in ("one rank", "side by side")
+            ),
         )
-    for mode in MODES:
-        lines = runner.in_turns("medium", mode, 4 * rounds)
-        for layout in sorted(lines[0].keys() - {"one rank"}, reverse=True):
-            print_ratios(
-                f"medium {layout}, half of one rank's time over two ranks'",
-                [line["one rank"] / 2 / line[layout] for line in lines],
-            )
 
 
 def print_micro(runner: Runner) -> None:
