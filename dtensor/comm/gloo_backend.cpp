@@ -10,8 +10,8 @@ namespace {
 using Bytes = GlooChannel::Bytes;
 using Room = GlooChannel::Room;
 
-/// What a rank sends another in one round, which bounds the buffers. Less is slower.
-constexpr int64_t kRoundBytes = 4 << 20;
+/// What a rank sends another in one round. Buffers of this size stay in the cache.
+constexpr int64_t kRoundBytes = 1 << 20;
 /// An all-reduce that would send more than this reduces in lanes, which takes a second swap.
 constexpr int64_t kMostBytesInOneSwap = 256 << 10;
 

@@ -1,4 +1,5 @@
 #include <c10/util/ScopeExit.h>
+#include <sched.h>
 
 #include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/gloo_worker.h>
@@ -10,6 +11,16 @@ namespace {
 
 /// How long the job gets to find out why a connection was lost.
 constexpr std::chrono::seconds kTimeForNews{5};
+
+/// This thread, and those that it starts, will not interrupt another when they wake. Gloo's socket
+/// thread spins while a sender holds its lock, so on that sender's core it would waste a time
+/// slice.
+void wake_without_preempting() {
+  if (sched_getscheduler(0) == SCHED_OTHER) {
+    const sched_param no_priority{};
+    sched_setscheduler(0, SCHED_BATCH, &no_priority);
+  }
+}
 
 }  // namespace
 
@@ -75,6 +86,7 @@ void GlooWorker::State::stop() {
 }
 
 void GlooWorker::State::run() {
+  wake_without_preempting();
   std::exception_ptr last_error;
   int64_t failed_epoch = -1;
   std::unique_lock lock(mutex);

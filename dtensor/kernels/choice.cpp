@@ -16,15 +16,16 @@ CpuKernels CpuKernels::choose() {
             .widens_fp16 = asked == "tessera"};
   }
 #if defined(__x86_64__)
-  // MKL is slow on AMD processors. Products in half precision are five to forty times slower than
+  // MKL is slow on AMD processors. Products in half precision are three to forty times slower than
   // in fp32 where the processor has no instructions for them.
   const bool is_amd = __builtin_cpu_is("amd");
   const bool has_avx512 = __builtin_cpu_supports("avx512f");
   const bool has_only_avx2 = !has_avx512 && __builtin_cpu_supports("avx2");
+  const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
   return {.uses_own = is_amd && has_avx512,
           .onednn_for_linear = is_amd && has_only_avx2 && at::hasMKLDNN(),
-          .widens_bf16 = !has_avx512,
-          .widens_fp16 = is_amd || !has_avx512};
+          .widens_bf16 = !has_bf16,
+          .widens_fp16 = is_amd || !has_bf16};
 #else
   return {};
 #endif

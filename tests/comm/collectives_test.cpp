@@ -1,5 +1,7 @@
 #include <future>
+#include <set>
 
+#include <sched.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <tessera/dtensor/comm/c10d_backend.h>
@@ -186,6 +188,28 @@ TEST_CASE_RANKS("every backend is exact for all dtypes, reductions, sizes and st
     CHECK(first.equal(second));
     CHECK(first.equal(expected.to(dtype)));
   }
+  world.barrier();
+}
+
+TEST_CASE_RANKS("Gloo's threads do not preempt others, and the program's are left alone", 2) {
+  const int before = sched_getscheduler(0);
+  const auto threads = [] {
+    std::set<pid_t> ids;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task")) {
+      ids.insert(std::stoi(entry.path().filename()));
+    }
+    return ids;
+  };
+  const auto members = membership(world, "polite");
+  const auto earlier = threads();
+  const auto gloo = make_gloo_backend(members);
+  auto started = threads();
+  std::erase_if(started, [&](pid_t id) { return earlier.contains(id); });
+  CHECK(started.size() >= 2);
+  for (const pid_t id : started) {
+    CHECK(sched_getscheduler(id) == (before == SCHED_OTHER ? SCHED_BATCH : before));
+  }
+  CHECK(sched_getscheduler(0) == before);
   world.barrier();
 }
 
