@@ -56,7 +56,7 @@ int64_t rows_at_once(const at::Tensor& logits) {
 
 bool suits_own_kernels(const at::Tensor& logits) {
   return logits.is_cpu() && logits.scalar_type() != at::kDouble && !logits.is_neg() &&
-         !skips_values && CpuKernels::choose().uses_own;
+         !skips_values && CpuKernels::choose().own_softmax;
 }
 
 void for_each_fp32_row(const at::Tensor& logits,

@@ -10,10 +10,13 @@ CpuKernels CpuKernels::choose() {
   if (const std::string_view asked = variable != nullptr ? variable : ""; !asked.empty()) {
     TESSERA_CHECK(asked == "tessera" || asked == "onednn" || asked == "blas",
                   "TESSERA_MATMUL must be tessera, onednn or blas, not \"{}\".", asked);
-    return {.uses_own = asked == "tessera",
+    const bool is_own = asked == "tessera";
+    return {.own_products = is_own,
+            .own_softmax = is_own,
             .onednn_for_linear = asked == "onednn",
             .onednn_for_others = asked == "onednn",
-            .widens_fp16 = asked == "tessera"};
+            .widens_bf16 = is_own,
+            .widens_fp16 = is_own};
   }
 #if defined(__x86_64__)
   // MKL is slow on AMD processors. Products in half precision are three to forty times slower than
@@ -22,7 +25,8 @@ CpuKernels CpuKernels::choose() {
   const bool has_avx512 = __builtin_cpu_supports("avx512f");
   const bool has_only_avx2 = !has_avx512 && __builtin_cpu_supports("avx2");
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
-  return {.uses_own = is_amd && has_avx512,
+  return {.own_products = has_avx512 && is_amd,
+          .own_softmax = has_avx512 && (is_amd || !has_bf16),
           .onednn_for_linear = is_amd && has_only_avx2 && at::hasMKLDNN(),
           .widens_bf16 = !has_bf16,
           .widens_fp16 = is_amd || !has_bf16};

@@ -8,7 +8,8 @@ struct CpuKernels {
   static CpuKernels choose();
 
   /// This folder's, for fp32 products, and for attention and cross entropy.
-  bool uses_own = false;
+  bool own_products = false;
+  bool own_softmax = false;
   /// For fp32 products with a transposed matrix, as in a Linear's forward pass, and for the rest.
   bool onednn_for_linear = false;
   bool onednn_for_others = false;

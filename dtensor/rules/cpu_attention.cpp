@@ -72,7 +72,7 @@ void attend_with_own_kernel(OpCall& call) {
 
 Rule::Kernel faster_attention(const OpCall& call) {
   const bool is_for_cpu = call.schema().name().find("_for_cpu") != std::string::npos;
-  return is_for_cpu && CpuKernels::choose().uses_own ? attend_with_own_kernel : nullptr;
+  return is_for_cpu && CpuKernels::choose().own_softmax ? attend_with_own_kernel : nullptr;
 }
 
 }  // namespace tessera::detail

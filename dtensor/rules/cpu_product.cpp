@@ -88,13 +88,13 @@ at::Tensor with_onednn(OpCall& call) {
 
 Product best_in_fp32(const CpuKernels& kernels, const at::Tensor& right) {
   if (right.dim() == 3) {
-    return kernels.uses_own ? batch_with_own_kernel : with_libtorch;
+    return kernels.own_products ? batch_with_own_kernel : with_libtorch;
   }
   const bool is_linear_layer = right.stride(0) == 1;
   if (is_linear_layer ? kernels.onednn_for_linear : kernels.onednn_for_others) {
     return with_onednn;
   }
-  return kernels.uses_own ? with_own_kernel : with_libtorch;
+  return kernels.own_products ? with_own_kernel : with_libtorch;
 }
 
 /// For half precision, these are the same sums in fp32 and one rounding as in LibTorch's kernel.
