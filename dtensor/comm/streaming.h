@@ -9,7 +9,7 @@ namespace tessera::detail {
 
 /// Whether a result of this size is better streamed.
 constexpr bool is_worth_streaming(int64_t bytes) {
-  return bytes >= int64_t{4} << 20;
+  return bytes >= int64_t{1} << 20;
 }
 
 /// `memcpy`. Other threads may not see the result until this one has called `finish_streaming`.
