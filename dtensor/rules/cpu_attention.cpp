@@ -13,29 +13,28 @@ std::array<int64_t, 4> logit_sizes(const OpCall& call) {
   return {query.size(0), query.size(1), query.size(2), call.tensor("key").size(2)};
 }
 
-/// All else is left to LibTorch, to compute or to refuse.
+/// All else is left to LibTorch, to compute or to refuse. In half precision its kernel rounds the
+/// weights, so ours would not give the numbers of one process.
 bool suits_own_attention(const OpCall& call) {
   const auto query = call.tensor("query");
   const auto key = call.tensor("key");
-  const auto dtype = query.scalar_type();
-  if (key.dim() != 4 || skips_values ||
-      (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16)) {
+  if (key.dim() != 4 || skips_values) {
     return false;
   }
-  const auto fits = [&](const char* name, at::IntArrayRef sizes, at::ScalarType wanted) {
+  const auto fits = [&](const char* name, at::IntArrayRef sizes) {
     const auto tensor = call.tensor(name);
-    return tensor.is_cpu() && tensor.scalar_type() == wanted && tensor.numel() > 0 &&
+    return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.numel() > 0 &&
            tensor.sizes() == sizes;
   };
   const std::array key_sizes{query.size(0), key.size(1), key.size(2), query.size(3)};
   const auto mask = call.tensor("attn_mask");
-  return fits("query", query.sizes(), dtype) && fits("key", key_sizes, dtype) &&
-         fits("value", key_sizes, dtype) && query.size(1) % key.size(1) == 0 &&
-         (!mask.defined() || (fits("attn_mask", mask.sizes(), dtype) &&
+  return fits("query", query.sizes()) && fits("key", key_sizes) && fits("value", key_sizes) &&
+         query.size(1) % key.size(1) == 0 &&
+         (!mask.defined() || (fits("attn_mask", mask.sizes()) &&
                               at::is_expandable_to(mask.sizes(), logit_sizes(call)))) &&
          (!call.has("logsumexp") ||
-          (fits("grad_out", query.sizes(), dtype) && fits("out", query.sizes(), dtype) &&
-           fits("logsumexp", query.sizes().slice(0, 3), at::kFloat)));
+          (fits("grad_out", query.sizes()) && fits("out", query.sizes()) &&
+           fits("logsumexp", query.sizes().slice(0, 3))));
 }
 
 void attend_with_own_kernel(OpCall& call) {
@@ -43,29 +42,20 @@ void attend_with_own_kernel(OpCall& call) {
     call.run();
     return;
   }
-  const auto wide = [&](const char* name) {
-    return call.tensor(name).resolve_neg().to(at::kFloat);
-  };
+  const auto values = [&](const char* name) { return call.tensor(name).resolve_neg(); };
   const auto mask =
-      call.has("attn_mask") ? wide("attn_mask").expand(logit_sizes(call)) : at::Tensor();
+      call.has("attn_mask") ? values("attn_mask").expand(logit_sizes(call)) : at::Tensor();
   const auto query = call.tensor("query");
   const double scale = call.has("scale") ? call["scale"].toDouble() : 1 / std::sqrt(query.size(3));
-  const CpuAttention attention{.query = wide("query"),
-                               .key = wide("key"),
-                               .value = wide("value"),
+  const CpuAttention attention{.query = values("query"),
+                               .key = values("key"),
+                               .value = values("value"),
                                .mask = mask,
                                .scale = static_cast<float>(scale),
                                .is_causal = call.flag("is_causal")};
-  if (!call.has("logsumexp")) {
-    const auto results = attention.forward();
-    call.finish({results[0].to(query.scalar_type()), results[1]});
-    return;
-  }
-  auto gradients = attention.backward(wide("grad_out"), wide("out"), wide("logsumexp"));
-  for (auto& gradient : gradients) {
-    gradient = gradient.to(query.scalar_type());
-  }
-  call.finish(gradients);
+  call.finish(call.has("logsumexp")
+                  ? attention.backward(values("grad_out"), values("out"), values("logsumexp"))
+                  : attention.forward());
 }
 
 }  // namespace
