@@ -123,13 +123,13 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
 
 TEST_CASE_RANKS("attention in half precision rounds as in one process, with our kernels too", 2) {
   setenv("TESSERA_MATMUL", "tessera", 1);
-  const auto attend = [](const at::Tensor& heads) {
-    return at::scaled_dot_product_attention(heads, heads, heads);
+  const auto attend = [](const Tensors& heads) {
+    return Tensors{at::scaled_dot_product_attention(heads[0], heads[0], heads[0])};
   };
   for (const auto dtype : {at::kBFloat16, at::kHalf}) {
-    const auto heads = torch::randn({2, 2, 70, 32}).to(dtype);
-    assert_close(attend(distribute_tensor(heads, line_mesh(world), {Shard(0)})), attend(heads),
-                 kExact);
+    const auto heads = torch::randn({2, 2, 70, 32}).to(dtype).requires_grad_();
+    const Tensors by_batch{distribute_tensor(heads, line_mesh(world), {Shard(0)})};
+    CHECK_EQ(compare_with_unsharded(attend, {heads}, by_batch, kExact), std::string());
   }
 }
 
