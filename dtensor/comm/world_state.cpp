@@ -1,3 +1,4 @@
+#include <atomic>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -42,12 +43,13 @@ Group& link_between(const World& world, int64_t sender, int64_t receiver) {
 }
 
 World dry_run_world(int64_t rank, int64_t size) {
+  static std::atomic<int64_t> last_id = 0;
   return WorldState::handle(
-      std::make_shared<WorldState>(rank, size, 0, WorldOptions{}, at::kCPU, WorldState::kDryRun));
+      std::make_shared<WorldState>(rank, size, 0, WorldOptions{}, at::kCPU, --last_id));
 }
 
 bool is_dry_run(const World& world) {
-  return WorldState::of(world).id == WorldState::kDryRun;
+  return WorldState::of(world).id < 0;
 }
 
 }  // namespace tessera::detail

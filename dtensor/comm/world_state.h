@@ -9,8 +9,6 @@ namespace tessera::detail {
 
 /// What the handles of one world share.
 struct WorldState {
-  static constexpr int64_t kDryRun = -1;
-
   static WorldState& of(const World& world) { return *world.state_; }
   static World handle(std::shared_ptr<WorldState> state) { return World(std::move(state)); }
 
@@ -19,7 +17,8 @@ struct WorldState {
   int64_t local_rank;
   WorldOptions options;
   c10::Device device;
-  /// How many worlds this process made before this one, or kDryRun.
+  /// No two worlds of a process share it, since cached plans hold one rank's view of one world.
+  /// Real worlds count up from 0, alike on all ranks, and dry runs count down from -1.
   int64_t id;
   std::mutex mutex;
   std::map<Ranks, Group> groups;

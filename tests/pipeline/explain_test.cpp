@@ -52,5 +52,16 @@ TEST_CASE("a user's own model is explained on a thousand ranks, with what no pla
   CHECK(explanation.table().find("Float [65536, 65536] on tp: Shard(0)") != std::string::npos);
 }
 
+TEST_CASE("one process explains each rank in turn, with that rank's own shards") {
+  const auto build = [](const World& world) -> TrainingStep {
+    const nn::Linear layer(torch::nn::LinearOptions(64, 7).bias(false));
+    parallelize_module(*layer.ptr(), DeviceMesh(world, {{"tp", 3}}), {{"", ColwiseParallel()}});
+    return {layer.ptr(), [layer] { layer(torch::ones({8, 64})).sum().backward(); }};
+  };
+  for (const auto& [rank, rows] : {std::pair(0, 3), {2, 1}, {1, 3}}) {
+    CHECK(explain(3, build, rank).memory.parameters == rows * 64 * 4);
+  }
+}
+
 }  // namespace
 }  // namespace tessera::testing
