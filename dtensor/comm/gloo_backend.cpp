@@ -53,7 +53,6 @@ class Chunk {
 
   void write_reduced(const Call& call, const std::vector<const std::byte*>& parts) {
     cursor_.write_reduced(call, parts, size_);
-    cursor_.finish_writing();
   }
 
  private:

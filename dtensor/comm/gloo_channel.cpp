@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kHeaderBytes = 256;
 static_assert(sizeof(Call) <= kHeaderBytes);
 
-std::byte* bytes_of(const at::Tensor& buffer) {
+std::byte* start_of(const at::Tensor& buffer) {
   return static_cast<std::byte*>(buffer.data_ptr());
 }
 
@@ -52,11 +52,11 @@ std::byte* GlooChannel::borrow(int64_t bytes) {
     buffer.reset();
     buffer = at::empty({bytes}, at::kByte);
   }
-  return bytes_of(buffer);
+  return start_of(buffer);
 }
 
 std::byte* GlooChannel::box(const at::Tensor& boxes, int64_t member) const {
-  return bytes_of(boxes) + member * (kHeaderBytes + capacity_);
+  return start_of(boxes) + member * (kHeaderBytes + capacity_);
 }
 
 // Messages between two members are matched in the order in which they are posted.

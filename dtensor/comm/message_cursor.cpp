@@ -7,20 +7,20 @@
 namespace tessera::detail {
 namespace {
 
-/// `reduce_arrays`, through a block that stays in the nearest cache.
-void reduce_streaming(std::byte* output, std::span<const std::byte* const> inputs, int64_t bytes,
-                      c10::ScalarType dtype, ReduceOp op) {
+/// `reduce_arrays`, through blocks of `copy` or of its own, while they are in the nearest cache.
+void reduce_streaming(std::byte* output, std::byte* copy, std::span<const std::byte* const> inputs,
+                      int64_t bytes, const Call& call) {
   constexpr int64_t kBlockBytes = 1024;
   alignas(64) std::array<std::byte, kBlockBytes> block;
   c10::SmallVector<const std::byte*, 16> next(inputs.begin(), inputs.end());
   for (int64_t done = 0; done < bytes; done += kBlockBytes) {
     const int64_t length = std::min(kBlockBytes, bytes - done);
-    reduce_arrays(block.data(), next, length, dtype, op);
+    std::byte* sums = copy != nullptr ? copy + done : block.data();
+    reduce_arrays(sums, next, length, call.dtype, call.op);
+    copy_streaming(output + done, sums, length);
     for (auto& input : next) {
       input += length;
-      prefetch(input + kBlockBytes, kBlockBytes);
     }
-    copy_streaming(output + done, block.data(), length);
   }
 }
 
@@ -39,6 +39,12 @@ MessageCursor::MessageCursor(const Message& message)
     }
     add_spans(static_cast<std::byte*>(piece.data_ptr()), piece.sizes().slice(0, outer),
               piece.strides(), piece.element_size(), adjacent * piece.element_size());
+  }
+}
+
+MessageCursor::~MessageCursor() {
+  if (streams_) {
+    finish_streaming();
   }
 }
 
@@ -63,6 +69,16 @@ std::byte* MessageCursor::take(int64_t bytes) {
   return data;
 }
 
+MessageCursor MessageCursor::split(int64_t limit) {
+  MessageCursor part(streams_);
+  while (part.remaining_ < limit && remaining_ > 0) {
+    const int64_t bytes = std::min(adjacent(), limit - part.remaining_);
+    part.spans_.emplace_back(take(bytes), bytes);
+    part.remaining_ += bytes;
+  }
+  return part;
+}
+
 void MessageCursor::read(std::byte* destination, int64_t limit) {
   for (int64_t done = 0; done < limit && remaining_ > 0;) {
     const int64_t bytes = std::min(adjacent(), limit - done);
@@ -81,25 +97,34 @@ void MessageCursor::write(const std::byte* source, int64_t limit) {
     }
     done += bytes;
   }
-  finish_writing();
+}
+
+void MessageCursor::write(MessageCursor& source, int64_t limit) {
+  for (int64_t done = 0; done < limit && source.remaining() > 0;) {
+    const int64_t bytes = std::min(source.adjacent(), limit - done);
+    write(source.take(bytes), bytes);
+    done += bytes;
+  }
 }
 
 void MessageCursor::write_reduced(const Call& call, std::span<const std::byte* const> inputs,
-                                  int64_t bytes) {
+                                  int64_t bytes, std::byte* copy) {
   c10::SmallVector<const std::byte*, 16> next(inputs.begin(), inputs.end());
   for (int64_t done = 0; done < bytes;) {
     const int64_t length = std::min(adjacent(), bytes - done);
-    (streams_ ? reduce_streaming : reduce_arrays)(take(length), next, length, call.dtype, call.op);
+    std::byte* output = take(length);
+    if (streams_) {
+      reduce_streaming(output, copy != nullptr ? copy + done : nullptr, next, length, call);
+    } else {
+      reduce_arrays(output, next, length, call.dtype, call.op);
+      if (copy != nullptr) {
+        std::memcpy(copy + done, output, length);
+      }
+    }
     for (auto& input : next) {
       input += length;
     }
     done += length;
-  }
-}
-
-void MessageCursor::finish_writing() const {
-  if (streams_) {
-    finish_streaming();
   }
 }
 

@@ -61,7 +61,7 @@ template <typename Element, typename Combine>
 }
 
 #if defined(__x86_64__)
-// Compilers do not find these conversions by themselves.
+// Compilers find neither these conversions nor a vector loop whose output is one of its inputs.
 
 /// Sixteen values, widened to fp32 in any order that `narrow` undoes.
 struct Widened {
@@ -69,7 +69,23 @@ struct Widened {
   __m256 second;
 };
 
+struct Floats {
+  static constexpr int64_t kBytes = 64;
+
+  [[gnu::target("avx2")]] static Widened widen(const std::byte* data) {
+    const auto* values = reinterpret_cast<const float*>(data);
+    return {_mm256_loadu_ps(values), _mm256_loadu_ps(values + 8)};
+  }
+
+  [[gnu::target("avx2")]] static void narrow(std::byte* data, const Widened& values) {
+    _mm256_storeu_ps(reinterpret_cast<float*>(data), values.first);
+    _mm256_storeu_ps(reinterpret_cast<float*>(data) + 8, values.second);
+  }
+};
+
 struct Halves {
+  static constexpr int64_t kBytes = 32;
+
   [[gnu::target("avx2,f16c")]] static Widened widen(const std::byte* data) {
     const auto* parts = reinterpret_cast<const __m128i*>(data);
     return {_mm256_cvtph_ps(_mm_loadu_si128(parts)), _mm256_cvtph_ps(_mm_loadu_si128(parts + 1))};
@@ -84,6 +100,7 @@ struct Halves {
 
 /// A bf16 is the upper half of an fp32, so each 32 bits hold an even value and an odd one.
 struct Bfloats {
+  static constexpr int64_t kBytes = 32;
   using Words [[gnu::vector_size(32)]] = uint32_t;
 
   [[gnu::target("avx2")]] static Widened widen(const std::byte* data) {
@@ -102,16 +119,20 @@ struct Bfloats {
 
 /// Returns how many bytes it has summed.
 template <typename Format>
-[[gnu::target("avx2,f16c")]] int64_t sum_narrow(std::byte* output, Inputs inputs, int64_t bytes) {
+[[gnu::target("avx2,f16c")]] int64_t sum_vectors(std::byte* output, Inputs inputs, int64_t bytes) {
+  constexpr int64_t kLookaheadBytes = 2048;
   const std::byte* first = inputs[0];
   const std::byte* second = inputs[1];
   int64_t done = 0;
-  for (; done + 32 <= bytes; done += 32) {
+  for (; done + Format::kBytes <= bytes; done += Format::kBytes) {
+    __builtin_prefetch(first + done + kLookaheadBytes);
+    __builtin_prefetch(second + done + kLookaheadBytes);
     auto total = Format::widen(first + done);
     auto next = Format::widen(second + done);
     for (const auto* input : inputs.subspan(2)) {
       total = {total.first + next.first, total.second + next.second};
       next = Format::widen(input + done);
+      __builtin_prefetch(input + done + kLookaheadBytes);
     }
     Format::narrow(output + done, {total.first + next.first, total.second + next.second});
   }
@@ -120,9 +141,13 @@ template <typename Format>
 
 [[gnu::target("avx2,f16c")]] bool sum_with_avx2(std::byte* output, Inputs inputs, int64_t bytes,
                                                 c10::ScalarType dtype) {
-  const int64_t done = dtype == at::kHalf       ? sum_narrow<Halves>(output, inputs, bytes)
-                       : dtype == at::kBFloat16 ? sum_narrow<Bfloats>(output, inputs, bytes)
+  const int64_t done = dtype == at::kFloat      ? sum_vectors<Floats>(output, inputs, bytes)
+                       : dtype == at::kHalf     ? sum_vectors<Halves>(output, inputs, bytes)
+                       : dtype == at::kBFloat16 ? sum_vectors<Bfloats>(output, inputs, bytes)
                                                 : 0;
+  if (done == bytes) {
+    return true;
+  }
   c10::SmallVector<const std::byte*, 16> rest;
   for (const auto* input : inputs) {
     rest.push_back(input + done);

@@ -1,14 +1,17 @@
 #include <tessera/dtensor/comm/message_cursor.h>
-#include <tessera/dtensor/comm/reduce_kernel.h>
 #include <tessera/dtensor/comm/shm_channel.h>
 
 namespace tessera::detail {
 namespace {
 
-constexpr int64_t kSlotBytes = ShmChannel::kSlotBytes;
+using Cursors = c10::SmallVector<MessageCursor, 2>;
 
-std::vector<MessageCursor> cursors_over(const std::vector<Message>& messages) {
-  return {messages.begin(), messages.end()};
+Cursors cursors_over(const std::vector<Message>& messages) {
+  Cursors cursors;
+  for (const auto& message : messages) {
+    cursors.emplace_back(message);
+  }
+  return cursors;
 }
 
 /// Collectives among ranks of one host. They finish before they return: the ranks' own cores do
@@ -20,21 +23,29 @@ class ShmBackend final : public Backend {
         ranks_(channel_.members().ranks),
         self_(channel_.members().index),
         size_(std::ssize(ranks_)),
-        lane_bytes_(kSlotBytes / size_ / 64 * 64) {}
+        lane_bytes_(channel_.lane_bytes()) {}
 
   std::string_view name() const override { return "shm"; }
 
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
     MessageCursor source(input);
-    MessageCursor own = source;
     MessageCursor target(output);
-    // With many ranks, each reduces one lane and shares it, in place of reading every slot whole.
-    const bool in_lanes = size_ > 2 && source.remaining() > 4096;
-    const int64_t step = in_lanes ? lane_bytes_ * size_ : kSlotBytes;
+    // Each rank reduces all of a short message, which saves a meeting.
+    if (const int64_t most = size_ == 2 ? lane_bytes_ : std::min<int64_t>(lane_bytes_, 4096);
+        source.remaining() <= most) {
+      in_rounds(
+          call, source.remaining(), most, [&] { MessageCursor(source).read(post(), most); },
+          [&] { reduce(call, source, target, &ShmBackend::posted_by); });
+      return {};
+    }
+    auto sources = in_shares(source);
+    auto targets = in_shares(target);
     in_rounds(
-        call, source.remaining(), step, [&](std::byte* slot) { source.read(slot, step); },
+        call, longest(sources), lane_bytes_, [&] { deal(sources, self_); },
         [&] {
-          in_lanes ? reduce_in_lanes(call, target) : reduce_into(call, target, 0, step, own);
+          reduce(call, sources[self_], targets[self_], &ShmBackend::dealt_by, post());
+          channel_.meet(call);
+          collect_posts(targets, lane_bytes_);
         });
     return {};
   }
@@ -42,11 +53,16 @@ class ShmBackend final : public Backend {
   Completion all_gather(const Call& call, const Message& input,
                         const std::vector<Message>& outputs) override {
     MessageCursor source(input);
+    MessageCursor own = source;
     auto targets = cursors_over(outputs);
+    const int64_t step = size_ == 2 ? lane_bytes_ : ShmChannel::kSlotBytes;
     in_rounds(
-        call, source.remaining(), kSlotBytes,
-        [&](std::byte* slot) { source.read(slot, kSlotBytes); },
-        [&] { collect(targets, 0, kSlotBytes); });
+        call, source.remaining(), step, [&] { source.read(post(), step); },
+        [&] {
+          collect_posts(targets, step);
+          // A round ahead, so that the next post finds its bytes in the cache.
+          targets[self_].write(own, own.remaining() - source.remaining() + step);
+        });
     return {};
   }
 
@@ -55,8 +71,8 @@ class ShmBackend final : public Backend {
     auto sources = cursors_over(inputs);
     MessageCursor target(output);
     in_rounds(
-        call, longest(sources), lane_bytes_, [&](std::byte* slot) { deal(sources, slot, self_); },
-        [&] { reduce_into(call, target, self_ * lane_bytes_, lane_bytes_, sources[self_]); });
+        call, longest(sources), lane_bytes_, [&] { deal(sources, self_); },
+        [&] { reduce(call, sources[self_], target, &ShmBackend::dealt_by); });
     return {};
   }
 
@@ -65,16 +81,28 @@ class ShmBackend final : public Backend {
     auto sources = cursors_over(inputs);
     auto targets = cursors_over(outputs);
     in_rounds(
-        call, longest(sources), lane_bytes_, [&](std::byte* slot) { deal(sources, slot); },
-        [&] { collect(targets, self_ * lane_bytes_, lane_bytes_); });
+        call, longest(sources), lane_bytes_, [&] { deal(sources); },
+        [&] {
+          for (int64_t member = 0; member < size_; ++member) {
+            targets[member].write(dealt_by(member), lane_bytes_);
+          }
+        });
     return {};
   }
 
  private:
-  using Pointers = c10::SmallVector<const std::byte*, 16>;
-
-  static int64_t longest(const std::vector<MessageCursor>& cursors) {
+  static int64_t longest(const Cursors& cursors) {
     return std::ranges::max_element(cursors, {}, &MessageCursor::remaining)->remaining();
+  }
+
+  /// A part for each member, of whole elements.
+  Cursors in_shares(MessageCursor& whole) const {
+    const int64_t share = (whole.remaining() + 64 * size_ - 1) / (64 * size_) * 64;
+    Cursors shares;
+    for (int64_t member = 0; member < size_; ++member) {
+      shares.push_back(whole.split(share));
+    }
+    return shares;
   }
 
   /// Runs rounds of `step` bytes until the longest message of any rank has passed.
@@ -83,7 +111,7 @@ class ShmBackend final : public Backend {
     channel_.outgoing().call = call;
     channel_.outgoing().extent = extent;
     for (int64_t done = 0; done == 0 || done < extent; done += step) {
-      send(channel_.outgoing().data.data());
+      send();
       channel_.meet(call);
       if (done == 0) {
         c10::SmallVector<Call, 8> calls;
@@ -97,50 +125,46 @@ class ShmBackend final : public Backend {
     }
   }
 
-  /// Fills each member's lane of this rank's slot.
-  void deal(std::vector<MessageCursor>& sources, std::byte* slot, int64_t skipped = -1) const {
+  /// Where this rank writes for all the others to read.
+  std::byte* post() {
+    return size_ == 2 ? channel_.lane(1 - self_) : channel_.outgoing().data.data();
+  }
+
+  const std::byte* posted_by(int64_t member) const {
+    return size_ == 2 ? channel_.lane(member) : channel_.incoming(member).data.data();
+  }
+
+  const std::byte* dealt_by(int64_t member) const { return channel_.lane(member); }
+
+  void deal(Cursors& sources, int64_t skipped = -1) const {
     for (int64_t member = 0; member < size_; ++member) {
       if (member != skipped) {
-        sources[member].read(slot + member * lane_bytes_, lane_bytes_);
+        sources[member].read(channel_.lane(member), lane_bytes_);
       }
     }
   }
 
-  void collect(std::vector<MessageCursor>& targets, int64_t offset, int64_t limit) const {
+  void collect_posts(Cursors& targets, int64_t limit) const {
     for (int64_t member = 0; member < size_; ++member) {
-      targets[member].write(channel_.incoming(member).data.data() + offset, limit);
+      if (member != self_) {
+        targets[member].write(posted_by(member), limit);
+      }
     }
   }
 
-  Pointers slots_at(int64_t offset) const {
-    Pointers pointers;
-    for (int64_t member = 0; member < size_; ++member) {
-      pointers.push_back(channel_.incoming(member).data.data() + offset);
-    }
-    return pointers;
-  }
-
-  /// Reduces one range of the others' slots with this rank's part, which is read in place.
-  void reduce_into(const Call& call, MessageCursor& target, int64_t offset, int64_t limit,
-                   MessageCursor& own) const {
-    for (int64_t done = 0; done < limit && target.remaining() > 0;) {
-      const int64_t bytes = std::min({target.remaining(), limit - done, own.adjacent()});
-      auto inputs = slots_at(offset + done);
-      inputs[self_] = own.take(bytes);
-      target.write_reduced(call, inputs, bytes);
+  /// Reduces what the others have sent in a round with this rank's part, which is read in place.
+  void reduce(const Call& call, MessageCursor& own, MessageCursor& target,
+              const std::byte* (ShmBackend::*sent_by)(int64_t) const,
+              std::byte* copy = nullptr) const {
+    c10::SmallVector<const std::byte*, 16> inputs(size_);
+    const int64_t length = std::min(target.remaining(), lane_bytes_);
+    for (int64_t done = 0; done < length;) {
+      const int64_t bytes = std::min(length - done, own.adjacent());
+      for (int64_t member = 0; member < size_; ++member) {
+        inputs[member] = member == self_ ? own.take(bytes) : (this->*sent_by)(member) + done;
+      }
+      target.write_reduced(call, inputs, bytes, copy != nullptr ? copy + done : nullptr);
       done += bytes;
-    }
-    target.finish_writing();
-  }
-
-  void reduce_in_lanes(const Call& call, MessageCursor& target) {
-    const int64_t bytes = std::min(target.remaining(), lane_bytes_ * size_);
-    const int64_t lane = (bytes + 64 * size_ - 1) / (64 * size_) * 64;
-    reduce_arrays(channel_.outgoing().data.data(), slots_at(self_ * lane),
-                  std::clamp<int64_t>(bytes - self_ * lane, 0, lane), call.dtype, call.op);
-    channel_.meet(call);
-    for (const auto* reduced : slots_at(0)) {
-      target.write(reduced, lane);
     }
   }
 

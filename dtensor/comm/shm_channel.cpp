@@ -17,6 +17,7 @@ struct ShmChannel::Mailbox {
   alignas(64) std::atomic<uint32_t> rounds;
   std::atomic<uint32_t> sleepers;
   std::array<Slot, 2> slots;
+  alignas(64) std::array<std::byte, kSlotBytes> lanes;
 };
 
 namespace {
@@ -40,6 +41,7 @@ ShmChannel::ShmChannel(Membership members, std::shared_ptr<void> memory,
     : members_(std::move(members)),
       memory_(std::move(memory)),
       mailboxes_(static_cast<Mailbox*>(memory_.get())),
+      lane_bytes_(kSlotBytes / std::ssize(members_.ranks) / 64 * 64),
       spin_time_(members_.is_link ? 0us : spin_time) {}
 
 ShmChannel::Slot& ShmChannel::outgoing() {
@@ -51,6 +53,12 @@ ShmChannel::Slot& ShmChannel::outgoing() {
 
 const ShmChannel::Slot& ShmChannel::incoming(int64_t member) const {
   return mailboxes_[member].slots[round_ % 2];
+}
+
+std::byte* ShmChannel::lane(int64_t member) const {
+  const int64_t self = members_.index;
+  const auto [home, place] = round_ % 2 == 0 ? std::pair(self, member) : std::pair(member, self);
+  return mailboxes_[home].lanes.data() + place * lane_bytes_;
 }
 
 bool ShmChannel::has_arrived(int64_t member) const {

@@ -7,6 +7,9 @@ namespace tessera::detail {
 /// Memory that a group's ranks share, used in rounds: each fills its own slot, all meet, and then
 /// each reads any slot. Rounds alternate between two slots a rank. One meeting a round is enough,
 /// since a rank that has reached round n + 1 has finished reading round n.
+///
+/// What has only one reader goes in a lane. Each pair of ranks has two, and trades them at every
+/// meeting. So a rank writes where it has just read, in lines that its core's cache already holds.
 class ShmChannel {
  public:
   static constexpr int64_t kSlotBytes = int64_t{256} << 10;
@@ -29,6 +32,9 @@ class ShmChannel {
   void meet(const Call& call);
   /// A member's slot of the round that `meet` has just ended.
   const Slot& incoming(int64_t member) const;
+  /// It holds what `member` has sent this rank, and takes what this rank sends it next.
+  std::byte* lane(int64_t member) const;
+  int64_t lane_bytes() const { return lane_bytes_; }
 
  private:
   struct Mailbox;
@@ -42,6 +48,7 @@ class ShmChannel {
   Membership members_;
   std::shared_ptr<void> memory_;
   Mailbox* mailboxes_;
+  int64_t lane_bytes_;
   std::chrono::microseconds spin_time_;
   uint32_t round_ = 0;
   /// Why a round was abandoned. Others may still be reading, so no slot is safe to write after it.

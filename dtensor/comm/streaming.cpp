@@ -22,7 +22,7 @@ void copy_streaming(std::byte* destination, const std::byte* source, int64_t byt
   done = std::min(bytes, (kLineBytes - offset) % kLineBytes);
   std::memcpy(destination, source, done);
   for (; done + kLineBytes <= bytes; done += kLineBytes) {
-    __builtin_prefetch(source + done + 16 * kLineBytes);
+    __builtin_prefetch(source + done + 32 * kLineBytes);
     for (int64_t part = 0; part < kLineBytes; part += sizeof(__m128i)) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(destination + done + part),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done + part)));
@@ -36,12 +36,6 @@ void finish_streaming() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
-}
-
-void prefetch(const std::byte* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes; done += kLineBytes) {
-    __builtin_prefetch(data + done);
-  }
 }
 
 }  // namespace tessera::detail

@@ -16,7 +16,4 @@ constexpr bool is_worth_streaming(int64_t bytes) {
 void copy_streaming(std::byte* destination, const std::byte* source, int64_t bytes);
 void finish_streaming();
 
-/// Starts to fetch memory that will soon be read. It need not exist.
-void prefetch(const std::byte* data, int64_t bytes);
-
 }  // namespace tessera::detail

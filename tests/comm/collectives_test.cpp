@@ -169,6 +169,9 @@ TEST_CASE_RANKS("every backend is exact for all dtypes, reductions, sizes and st
   for (auto* backend : {shm.get(), gloo.get()}) {
     check_collectives(*backend, world, {.dtype = at::kFloat}, 349525, /*has_gaps=*/false);
     check_collectives(*backend, world, {.dtype = at::kDouble}, 530001, /*has_gaps=*/true);
+    check_collectives(*backend, world, {.dtype = at::kBFloat16}, 180001, /*has_gaps=*/false);
+    check_collectives(*backend, world, {.op = ReduceOp::Max, .dtype = at::kInt}, 90001,
+                      /*has_gaps=*/false);
   }
 
   // Sums that round are the same, to the bit, over shared memory and over Gloo.

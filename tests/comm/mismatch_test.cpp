@@ -68,6 +68,10 @@ TEST_SUITE("disagreements, also over gloo") {
       const detail::Message expected{output.narrow(0, 0, 3 + world.rank())};
       group.all_to_all({}, 0, {{input}, {input}}, {expected, expected})();
     });
+    assert_disagreement(mesh, {"shape, layout or name"}, [&] {
+      group.all_gather({.tag = static_cast<uint64_t>(world.rank())}, {input},
+                       {{output}, {output}})();
+    });
     CHECK(output.eq(0).all().item<bool>());
   }
 
