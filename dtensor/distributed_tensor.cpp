@@ -1,9 +1,13 @@
+#include <numeric>
+
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/layout/route.h>
+#include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/agreement.h>
 
@@ -14,11 +18,27 @@ using namespace detail;
 namespace {
 
 constexpr AxisMask kAllAxes = ~AxisMask{0};
+constexpr size_t kMostCachedSpecs = 1024;
+
+uint64_t mix_placement(uint64_t key, const Placement& placement) {
+  if (const auto* shard = std::get_if<Shard>(&placement)) {
+    const auto [blocks, unit, balanced] = shard->options;
+    key = mix_all(key, std::array{shard->dim, blocks, unit, int64_t{balanced}});
+  } else if (const auto* partial = std::get_if<Partial>(&placement)) {
+    key = mix(key, static_cast<uint64_t>(partial->op));
+  }
+  return mix(key, placement.index());
+}
 
 SpecPtr placed_spec(at::IntArrayRef sizes, const DeviceMesh& mesh, const Placements& placements,
                     std::string_view operation) {
-  const auto layout = place(replicated_layout(mesh, sizes), mesh, placements, operation);
-  return make_spec(mesh, sizes.empty() ? layout.reduced() : layout);
+  thread_local BoundedCache<SpecPtr, kMostCachedSpecs> cache;
+  const uint64_t key = std::accumulate(placements.begin(), placements.end(),
+                                       mix_all(MeshState::of(mesh).hash, sizes), mix_placement);
+  return cache.get(key, [&] {
+    const auto layout = place(replicated_layout(mesh, sizes), mesh, placements, operation);
+    return make_spec(mesh, sizes.empty() ? layout.reduced() : layout);
+  });
 }
 
 /// Each rank's shape and fingerprint, in the order of the grid.

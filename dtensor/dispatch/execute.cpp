@@ -5,6 +5,7 @@
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/results.h>
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
@@ -51,19 +52,12 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
 }
 
 std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
-  thread_local ska::flat_hash_map<uint64_t, std::shared_ptr<Plan>> cache;
+  thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
   uint64_t key = entry.id;
   for (const auto& value : stack) {
     key = mix_argument(key, value, entry.reads_numbers);
   }
-  if (const auto found = cache.find(key); found != cache.end()) {
-    return found->second;
-  }
-  auto plan = make_plan(entry, stack);
-  if (cache.size() >= kMostCachedPlans) {
-    cache.clear();
-  }
-  return cache[key] = std::move(plan);
+  return cache.get(key, [&] { return make_plan(entry, stack); });
 }
 
 /// A plain tensor counts as replicated, so the first that meets each parameter is compared.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/comm/world_state.h>
+#include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/transfer.h>
 
@@ -65,18 +66,13 @@ auto batch_key(const Transfer::Item& item) {
 }  // namespace
 
 MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
-  thread_local std::unordered_map<uint64_t, MovePtr> cache;
+  thread_local BoundedCache<MovePtr, kMostCachedMoves> cache;
   const auto& grid = MeshState::of(mesh).grid;
   const uint64_t tag = mix(mix(grid->id, from.hash()), to.hash());
-  if (const auto found = cache.find(tag); found != cache.end()) {
-    return found->second;
-  }
-  if (cache.size() >= kMostCachedMoves) {
-    cache.clear();
-  }
-  return cache[tag] = std::make_shared<const Move>(
-             grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes),
-             tag);
+  return cache.get(tag, [&] {
+    return std::make_shared<const Move>(
+        grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes), tag);
+  });
 }
 
 Transfer::Transfer(std::vector<Item> items) : items_(std::move(items)) {
@@ -85,7 +81,7 @@ Transfer::Transfer(std::vector<Item> items) : items_(std::move(items)) {
 
 void Transfer::advance() {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  std::vector<Item*> batch;
+  c10::SmallVector<Item*, 16> batch;
   for (auto& item : items_) {
     for (; !is_done(item) && !hop_of(item).communicates(); ++item.next_hop) {
       item.shard = run_locally(item.shard, hop_of(item), *item.move->grid);
@@ -102,13 +98,13 @@ void Transfer::advance() {
   }
   if (!batch.empty()) {
     // Wide elements first, so that every piece is aligned in a packed buffer.
-    std::ranges::stable_sort(batch, std::greater(),
-                             [](auto* item) { return item->shard.itemsize(); });
+    std::ranges::sort(batch, {},
+                      [](auto* item) { return std::pair(-item->shard.element_size(), item); });
     start(batch);
   }
 }
 
-void Transfer::start(const std::vector<Item*>& batch) {
+void Transfer::start(std::span<Item* const> batch) {
   const Hop& first = hop_of(*batch[0]);
   const auto& [group, axis] = batch[0]->move->grid->line(first.axes);
   const bool sends_pieces = first.kind == Kind::ReduceScatter || first.kind == Kind::AllToAll;
@@ -119,7 +115,7 @@ void Transfer::start(const std::vector<Item*>& batch) {
   int64_t bytes = 0;
   for (auto* item : batch) {
     const Hop& hop = hop_of(*item);
-    auto result = item->shard.new_empty(hop.sizes);
+    auto result = at::empty(hop.sizes, item->shard.options());
     for (size_t member = 0; member < inputs.size(); ++member) {
       inputs[member].push_back(sends_pieces ? piece_of(item->shard, hop.sent[member])
                                             : item->shard);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include <tessera/dtensor/layout/route.h>
 #include <tessera/dtensor/tensor/pieces.h>
 #include <tessera/dtensor/tensor/spec.h>
@@ -41,7 +43,7 @@ class Transfer {
  private:
   /// Runs local hops, then starts one collective, if any is left.
   void advance();
-  void start(const std::vector<Item*>& batch);
+  void start(std::span<Item* const> batch);
 
   std::vector<Item> items_;
   Completion pending_;

@@ -47,6 +47,22 @@ TEST_CASE_RANKS("tensors go to and from their parts with gradients, uneven and e
   assert_close(part, at::ones({2}), kExact);
 }
 
+TEST_CASE_RANKS("placements of one shape that differ in a single option are kept apart", 3) {
+  const auto mesh = line_mesh(world);
+  const auto whole = torch::arange(12);
+  const auto held = [&](const ShardOptions& options) {
+    return distribute_tensor(whole, mesh, {Shard(0, options)}).to_local();
+  };
+  const int64_t rank = world.rank();
+  CHECK(held({}).equal(whole.chunk(3)[rank]));
+  CHECK(held({.blocks = 2}).equal(whole.view({2, 6}).chunk(3, 1)[rank].flatten()));
+  CHECK(held({.unit = 3}).equal(whole.split_with_sizes({6, 6, 0})[rank]));
+  CHECK(held({.unit = 3, .balanced = true}).equal(whole.split_with_sizes({6, 3, 3})[rank]));
+  for (const auto op : {ReduceOp::Sum, ReduceOp::Max}) {
+    CHECK(distribute_tensor(whole, mesh, {Partial(op)}).placements() == Placements{Partial(op)});
+  }
+}
+
 TEST_CASE_RANKS("a faulty declaration is an error on every rank", 2) {
   const auto mesh = line_mesh(world);
   const auto lopsided = at::ones({world.rank() == 0 ? 1 : 3});
