@@ -3,6 +3,7 @@
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/intercepted/interception.h>
+#include <tessera/dtensor/rules/indices.h>
 
 // LibTorch makes the gradient of a lookup, a sum or a mean from the input's sizes alone, so it
 // would be full-size on every rank. These take its place, and are cut as the input is.
@@ -25,7 +26,7 @@ struct Adjoint {
 at::Tensor zeros_cut_as(const at::Tensor& tensor) {
   auto spec = make_spec(state_of(tensor)->spec->mesh, lasting_cuts(tensor), {.is_weight = true},
                         Sizes(tensor.dim(), 0));
-  auto shard = at::zeros({}, tensor.options()).expand(spec->local_sizes);
+  auto shard = broadcast_zero(spec->local_sizes, tensor);
   return wrap(c10::make_intrusive<TensorState>(std::move(shard), std::move(spec)));
 }
 
@@ -96,8 +97,8 @@ at::Tensor gather_gradient(const OpCall& call, const at::Tensor& incoming) {
 }
 
 bool has_no_mask(const OpCall& call, const Layout& /*cuts*/) {
-  return std::ranges::none_of(operands_of(call), [](const Operand& operand) {
-    return operand.element >= 0 && operand.tensor.element_size() == 1;
+  return std::ranges::none_of(listed_indices(call), [](const Operand& operand) {
+    return operand.tensor.element_size() == 1;
   });
 }
 

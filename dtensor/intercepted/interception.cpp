@@ -1,5 +1,7 @@
 #include <map>
 
+#include <ATen/ATen.h>
+
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/intercepted/interception.h>
 #include <tessera/dtensor/support/library.h>
@@ -51,6 +53,10 @@ class InterceptingKernel final : public c10::OperatorKernel {
 
 void intercept(const std::string& name, Interceptor interceptor) {
   interceptors_by_op()[name].push_back(std::move(interceptor));
+}
+
+at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like) {
+  return at::zeros({}, like.options()).expand(sizes);
 }
 
 bool is_on_one_grid(const OpCall& call, const Spec& leader) {

@@ -19,6 +19,9 @@ inline Layout lasting_cuts(const at::Tensor& tensor) {
   return spec.layout.reduced().replicated_on(spec.marks.storage);
 }
 
+/// Zeros that take no memory, with the dtype and device of `like`.
+at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like);
+
 /// Whether all the distributed operands lie on the grid of `leader`.
 bool is_on_one_grid(const OpCall& call, const Spec& leader);
 

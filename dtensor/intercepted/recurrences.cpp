@@ -2,6 +2,8 @@
 
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/intercepted/interception.h>
+#include <tessera/dtensor/support/bounded_cache.h>
+#include <tessera/dtensor/support/hash.h>
 
 // The fused kernels of LSTMs and their kin keep opaque state for backward, which no rule can cut.
 // So each rank runs the plain op, and its plain backward, on its own sequences.
@@ -17,10 +19,14 @@ bool cuts_only(const Layout& layout, int64_t batch, const Grid& grid) {
   const auto suits = [&](const AxisState& axis) {
     return axis.is_replicated() || axis.cuts(batch);
   };
-  return !layout.is_replicated() && std::ranges::all_of(layout.axes, suits) &&
-         std::ranges::all_of(grid.ranks, [&](int64_t rank) {
-           return count(layout.region(grid.coordinates_of(rank).value())[batch]) > 0;
-         });
+  const auto has_some = [&](int64_t rank) {
+    return count(layout.region(grid.coordinates_of(rank).value())[batch]) > 0;
+  };
+  thread_local BoundedCache<bool, 1024> known;
+  return known.get(mix(mix(grid.id, layout.hash()), batch), [&] {
+    return !layout.is_replicated() && std::ranges::all_of(layout.axes, suits) &&
+           std::ranges::all_of(grid.ranks, has_some);
+  });
 }
 
 Tensors recur_on_own_sequences(const BoundCall& call) {

@@ -7,10 +7,6 @@
 namespace tessera::detail {
 namespace {
 
-at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like) {
-  return at::zeros({}, like.options()).expand(sizes);
-}
-
 /// The gradient of `max`, `topk`, `sort` and their kin.
 Tensors selection_gradient(const OpCall& call) {
   const auto sizes = call.integers("sizes");

@@ -13,8 +13,7 @@ std::array<int64_t, 4> logit_sizes(const OpCall& call) {
   return {query.size(0), query.size(1), query.size(2), call.tensor("key").size(2)};
 }
 
-/// All else is left to LibTorch, to compute or to refuse. In half precision its kernel rounds the
-/// weights, so ours would not give the numbers of one process.
+/// All else is left to LibTorch, to compute or to refuse.
 bool suits_own_attention(const OpCall& call) {
   const auto query = call.tensor("query");
   const auto key = call.tensor("key");
@@ -62,7 +61,10 @@ void attend_with_own_kernel(OpCall& call) {
 
 Rule::Kernel faster_attention(const OpCall& call) {
   const bool is_for_cpu = call.schema().name().find("_for_cpu") != std::string::npos;
-  return is_for_cpu && CpuKernels::choose().own_softmax ? attend_with_own_kernel : nullptr;
+  // In half precision LibTorch rounds the weights, so ours would not give a plain model's numbers.
+  const bool is_fp32 = call.tensor("query").scalar_type() == at::kFloat;
+  return is_for_cpu && is_fp32 && CpuKernels::choose().own_softmax ? attend_with_own_kernel
+                                                                   : nullptr;
 }
 
 }  // namespace tessera::detail

@@ -13,6 +13,12 @@ Labels index_labels(int64_t ndim) {
   return labels;
 }
 
+std::vector<Operand> listed_indices(const OpCall& call) {
+  auto lists = operands_of(call);
+  std::erase_if(lists, [](const Operand& operand) { return operand.element < 0; });
+  return lists;
+}
+
 at::Tensor local_positions(const at::Tensor& global, const Intervals& held, int64_t size) {
   // On a GPU the lookup below asserts by itself, without stalling the host.
   if (global.is_cpu() && global.numel() > 0) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/dtensor/rules/operands.h>
 #include <tessera/dtensor/rules/rule_data.h>
 
 // For the rules of ops that take indices into a dim that may be cut.
@@ -9,6 +10,9 @@ namespace tessera::detail {
 constexpr int kIndexLabel = 100;
 
 Labels index_labels(int64_t ndim);
+
+/// The tensors in the call's list of indices.
+std::vector<Operand> listed_indices(const OpCall& call);
 
 /// For each global index along a dim of `size`, its place in `held`, or -1.
 /// An index outside the dim is an error on every rank that has it.

@@ -6,12 +6,6 @@
 namespace tessera::detail {
 namespace {
 
-std::vector<Operand> listed_indices(const OpCall& call) {
-  auto lists = operands_of(call);
-  std::erase_if(lists, [](const Operand& operand) { return operand.element < 0; });
-  return lists;
-}
-
 /// How a list of index tensors arranges dims, as in NumPy's advanced indexing.
 struct AdvancedIndex {
   /// With `keeps_cuts`, an indexed dim that is cut may stay so.
