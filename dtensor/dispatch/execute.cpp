@@ -48,6 +48,16 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
   if (value.isDouble() && reads_numbers) {
     return mix(key, std::bit_cast<uint64_t>(value.toDouble()));
   }
+  if (value.isComplexDouble() && reads_numbers) {
+    const auto number = value.toComplexDouble();
+    return mix_argument(mix_argument(key, number.real(), true), number.imag(), true);
+  }
+  if (value.isString()) {
+    return mix_bytes(key, value.toStringView());
+  }
+  if (value.isDevice()) {
+    return mix(key, std::hash<c10::Device>()(value.toDevice()));
+  }
   return value.isNone() ? ~key : mix(key, 2);
 }
 

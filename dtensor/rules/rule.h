@@ -79,8 +79,8 @@ class Rule {
   std::shared_ptr<detail::RuleData> data_;
 };
 
-/// Makes the rule for one call. Its answer is cached, so it may depend on shapes, dtypes and
-/// arguments that are not tensors, but never on the values of tensors.
+/// Makes the rule for one call. Its answer is cached, so it may depend on shapes, dtypes,
+/// devices, numbers, strings and lists of those, but never on the values of tensors or on objects.
 using RuleFunction = std::function<Rule(const OpCall& call)>;
 
 }  // namespace tessera

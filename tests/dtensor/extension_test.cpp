@@ -17,6 +17,11 @@ at::Tensor weighted_row_sums(const at::Tensor& matrix, const at::Tensor& weights
   return sums;
 }
 
+/// Folds each row, by its sum unless `how` is "max" or `factor` is imaginary.
+at::Tensor fold_rows(const at::Tensor& matrix, std::string_view how, const at::Scalar& factor) {
+  return how == "max" || factor.toComplexDouble().imag() != 0 ? matrix.amax(1) : matrix.sum(1);
+}
+
 Tensors call_row_sums(const Tensors& inputs) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("user::row_sums", "")
@@ -29,6 +34,8 @@ Tensors call_row_sums(const Tensors& inputs) {
 TORCH_LIBRARY(user, library) {
   library.def("row_sums(Tensor matrix, Tensor weights) -> Tensor");
   library.impl("row_sums", c10::kCPU, weighted_row_sums);
+  library.def("fold_rows(Tensor matrix, str how, Scalar factor) -> Tensor");
+  library.impl("fold_rows", c10::kCPU, fold_rows);
 }
 
 TEST_SUITE_BEGIN("extensions");
@@ -66,6 +73,23 @@ TEST_CASE_RANKS("a user's op takes the fallback until it has a rule, which can b
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("late::row_sums", "");
   assert_close(op.typed<decltype(weighted_row_sums)>().call(cut[0], cut[1]),
                inputs[0].mv(inputs[1]), kExact);
+}
+
+TEST_CASE_RANKS("a rule may depend on a string or a complex number", 2) {
+  register_rule("user::fold_rows", [](const OpCall& call) {
+    const bool takes_max = call["how"].toStringRef() == "max" ||
+                           call["factor"].toScalar().toComplexDouble().imag() != 0;
+    return Rule("rc->r").reduces(takes_max ? ReduceOp::Max : ReduceOp::Sum);
+  });
+  const auto op = c10::Dispatcher::singleton()
+                      .findSchemaOrThrow("user::fold_rows", "")
+                      .typed<decltype(fold_rows)>();
+  const auto whole = counting({3, 4});
+  const auto cut = distribute_tensor(whole, line_mesh(world), {Shard(1)});
+  const c10::complex<double> real(1, 0);
+  assert_close(op.call(cut, "sum", real), whole.sum(1), kExact);
+  assert_close(op.call(cut, "max", real), whole.amax(1), kExact);
+  assert_close(op.call(cut, "sum", c10::complex<double>(0, 1)), whole.amax(1), kExact);
 }
 
 TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one process", 2, 4) {
