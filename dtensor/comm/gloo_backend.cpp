@@ -12,8 +12,8 @@ using Room = GlooChannel::Room;
 
 /// What a rank sends another in one round. Buffers of this size stay in the cache.
 constexpr int64_t kRoundBytes = 1 << 20;
-/// An all-reduce that would send more than this reduces in lanes, which takes a second swap.
-constexpr int64_t kMostBytesInOneSwap = 256 << 10;
+/// An all-reduce that would send more than this reduces in lanes, which takes a second trade.
+constexpr int64_t kMostBytesInOneTrade = 256 << 10;
 
 /// The next bytes of a message.
 class Chunk {
@@ -77,9 +77,9 @@ struct Round {
   }
 
   /// Where the parts are that the members send this rank, each as long as its own.
-  std::vector<const std::byte*> swap_parts(const std::vector<Bytes>& sent) const {
+  std::vector<const std::byte*> trade_parts(const std::vector<Bytes>& sent) const {
     const Room any{.size = std::ssize(sent[channel.members().index])};
-    return channel.swap(unchecked, sent, std::vector(sent.size(), any));
+    return channel.trade(unchecked, sent, std::vector(sent.size(), any));
   }
 
   GlooChannel& channel;
@@ -92,14 +92,14 @@ struct Round {
 void deliver(Round& round) {
   std::vector<Room> rooms;
   std::ranges::transform(round.targets, std::back_inserter(rooms), &Chunk::room);
-  const auto received = round.channel.swap(round.unchecked, round.read(), rooms);
+  const auto received = round.channel.trade(round.unchecked, round.read(), rooms);
   for (size_t member = 0; member < received.size(); ++member) {
     round.targets[member].write(received[member]);
   }
 }
 
 void reduce_all(Round& round) {
-  round.targets[0].write_reduced(round.call, round.swap_parts(round.read()));
+  round.targets[0].write_reduced(round.call, round.trade_parts(round.read()));
 }
 
 /// Each member reduces one lane of the source, and shares it.
@@ -117,8 +117,8 @@ void reduce_in_lanes(Round& round) {
     rooms.push_back({target + first, std::ssize(sent.back())});
   }
   const Room own = rooms[round.channel.members().index];
-  reduce_arrays(own.data, round.swap_parts(sent), own.size, round.call.dtype, round.call.op);
-  round.channel.swap(nullptr, std::vector(members, Bytes(own.data, own.size)), rooms);
+  reduce_arrays(own.data, round.trade_parts(sent), own.size, round.call.dtype, round.call.op);
+  round.channel.trade(nullptr, std::vector(members, Bytes(own.data, own.size)), rooms);
   round.targets[0].write(target);
 }
 
@@ -161,7 +161,7 @@ class GlooBackend final : public Backend {
   std::string_view name() const override { return "gloo"; }
 
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
-    const bool in_lanes = members_ > 2 && byte_size(input) * (members_ - 1) > kMostBytesInOneSwap;
+    const bool in_lanes = members_ > 2 && byte_size(input) * (members_ - 1) > kMostBytesInOneTrade;
     return start(
         call, {input}, {output},
         in_lanes ? Algorithm{reduce_in_lanes, kRoundBytes * members_} : Algorithm{reduce_all});

@@ -109,8 +109,8 @@ void GlooChannel::agree(const Call& call, const std::vector<Bytes>& sent) {
   check_calls_agree(calls, members_.ranks);
 }
 
-std::vector<const std::byte*> GlooChannel::swap(const Call* call, const std::vector<Bytes>& sent,
-                                                const std::vector<Room>& rooms) {
+std::vector<const std::byte*> GlooChannel::trade(const Call* call, const std::vector<Bytes>& sent,
+                                                 const std::vector<Room>& rooms) {
   if (call != nullptr) {
     agree(*call, sent);
   }

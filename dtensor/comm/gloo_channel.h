@@ -36,9 +36,9 @@ class GlooChannel {
 
   /// Sends each member its bytes, and returns where each member's bytes for this rank now are. They
   /// stay there until the next call. Without `call`, the members must already have agreed.
-  std::vector<const std::byte*> swap(const Call* call, const std::vector<Bytes>& sent,
-                                     const std::vector<Room>& rooms);
-  /// Room that lasts until `release`, as does that which `swap` finds. It is kept for reuse.
+  std::vector<const std::byte*> trade(const Call* call, const std::vector<Bytes>& sent,
+                                      const std::vector<Room>& rooms);
+  /// Room that lasts until `release`, as does that which `trade` finds. It is kept for reuse.
   std::byte* borrow(int64_t bytes);
   void release() { borrowed_ = 0; }
   /// For any thread: the ranks that the channel is waiting for.
