@@ -58,7 +58,8 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
   if (value.isDevice()) {
     return mix(key, std::hash<c10::Device>()(value.toDevice()));
   }
-  return value.isNone() ? ~key : mix(key, 2);
+  // Unlike any integer.
+  return mix(~key, value.isNone() ? 0 : 1);
 }
 
 std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {

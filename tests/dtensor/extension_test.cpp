@@ -92,6 +92,17 @@ TEST_CASE_RANKS("a rule may depend on a string or a complex number", 2) {
   assert_close(op.call(cut, "sum", c10::complex<double>(0, 1)), whole.amax(1), kExact);
 }
 
+TEST_CASE_RANKS("calls that differ only in where their None arguments stand are kept apart", 2) {
+  const auto whole = counting({4, 4, 4});
+  const auto cut = distribute_tensor(whole, line_mesh(world), {Shard(0)});
+  const auto picks = torch::tensor({3, 0});
+  using Indices = c10::List<std::optional<at::Tensor>>;
+  for (const auto& indices :
+       {Indices{std::nullopt, std::nullopt, picks}, Indices{picks, std::nullopt, std::nullopt}}) {
+    assert_close(at::index(cut, indices), at::index(whole, indices), kExact);
+  }
+}
+
 TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one process", 2, 4) {
   const auto mesh = plane_mesh(world);
   const auto kernel = [](const Tensors& x) {
