@@ -28,9 +28,14 @@ bool can_defer(const at::Tensor& tensor) {
 
 void defer(const OpEntry& entry, Stack& stack, const DeviceMesh& mesh) {
   const auto self = std::exchange(stack[0], {}).toTensor();
-  auto state = c10::make_intrusive<TensorState>(
-      at::empty({0}, self.options()), make_spec(mesh, replicated_layout(mesh, self.sizes())));
-  state->initializer = [&entry, stack, random = random_state()](const at::Tensor& target) {
+  // One that is deferred already keeps its state, which shallow copies of it share.
+  if (state_of(self) == nullptr) {
+    // The memory that `empty` gave was never touched, and is freed here.
+    rebind(self, wrap(c10::make_intrusive<TensorState>(
+                     at::empty({0}, self.options()),
+                     make_spec(mesh, replicated_layout(mesh, self.sizes())))));
+  }
+  state_of(self)->initializer = [&entry, stack, random = random_state()](const at::Tensor& target) {
     const ScopedValue as_recorded(random_state(), random);
     const at::AutoDispatchBelowADInplaceOrView guard;
     Stack arguments = stack;
@@ -40,8 +45,6 @@ void defer(const OpEntry& entry, Stack& stack, const DeviceMesh& mesh) {
   if (is_random_initializer(entry, stack)) {
     next_random_key();
   }
-  // The memory that `empty` gave was never touched, and is freed here.
-  rebind(self, wrap(std::move(state)));
   stack = {self};
 }
 

@@ -46,6 +46,19 @@ TEST_SUITE("deferred construction") {
     CHECK_FALSE(weight.equal(full_tensor(sharded->parameters()[2])));
   }
 
+  TEST_CASE_RANKS("a later initialiser counts, through data() and after a plan", 2) {
+    const auto mesh = line_mesh(world);
+    const DeferredInit deferred(mesh);
+    torch::nn::Linear first(128, 128);
+    first->weight.data().fill_(2);
+    assert_close(first->weight, torch::tensor(2.0).expand({128, 128}), kExact);
+    torch::nn::Linear second(128, 128);
+    fully_shard(*second, mesh);
+    torch::nn::init::constant_(second->weight, 3);
+    CHECK(placements_of(second->weight) == Placements{Shard(0)});
+    assert_close(second->weight, torch::tensor(3.0).expand({128, 128}), kExact);
+  }
+
   TEST_CASE_RANKS("a Llama built without memory is the one built whole on every mesh", 4) {
     const models::LlamaConfig config{.vocab_size = 128,
                                      .hidden_size = 64,
