@@ -55,7 +55,9 @@ at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
                                                  const at::Tensor& position_ids) {
   const auto sequences = describe(embeddings, attention_mask, position_ids);
   // A plain model, which one rank may run alone, must leave the shared random state as it is.
-  const uint64_t key = is_distributed_tensor(embeddings) ? detail::next_random_key() : 0;
+  const bool is_distributed =
+      is_distributed_tensor(embeddings) || std::ranges::any_of(parameters(), is_distributed_tensor);
+  const uint64_t key = is_distributed ? detail::next_random_key() : 0;
   auto hidden = embeddings;
   for (size_t index = 0; index < layers_.size() + 2; ++index) {
     const auto stream = detail::segment_stream(key, index, detail::random_state().part);

@@ -155,4 +155,22 @@ TEST_SUITE("Llama, on any device") {
   }
 }
 
+TEST_CASE_RANKS("plain embeddings get the dropout of distributed ones, anew in each pass", 2) {
+  auto config = tiny_llama();
+  config.attention_dropout = 0.3;
+  auto model = models::llama(config);
+  const auto mesh = ParallelDims{.tp = 2}.build_mesh(world);
+  models::parallelize(*model, mesh);
+  const auto embeddings = torch::randn({2, 6, config.hidden_size});
+  const auto two_passes = [&](const at::Tensor& input) {
+    manual_seed(4);
+    const auto first = full_tensor(model->forward_embeddings(input));
+    return torch::stack({first, full_tensor(model->forward_embeddings(input))});
+  };
+  const auto logits = two_passes(embeddings);
+  CHECK_FALSE(logits[0].equal(logits[1]));
+  assert_close(logits, two_passes(distribute_tensor(embeddings, mesh["tp"], {Replicate()})),
+               kReordered);
+}
+
 }  // namespace tessera::testing
