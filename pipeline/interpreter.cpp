@@ -69,6 +69,9 @@ void Interpreter::forward(const Action& action, bool trains, const Tensors& rehe
     flight.input.tensor.requires_grad_(trains && flight.input.wants_gradient);
   }
   const bool defers = trains && stages_.options.recompute;
+  if (defers) {
+    flight.generators.emplace(mailbox_.mesh().world().device());
+  }
   const at::AutoGradMode records(trains && !defers);
   const auto output = compute(action, flight.input.tensor);
   if (const Action next{action.kind, action.stage + 1, action.micro_batch};
@@ -89,7 +92,8 @@ void Interpreter::backward(const Action& action) {
   const auto& input = flight.input.tensor;
   const bool is_last = action.stage + 1 == stages_.count();
   const at::AutoGradMode records(true);
-  if (stages_.options.recompute) {
+  if (flight.generators) {
+    const auto replayed = flight.generators->replay();
     flight.output = compute(action, input);
   }
   const auto seed =

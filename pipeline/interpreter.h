@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/dtensor/support/generators.h>
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/hooks.h>
@@ -42,6 +43,8 @@ class Interpreter {
   struct Flight {
     Parcel input;
     at::Tensor output;
+    /// Set if the forward pass is to be repeated.
+    std::optional<GeneratorStates> generators;
   };
 
   int64_t label_of(const Action& action) const;

@@ -1,7 +1,7 @@
-#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/state.h>
@@ -47,7 +47,7 @@ class Frame {
         device_(device),
         dtype_(Autocast::current(device)),
         random_(detail::random_state()),
-        generator_(at::globalContext().defaultGenerator(device).get_state()) {
+        generators_(device) {
     for (const auto* tensors : {&std::as_const(inputs_), &parameters}) {
       for (const auto& tensor : *tensors) {
         sources_.emplace_back(tensor);
@@ -75,12 +75,8 @@ class Frame {
     TESSERA_CHECK(std::ranges::all_of(sources_, &Watched::is_unchanged),
                   "Recompute: an argument or a parameter was changed in place after the forward "
                   "pass.");
-    auto generator = at::globalContext().defaultGenerator(device_);
-    const auto restore = c10::make_scope_exit([&, present = generator.get_state()] {
-      generator.set_state(present);
-      detail::forget_shared_boundary();
-    });
-    generator.set_state(generator_);
+    const auto forget = c10::make_scope_exit(detail::forget_shared_boundary);
+    const auto replayed = generators_.replay();
     const detail::ScopedValue random(detail::random_state(), random_);
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
@@ -115,7 +111,7 @@ class Frame {
   c10::Device device_;
   c10::ScalarType dtype_;
   detail::RandomState random_;
-  at::Tensor generator_;
+  detail::GeneratorStates generators_;
   std::vector<uint64_t> shapes_;
   std::vector<Watched> saved_;
 };

@@ -79,6 +79,23 @@ TEST_SUITE("pipelines, on any device and over gloo too") {
   }
 }
 
+TEST_CASE_RANKS("a stage that is recomputed draws the same plain noise again", 1) {
+  auto [model, reference] = twins(stack_of_layers);
+  auto chain = chain_of(model);
+  chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
+    return layer(activation + torch::randn(activation.sizes()), inputs);
+  };
+  Pipeline pipeline(world, *model, chain, {PipelineLayout{}}, {gpipe, /*recompute=*/true});
+  const auto batch = counting({3, 6}).sin();
+  manual_seed(2);
+  pipeline.forward_backward(batch, batch, squared_error);
+  const auto next = torch::randn({2});
+  manual_seed(2);
+  squared_error(reference->forward(batch + torch::randn({3, 6})), batch).backward();
+  assert_stage_gradients(pipeline, *reference);
+  CHECK(next.equal(torch::randn({2})));
+}
+
 TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 3) {
   constexpr int64_t kParts = 8;
   for (const bool alternates : {true, false}) {
