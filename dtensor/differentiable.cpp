@@ -138,7 +138,12 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient) {
                          gradient = std::move(gradient)](const at::Tensor& part) {
     return scaled(wrap_shard(tessera::full_tensor(part), gradient), 1 / weight_of_parts(*spec));
   };
-  return with_gradient(tensor, forward, backward, /*aliases=*/true);
+  auto shard = with_gradient(tensor, forward, backward, /*aliases=*/true);
+  auto& state = *state_of(tensor);
+  if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
+    state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
+  }
+  return shard;
 }
 
 at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec) {

@@ -74,7 +74,7 @@ ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
     description += to_string(placement);
   }
   check_module(module, mesh, "fully_shard", description);
-  const auto unit = std::make_shared<Unit>(options.reshard_after_forward);
+  const auto unit = std::make_shared<Unit>(mesh, options.reshard_after_forward);
   const auto bucket = std::make_shared<Bucket>(mask_of(mesh));
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto slot =

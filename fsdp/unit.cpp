@@ -6,15 +6,40 @@
 
 namespace tessera::detail {
 
-/// Which units are gathered. It follows the order of ops alone, so every rank has the same.
+/// Which of a grid's units are gathered. It follows the order of ops alone, so every rank of the
+/// grid has the same.
 struct Unit::Schedule {
-  static Schedule& get() {
-    static auto* const schedule = [] {
-      after_each_backward([] { get().end_pass(); });
-      return new Schedule;
-    }();
-    return *schedule;
-  }
+  struct All {
+    static All& get() {
+      static auto* const all = [] {
+        after_each_backward([](const IsInPass& is_in_pass) { get().end_pass(is_in_pass); });
+        return new All;
+      }();
+      return *all;
+    }
+
+    std::shared_ptr<Schedule> of(const std::shared_ptr<const Grid>& grid) {
+      const std::scoped_lock lock(mutex);
+      std::erase_if(by_grid, [](const auto& entry) { return entry.second.expired(); });
+      auto schedule = by_grid[grid->id].lock();
+      if (!schedule) {
+        by_grid[grid->id] = schedule = std::make_shared<Schedule>(grid);
+      }
+      return schedule;
+    }
+
+    void end_pass(const IsInPass& is_in_pass) {
+      const std::scoped_lock lock(mutex);
+      for (const auto& [id, entry] : by_grid) {
+        if (const auto schedule = entry.lock(); schedule && is_in_pass(*schedule->grid)) {
+          schedule->end_pass();
+        }
+      }
+    }
+
+    std::mutex mutex;
+    std::map<uint64_t, std::weak_ptr<Schedule>> by_grid;
+  };
 
   void use(const std::shared_ptr<Unit>& unit) {
     const auto last = current.lock();
@@ -58,11 +83,16 @@ struct Unit::Schedule {
     }
   }
 
+  std::shared_ptr<const Grid> grid;
   std::mutex mutex;
   std::weak_ptr<Unit> previous;
   std::weak_ptr<Unit> current;
   std::vector<std::weak_ptr<Unit>> gathered;
 };
+
+Unit::Unit(const DeviceMesh& mesh, bool reshards_after_forward)
+    : schedule_(Schedule::All::get().of(MeshState::of(mesh).grid)),
+      reshards_after_forward_(reshards_after_forward) {}
 
 void Unit::add(TensorState& parameter, uint64_t identity) {
   const auto& spec = *parameter.spec;
@@ -76,15 +106,14 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
 }
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
-  auto& schedule = Schedule::get();
-  const std::scoped_lock lock(schedule.mutex);
+  const std::scoped_lock lock(schedule_->mutex);
   auto& member = *std::ranges::find(members_, &state, [](const Member& candidate) {
     return candidate.parameter._unsafe_get_target();
   });
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
-  schedule.use(shared_from_this());
+  schedule_->use(shared_from_this());
   start();
   finish();
   const auto held = member.gathered.scalar_type();
@@ -92,14 +121,14 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
 }
 
 void Unit::unshard() {
-  const std::scoped_lock lock(Schedule::get().mutex);
+  const std::scoped_lock lock(schedule_->mutex);
   is_held_ = true;
   start();
   finish();
 }
 
 void Unit::reshard() {
-  const std::scoped_lock lock(Schedule::get().mutex);
+  const std::scoped_lock lock(schedule_->mutex);
   is_held_ = false;
   release();
 }
@@ -107,7 +136,7 @@ void Unit::reshard() {
 bool Unit::is_current() const {
   return is_gathered_ && std::ranges::all_of(members_, [](const Member& member) {
            const auto parameter = member.parameter.lock();
-           return !parameter || parameter->writes == member.writes;
+           return !parameter || parameter->changes() == member.changes;
          });
 }
 
@@ -116,7 +145,7 @@ void Unit::start() {
     return;
   }
   if (!is_gathered_) {
-    Schedule::get().gathered.push_back(weak_from_this());
+    schedule_->gathered.push_back(weak_from_this());
   }
   release();
   const ScopedValue<std::string_view> op(Recording::op, "fully_shard");
@@ -125,7 +154,7 @@ void Unit::start() {
   for (auto& member : members_) {
     if (const auto parameter = member.parameter.lock()) {
       items.push_back({shard_on_device(*parameter).to(member.dtype), member.move, member.identity});
-      member.writes = parameter->writes;
+      member.changes = parameter->changes();
       member.is_requested = true;
     }
   }

@@ -11,7 +11,7 @@ namespace tessera::detail {
 /// ahead. What comes next is learnt from the order of use, so no module needs a hook.
 class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
  public:
-  explicit Unit(bool reshards_after_forward) : reshards_after_forward_(reshards_after_forward) {}
+  Unit(const DeviceMesh& mesh, bool reshards_after_forward);
 
   /// Does nothing for a parameter that has no storage-only cut.
   void add(TensorState& parameter, uint64_t identity);
@@ -28,7 +28,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
     /// Gathers are in the type that ops have asked for, unless any has asked for the stored one.
     at::ScalarType dtype;
     bool needs_stored_dtype = false;
-    uint64_t writes = 0;
+    uint64_t changes = 0;
     bool is_requested = false;
     at::Tensor gathered;
   };
@@ -40,6 +40,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   void finish();
   void release();
 
+  std::shared_ptr<Schedule> schedule_;
   std::vector<Member> members_;
   std::optional<Transfer> transfer_;
   bool reshards_after_forward_;

@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/hash.h>
@@ -18,6 +20,8 @@ struct SharedBoundary {
   uint64_t signature;
   at::Tensor output;
   std::vector<const void*> layers;
+  /// Set once its gradient has come. An optimizer may then write the input past its version.
+  std::shared_ptr<std::atomic<bool>> is_spent = std::make_shared<std::atomic<bool>>();
 };
 
 thread_local std::optional<SharedBoundary> last_shared;
@@ -34,12 +38,12 @@ class ActivationGatherer final : public Gatherer {
 
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override {
     const std::scoped_lock lock(mutex);
-    if (holder != this || writes_ != state.owner().writes) {
+    if (holder != this || changes_ != state.changes()) {
       if (holder != nullptr) {
         holder->gathered_.reset();
       }
       gathered_ = moved_to(wrap(state.retained()), gathered_spec(*state.spec));
-      writes_ = state.owner().writes;
+      changes_ = state.changes();
       holder = this;
     }
     return gathered_.to(dtype);
@@ -49,7 +53,7 @@ class ActivationGatherer final : public Gatherer {
   static inline std::recursive_mutex mutex;
   static inline ActivationGatherer* holder = nullptr;
   at::Tensor gathered_;
-  uint64_t writes_ = 0;
+  uint64_t changes_ = 0;
 };
 
 /// The tensor's spec on the grid of `mesh`, without storage-only cuts.
@@ -114,12 +118,19 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   uint64_t signature = mix(MeshState::of(mesh).hash, tracks ? 1 : 0);
   signature = mix(signature, tensor.is_inference() ? 0 : tensor._version());
   signature = mix(signature, state != nullptr ? state->owner().writes : 0);
+  const void* values = state != nullptr ? state : tensor.const_data_ptr();
+  signature = mix(signature, reinterpret_cast<uintptr_t>(values));
   // A layer that comes again is in another pass, before which raw memory may have been written.
   if (!last_shared || last_shared->input._unsafe_get_target() != tensor.unsafeGetTensorImpl() ||
-      last_shared->signature != signature || std::ranges::count(last_shared->layers, layer) > 0) {
+      last_shared->signature != signature || *last_shared->is_spent ||
+      std::ranges::count(last_shared->layers, layer) > 0) {
     auto output = pin_layout(tensor, mesh, Replicate());
     last_shared.emplace(decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature,
                         output);
+    if (tracks) {
+      output.register_hook(
+          [is_spent = last_shared->is_spent](const at::Tensor& /*gradient*/) { *is_spent = true; });
+    }
   }
   last_shared->layers.push_back(layer);
   return last_shared->output;

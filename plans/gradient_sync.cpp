@@ -1,6 +1,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/transfer.h>
@@ -61,6 +62,9 @@ class Reduction {
     }
   }
 
+  /// Leaves the gradients as they are.
+  void abandon() { transfer_.value().finish(); }
+
  private:
   std::vector<std::pair<at::Tensor, SpecPtr>> targets_;
   std::optional<Transfer> transfer_;
@@ -75,6 +79,12 @@ bool is_outside_this_pass(const std::weak_ptr<ParameterSlot>& member) {
              torch::autograd::impl::try_get_grad_accumulator(parameter).get());
 }
 
+bool lies_within(const Grid& inner, const Grid& outer) {
+  return &WorldState::of(inner.world) == &WorldState::of(outer.world) &&
+         std::ranges::all_of(
+             inner.ranks, [&](int64_t rank) { return std::ranges::count(outer.ranks, rank) > 0; });
+}
+
 class GradientSync {
  public:
   static GradientSync& get() {
@@ -85,8 +95,10 @@ class GradientSync {
   void before_accumulation(const std::shared_ptr<ParameterSlot>& slot, const at::Tensor& incoming) {
     const std::scoped_lock lock(mutex_);
     if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
-      // Only an exception or a nested pass leaves anything behind.
-      finish_running();
+      // Only an exception or a nested pass leaves one behind. Its gradients may have been zeroed.
+      if (auto reduction = std::exchange(running_, std::nullopt)) {
+        reduction->abandon();
+      }
       reset_buckets();
       pass_ = pass;
       torch::autograd::Engine::get_default_engine().queue_callback([this] { after_backward(); });
@@ -94,7 +106,11 @@ class GradientSync {
     if (!std::exchange(slot->is_queued, true)) {
       queued_.push_back(slot);
     }
-    const auto existing = slot->tensor().grad();
+    const auto parameter = slot->tensor();
+    if (const auto* state = state_of(parameter)) {
+      reached_.try_emplace(state->spec->grid().id, MeshState::of(state->spec->mesh).grid);
+    }
+    const auto existing = parameter.grad();
     if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
         state_of(incoming) == nullptr) {
       return;
@@ -135,7 +151,7 @@ class GradientSync {
     }
   }
 
-  std::vector<void (*)()> callbacks;
+  std::vector<void (*)(const IsInPass&)> callbacks;
 
  private:
   void after_backward() {
@@ -144,13 +160,20 @@ class GradientSync {
     pass_ = -1;
     finish_running();
     reset_buckets();
+    const IsInPass is_in_pass = [reached = std::exchange(reached_, {})](const Grid& grid) {
+      return reached.contains(grid.id) || std::ranges::any_of(reached, [&](const auto& entry) {
+               return lies_within(grid, *entry.second);
+             });
+    };
     for (const auto callback : callbacks) {
-      callback();
+      callback(is_in_pass);
     }
     if (sync_pauses == 0) {
-      const Slots slots = std::exchange(queued_, {});
-      for (const auto& slot : slots) {
-        slot->is_queued = false;
+      Slots slots;
+      for (auto& slot : std::exchange(queued_, {})) {
+        const auto* state = state_of(slot->tensor());
+        slot->is_queued = state != nullptr && !is_in_pass(state->spec->grid());
+        (slot->is_queued ? queued_ : slots).push_back(std::move(slot));
       }
       Reduction(slots, ~AxisMask{0}).finish();
     }
@@ -174,6 +197,8 @@ class GradientSync {
   int pass_ = -1;
   /// Those whose gradients may not be in their final layout.
   Slots queued_;
+  /// The grids of this pass's parameters, by id.
+  std::map<uint64_t, std::shared_ptr<const Grid>> reached_;
   std::optional<Reduction> running_;
 };
 
@@ -201,7 +226,7 @@ void install_gradient_hooks(const at::Tensor& parameter,
                                                  std::make_unique<AfterAccumulation>(slot));
 }
 
-void after_each_backward(void (*callback)()) {
+void after_each_backward(void (*callback)(const IsInPass&)) {
   GradientSync::get().callbacks.push_back(callback);
 }
 

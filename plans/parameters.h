@@ -54,7 +54,9 @@ void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
 
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot);
+/// Whether all of a grid's ranks have run a backward pass. Other grids must be left as they are.
+using IsInPass = std::function<bool(const Grid& grid)>;
 /// Has `callback` run at the end of each backward pass that reaches a distributed parameter.
-void after_each_backward(void (*callback)());
+void after_each_backward(void (*callback)(const IsInPass&));
 
 }  // namespace tessera::detail

@@ -65,13 +65,13 @@ class DerivedGatherer final : public Gatherer {
       : entry_(entry),
         arguments_(std::move(arguments)),
         source_(source.retained()),
-        source_writes_(source.owner().writes),
+        source_changes_(source.changes()),
         result_(result) {}
 
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override {
     const auto own_dtype = state.local.scalar_type();
     if (!entry_.is_view) {
-      const bool is_current = state.writes == 0 && source_->owner().writes == source_writes_;
+      const bool is_current = state.changes() == 0 && source_->changes() == source_changes_;
       return is_current ? gather_storage(*source_, own_dtype).to(dtype) : at::Tensor();
     }
     Stack stack = arguments_;
@@ -86,7 +86,7 @@ class DerivedGatherer final : public Gatherer {
   const OpEntry& entry_;
   Stack arguments_;
   StatePtr source_;
-  uint64_t source_writes_;
+  uint64_t source_changes_;
   size_t result_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <tessera/dtensor/tensor/local_writes.h>
 #include <tessera/dtensor/tensor/spec.h>
 
 namespace tessera::detail {
@@ -29,6 +30,8 @@ struct TensorState final : c10::BackendMeta {
   /// The state that owns the memory: this one, unless it is a view.
   TensorState& owner() { return base ? *base : *this; }
   StatePtr retained() { return StatePtr::reclaim_copy(this); }
+  /// A gathered copy is current while this stays the same.
+  uint64_t changes() { return owner().writes + owner().local_writes.count(); }
 
   at::Tensor local;
   SpecPtr spec;
@@ -41,6 +44,8 @@ struct TensorState final : c10::BackendMeta {
 
   /// Counts in-place ops. Every rank counts alike, even one whose shard is empty.
   uint64_t writes = 0;
+  /// Watched only where there is a gatherer.
+  LocalWrites local_writes;
   /// A view that needed communication is a view of a copy of this, kept equal to it.
   StatePtr original;
   uint64_t original_writes = 0;

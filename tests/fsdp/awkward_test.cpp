@@ -160,10 +160,65 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
       hidden.register_hook([](const at::Tensor& /*gradient*/) { TORCH_CHECK(false, "given up"); });
       const auto loss =
           pair.model->blocks[3]->forward(pair.model->blocks[2]->forward(hidden)).sum();
-      assert_throws([&] { loss.backward(); }, {"given up"});
-      pair.model->zero_grad();
+      for (const bool drops : {true, false}) {
+        assert_throws([&] { loss.backward({}, /*retain_graph=*/true); }, {"given up"});
+        for (const auto& parameter : pair.model->parameters()) {
+          auto& gradient = parameter.mutable_grad();
+          gradient = drops || !gradient.defined() ? at::Tensor() : gradient.zero_();
+        }
+        pair.backward();
+        assert_grads_close(*pair.model, *pair.reference);
+        pair.model->zero_grad();
+        pair.reference->zero_grad();
+      }
       pair.train();
     });
+  }
+
+  TEST_CASE_RANKS("a write through to_local reaches the next forward pass", 2) {
+    for (const std::string_view kind : {"as it is", "unsharded", "cast"}) {
+      INFO(kind);
+      const Twins pair(line_mesh(world));
+      const auto units = shard_blocks(*pair.model, pair.mesh);
+      const auto dtype = kind == "cast" ? at::kDouble : at::kFloat;
+      if (kind == "unsharded") {
+        std::ranges::for_each(units, &ShardedUnit::unshard);
+      } else if (kind == "cast") {
+        pair.model->to(dtype);
+        pair.reference->to(dtype);
+      }
+      const at::NoGradGuard no_grad;
+      const auto batch = torch::randn({3, 5}, dtype);
+      const auto weight = pair.model->blocks[3]->up->weight;
+      const auto kept = local_part(weight.data());
+      for (int round = 0; round < 4; ++round) {
+        assert_close(pair.model->blocks[3]->forward(shard_batch(batch, pair.mesh)),
+                     pair.reference->blocks[3]->forward(batch));
+        (round % 2 == 0 ? local_part(weight) : kept).add_(1);
+        pair.reference->blocks[3]->up->weight.add_(1);
+      }
+    }
+  }
+
+  TEST_CASE_RANKS("one rank may train a model of its own, and look at its shards", 2) {
+    const Twins pair(line_mesh(world));
+    shard_blocks(*pair.model, pair.mesh);
+    const DeviceMesh alone(world, {{"x", 1}}, {0});
+    torch::nn::Linear probe(5, 1);
+    if (world.rank() == 0) {
+      replicate(*probe, alone);
+    }
+    for (int step = 0; step < 2; ++step) {
+      const auto batch = torch::randn({4, 5});
+      const auto features =
+          full_tensor(pair.model->blocks[0]->forward(shard_batch(batch, pair.mesh)));
+      assert_close(features, pair.reference->blocks[0]->forward(batch));
+      if (world.rank() == 0) {
+        probe(features.detach()).sum().backward();
+        CHECK(local_part(pair.model->blocks[0]->up->weight).size(0) == 4);
+      }
+    }
+    pair.train();
   }
 }
 

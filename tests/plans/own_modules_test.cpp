@@ -128,6 +128,21 @@ TEST_SUITE("own modules, on any device") {
     assert_close(model(input), reference(input));
   }
 
+  TEST_CASE_RANKS("a layer sees what was written to its input since another layer took it", 2) {
+    const nn::Linear first(4, 6);
+    auto [second, reference] = twins([] { return nn::Linear(4, 6); });
+    for (const auto& layer : {first, second}) {
+      column_parallel(*layer.ptr(), {""}, line_mesh(world));
+    }
+    reference->to(world.device());
+    const auto input = torch::randn({3, 4}, world.device()).requires_grad_();
+    backward_from(first(input));
+    torch::optim::SGD(Tensors{input}, 0.1).step();
+    assert_close(second(input), reference(input));
+    input.set_data(torch::zeros_like(input));
+    assert_close(first(input), full_tensor(first->bias).expand({3, 6}));
+  }
+
   TEST_CASE("hooks run in order and may replace arguments and results") {
     nn::Linear layer(2, 2);
     const auto input = torch::ones({1, 2});
