@@ -3,6 +3,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/plans/parameters.h>
 #include <tessera/training/explain.h>
@@ -62,6 +63,7 @@ StepBuilder detail::step_of(const TrainOptions& options) {
 Explanation explain(int64_t ranks, const StepBuilder& build, int64_t rank) {
   TESSERA_CHECK(rank >= 0 && rank < ranks, "explain: a world of {} has no rank {}.", ranks, rank);
   const detail::ScopedValue undisturbed(detail::random_state(), detail::random_state());
+  const auto plain_undisturbed = detail::GeneratorStates(at::kCPU).replay();
   return detail::observe(detail::dry_run_world(rank, ranks), build);
 }
 

@@ -79,8 +79,9 @@ class Backend {
 /// Null, on every member, unless all of them can map the same memory. Then `obstacle` says why, or
 /// is empty if they are simply on different hosts.
 std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle);
-/// It moves nothing, and leaves outputs as they are.
-std::unique_ptr<Backend> make_dry_backend();
+/// It moves nothing between ranks. It leaves outputs as they are, but for this member's own part of
+/// a small gather.
+std::unique_ptr<Backend> make_dry_backend(int64_t member);
 std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
 /// NCCL checks nothing, so the members compare their calls through `host`.
 std::unique_ptr<Backend> make_nccl_backend(const Membership& members, at::Device device,

@@ -76,7 +76,7 @@ Completion or_nothing(Completion completion) {
 Group::Group(Membership members, BackendKind backend)
     : members_(std::move(members)),
       kind_(backend),
-      host_backend_(members_.is_dry_run ? make_dry_backend() : nullptr) {}
+      host_backend_(members_.is_dry_run ? make_dry_backend(members_.index) : nullptr) {}
 
 Backend& Group::host_backend() {
   if (!host_backend_ && kind_ != BackendKind::Gloo) {
@@ -201,7 +201,7 @@ Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<
 
 std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {
   std::vector<std::vector<int64_t>> shared(size(), values);
-  if (size() == 1) {
+  if (size() == 1 || members_.is_dry_run) {
     return shared;
   }
   // Tensors that own their memory, since a backend may hold them after a timeout.

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 
@@ -12,6 +13,9 @@
 namespace tessera::detail {
 namespace {
 
+/// Null until there is a wrapper.
+std::atomic<c10::Allocator*> wrapped = nullptr;
+
 /// Keeps large tensors apart from malloc's small objects. Those would come to lie in the holes that
 /// the tensors leave, and the heap would keep growing around them.
 class PoolingAllocator final : public c10::Allocator {
@@ -25,15 +29,24 @@ class PoolingAllocator final : public c10::Allocator {
     constexpr size_t kSmallestPooled = size_t{64} << 10;
     if (void* data = bytes >= kSmallestPooled ? take(bytes) : nullptr) {
       c10::profiledCPUMemoryReporter().New(data, bytes);
-      return {data, data, free_cpu_memory, c10::kCPU};
+      return {data, data, release, c10::kCPU};
     }
     return c10::GetDefaultCPUAllocator()->allocate(bytes);
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return free_cpu_memory; }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* target, const void* source, size_t bytes) const override {
     default_copy_data(target, source, bytes);
+  }
+
+ private:
+  /// It takes the default allocator's memory too.
+  static void release(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+    if (!get().give_back(data)) {
+      c10::free_cpu(data);
+    }
   }
 
   bool give_back(void* data) {
@@ -41,7 +54,6 @@ class PoolingAllocator final : public c10::Allocator {
     return pool_.give_back(data);
   }
 
- private:
   PoolingAllocator() {
     // A child must not inherit the lock from a thread that it lacks.
     const auto unlock = [] { get().mutex_.unlock(); };
@@ -67,14 +79,20 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, -1);
   if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
     c10::SetCPUAllocator(&PoolingAllocator::get());
+  } else if (wrapped == c10::GetDefaultCPUAllocator()) {
+    wrapped = &PoolingAllocator::get();
   }
 }
 
-void free_cpu_memory(void* data) {
-  c10::profiledCPUMemoryReporter().Delete(data);
-  if (!PoolingAllocator::get().give_back(data)) {
-    c10::free_cpu(data);
+void wrap_allocator(c10::Allocator& wrapper) {
+  if (c10::GetCPUAllocator() != &wrapper) {
+    wrapped = c10::GetCPUAllocator();
+    c10::SetCPUAllocator(&wrapper, /*priority=*/UINT8_MAX);
   }
+}
+
+c10::Allocator& wrapped_allocator() {
+  return *wrapped;
 }
 
 }  // namespace tessera::detail

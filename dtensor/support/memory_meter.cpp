@@ -1,7 +1,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -32,7 +31,11 @@ struct MemoryMeter::Allocator final : c10::Allocator {
     auto& self = get();
     const std::scoped_lock lock(self.mutex);
     const auto entry = self.blocks.extract(data);
-    const auto block = entry ? entry.mapped() : Block{};
+    if (!entry) {
+      wrapped_allocator().raw_deallocate(data);
+      return;
+    }
+    const auto block = entry.mapped();
     for (auto* meter : self.meters) {
       if (block.generation >= meter->generation_) {
         meter->live_ -= static_cast<int64_t>(block.bytes);
@@ -42,25 +45,26 @@ struct MemoryMeter::Allocator final : c10::Allocator {
     if (block.is_mapped) {
       munmap(data, block.bytes);
     } else {
-      free_cpu_memory(data);
+      c10::free_cpu(data);
     }
   }
 
   c10::DataPtr allocate(size_t bytes) override {
+    const std::scoped_lock lock(mutex);
+    if (meters.empty() || bytes == 0) {
+      return wrapped_allocator().allocate(bytes);
+    }
     const bool maps = skips_values && bytes >= kSmallestMapped;
     void* data = maps ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
                       : c10::alloc_cpu(bytes);
     TESSERA_CHECK(data != MAP_FAILED, "cannot reserve {} bytes of address space.", bytes);
-    if (skips_values && !maps && bytes > 0) {
+    if (skips_values && !maps) {
       std::memset(data, 0, bytes);
     }
-    const std::scoped_lock lock(mutex);
-    if (!meters.empty() && bytes > 0) {
-      blocks[data] = {bytes, maps, generation};
-      for (auto* meter : meters) {
-        count(meter, bytes);
-      }
+    blocks[data] = {bytes, maps, generation};
+    for (auto* meter : meters) {
+      count(meter, bytes);
     }
     return {data, data, release, c10::kCPU};
   }
@@ -89,8 +93,7 @@ struct MemoryMeter::Allocator final : c10::Allocator {
 MemoryMeter::MemoryMeter() {
   auto& allocator = Allocator::get();
   const std::scoped_lock lock(allocator.mutex);
-
-  c10::SetCPUAllocator(&allocator, /*priority=*/UINT8_MAX);
+  wrap_allocator(allocator);
   allocator.meters.push_back(this);
   generation_ = ++allocator.generation;
 }

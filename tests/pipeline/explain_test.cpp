@@ -1,3 +1,4 @@
+#include <c10/core/CPUAllocator.h>
 #include <nlohmann/json.hpp>
 
 #include "support/common.h"
@@ -61,6 +62,47 @@ TEST_CASE("one process explains each rank in turn, with that rank's own shards")
   for (const auto& [rank, rows] : {std::pair(0, 3), {2, 1}, {1, 3}}) {
     CHECK(explain(3, build, rank).memory.parameters == rows * 64 * 4);
   }
+}
+
+TEST_CASE("a step that declares parts, or picks rows by a mask, is explained") {
+  const auto build = [](const World& world) -> TrainingStep {
+    return {std::make_shared<torch::nn::Module>(), [mesh = line_mesh(world)] {
+              const auto rows =
+                  DistributedTensor::from_local(torch::ones({2, 8}), mesh, {Shard(0)});
+              CHECK(rows.sizes() == at::IntArrayRef({8, 8}));
+              CHECK(local_part(rows.index({torch::arange(8) != 3})).size(0) == 1);
+            }};
+  };
+  explain(4, build, /*rank=*/1);
+}
+
+TEST_CASE_RANKS("a dry run on one rank leaves the real job as it was", 2) {
+  const auto mesh = line_mesh(world);
+  auto [model, reference] = twins([] { return torch::nn::Linear(4, 3); });
+  fully_shard(*model, mesh);
+  const auto batch = counting({2, 4});
+  const auto deleter = [] { return c10::GetCPUAllocator()->allocate(1 << 20).get_deleter(); };
+  const auto before = deleter();
+  {
+    const NoGradientSync no_sync;
+    backward_from(model(shard_batch(batch, mesh)));
+  }
+  model(shard_batch(batch, mesh));
+  manual_seed(5);
+  if (world.rank() == 0) {
+    explain(2, [](const World& dry) -> TrainingStep {
+      torch::nn::Linear layer(4, 3);
+      fully_shard(*layer, line_mesh(dry));
+      return {layer.ptr(), [layer]() mutable { layer(torch::ones({2, 4})).sum().backward(); }};
+    });
+  }
+  const auto drawn = torch::randn({3});
+  manual_seed(5);
+  CHECK(drawn.equal(torch::randn({3})));
+  CHECK((deleter() == before));
+  backward_from(model(shard_batch(batch, mesh)));
+  backward_from(reference(batch) * 2);
+  assert_grads_close(*model, *reference);
 }
 
 }  // namespace
