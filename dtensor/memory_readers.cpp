@@ -3,6 +3,7 @@
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/dispatch/without_cudnn.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/library.h>
@@ -40,7 +41,7 @@ void gather_what_is_read(const c10::OperatorHandle& op, Stack* stack) {
       value = full_tensor(value.toTensor());
     }
   }
-  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  decompose_without_cudnn(op, stack);
 }
 
 /// LibTorch takes a short cut through memory when no gradient is needed.
@@ -62,6 +63,13 @@ void install_memory_readers() {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&gather_what_is_read>());
     }
     library.impl("max_pool1d", pool_1d);
+    // Above autograd, the interceptors take the recurrent ops.
+    for (const auto& name :
+         split(key == kDispatchKey ? "batch_norm lstm.input gru.input rnn_tanh.input rnn_relu.input"
+                                   : "batch_norm")) {
+      library.impl(name.c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&decompose_without_cudnn>());
+    }
   }
 }
 

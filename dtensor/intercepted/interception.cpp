@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/dispatch/without_cudnn.h>
 #include <tessera/dtensor/intercepted/interception.h>
 #include <tessera/dtensor/support/library.h>
 
@@ -24,11 +25,13 @@ class InterceptingKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     using Key = c10::DispatchKey;
-    if (!keys.has(kDispatchKey) || !run_interceptors(op, *stack)) {
-      op.callBoxedForDispatchKey(op.hasKernelForDispatchKey(Key::Autograd)
-                                     ? Key::Autograd
-                                     : Key::CompositeImplicitAutograd,
-                                 *stack);
+    if (keys.has(kDispatchKey) && run_interceptors(op, *stack)) {
+      return;
+    }
+    if (op.hasKernelForDispatchKey(Key::Autograd)) {
+      op.callBoxedForDispatchKey(Key::Autograd, *stack);
+    } else {
+      decompose_without_cudnn(op, stack);
     }
   }
 

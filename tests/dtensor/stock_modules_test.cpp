@@ -1,3 +1,5 @@
+#include <ATen/record_function.h>
+
 #include "support/common.h"
 
 namespace tessera::testing {
@@ -78,5 +80,35 @@ TEST_CASE_RANKS("a TransformerEncoder trains on a sharded batch", 2, 4) {
 }
 
 TEST_SUITE_END();
+
+TEST_CASE_RANKS("cuDNN is off while LibTorch chooses kernels for distributed tensors", 2) {
+  static std::vector<bool> was_enabled;
+  at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        if (const std::string_view name = call.name(); name == "aten::_batch_norm_impl_index" ||
+                                                       name == "aten::tanh" ||
+                                                       name == "aten::tanh_") {
+          was_enabled.push_back(at::globalContext().userEnabledCuDNN());
+        }
+        return nullptr;
+      }));
+  const auto plain = counting({2, 3, 4});
+  const auto whole = distribute_tensor(plain, line_mesh(world), {Replicate()});
+  torch::nn::BatchNorm1d norm(3);
+  norm->eval();
+  torch::nn::GRU recurrent(4, 2);
+  for (const bool infers : {false, true}) {
+    const c10::InferenceMode mode(infers);
+    for (const auto& input : Tensors{whole, plain}) {
+      norm(input);
+      const auto in_norm = std::exchange(was_enabled, {});
+      recurrent(input);
+      for (const auto& seen : {in_norm, std::exchange(was_enabled, {})}) {
+        REQUIRE(!seen.empty());
+        CHECK(std::ranges::count(seen, is_distributed_tensor(input)) == 0);
+      }
+    }
+  }
+}
 
 }  // namespace tessera::testing
