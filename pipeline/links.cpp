@@ -4,7 +4,8 @@
 #include <thread>
 
 #include <ATen/ATen.h>
-#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/comm/world_state.h>
@@ -27,19 +28,39 @@ Completion pass_along(Group& link, const at::Tensor& tensor) {
 }  // namespace
 
 struct Links::Outbox {
+  struct Letter {
+    at::Tensor tensor;
+    /// On a GPU, the point in the sender's stream at which the tensor is ready.
+    std::shared_ptr<c10::Event> ready;
+  };
+
+  void add(at::Tensor tensor) {
+    std::shared_ptr<c10::Event> ready;
+    if (!tensor.is_cpu()) {
+      const c10::impl::VirtualGuardImpl streams(tensor.device().type());
+      ready = std::make_shared<c10::Event>(tensor.device().type());
+      ready->record(streams.getStream(tensor.device()));
+      if (!stream) {
+        stream = streams.getStreamFromGlobalPool(tensor.device(), /*isHighPriority=*/true);
+      }
+    }
+    queue.push_back({std::move(tensor), std::move(ready)});
+  }
+
   void drain(Group& link) {
     std::unique_lock lock(mutex);
     for (; !queue.empty() && !error; queue.pop_front()) {
-      const auto tensor = queue.front();
+      const auto letter = queue.front();
       lock.unlock();
       std::exception_ptr failure;
       try {
-        const c10::DeviceGuard on_its_device(tensor.device());
-        // On a GPU, finishing would make all later kernels wait for the receiver.
-        if (auto finish = pass_along(link, tensor); tensor.is_cpu()) {
-          finish();
+        if (letter.ready) {
+          const c10::StreamGuard aside(stream.value());
+          letter.ready->block(stream.value());
+          // Finishing now would make later kernels wait for the receiver.
+          unfinished.emplace_back([letter, finish = pass_along(link, letter.tensor)] { finish(); });
         } else {
-          unfinished.push_back(std::move(finish));
+          pass_along(link, letter.tensor)();
         }
       } catch (...) {
         failure = std::current_exception();
@@ -53,7 +74,10 @@ struct Links::Outbox {
 
   std::mutex mutex;
   std::condition_variable drained;
-  std::deque<at::Tensor> queue;
+  std::deque<Letter> queue;
+  /// On the compute stream, a send would wait for what was queued after it, such as a receive. Two
+  /// stages could then wait for each other.
+  std::optional<c10::Stream> stream;
   std::vector<Completion> unfinished;
   std::exception_ptr error;
   bool is_draining = false;
@@ -66,7 +90,7 @@ void Links::send(int64_t receiver, at::Tensor tensor) {
   auto& outbox = outboxes_[receiver];
   outbox = outbox ? outbox : std::make_shared<Outbox>();
   const std::scoped_lock lock(outbox->mutex);
-  outbox->queue.push_back(std::move(tensor));
+  outbox->add(std::move(tensor));
   if (!std::exchange(outbox->is_draining, true)) {
     // Detached, so that a rank that throws reports it at once and does not wait for its sends.
     std::thread([outbox, receiver, world = world_] {
