@@ -76,8 +76,9 @@ void Interpreter::forward(const Action& action, bool trains, const Tensors& rehe
   const auto output = compute(action, flight.input.tensor);
   if (const Action next{action.kind, action.stage + 1, action.micro_batch};
       next.stage < stages_.count()) {
-    mailbox_.send(stages_.mesh_of(next.stage), label_of(next), output, std::nullopt,
-                  defers ? output.is_floating_point() : output.requires_grad());
+    mailbox_.send(
+        stages_.mesh_of(next.stage), label_of(next), output, std::nullopt,
+        defers ? output.is_floating_point() || output.is_complex() : output.requires_grad());
   } else {
     total_ = total_ + local_values(output).detach();
   }

@@ -96,6 +96,26 @@ TEST_CASE_RANKS("a stage that is recomputed draws the same plain noise again", 1
   CHECK(next.equal(torch::randn({2})));
 }
 
+TEST_CASE_RANKS("a recomputed stage that ends in a complex tensor gets its gradients", 2) {
+  auto [model, reference] =
+      twins([] { return torch::nn::Sequential(torch::nn::Linear(6, 6), torch::nn::Linear(4, 6)); });
+  const auto spectral = [](Chain chain) {
+    chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
+      return at::fft_rfft(layer(activation, inputs));
+    };
+    chain[1].forward = [layer = chain[1].forward](const auto& activation, const auto& inputs) {
+      return layer(activation.abs(), inputs);
+    };
+    return chain;
+  };
+  Pipeline pipeline(world, *model, spectral(chain_of(model)), {{{{}, {}}, {"1"}}}, {gpipe, true});
+  const auto batch = counting({3, 6}).sin();
+  pipeline.forward_backward(batch, batch, squared_error);
+  const auto plain = spectral(chain_of(reference));
+  squared_error(plain[1].forward(plain[0].forward(batch, batch), batch), batch).backward();
+  assert_stage_gradients(pipeline, *reference);
+}
+
 TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 3) {
   constexpr int64_t kParts = 8;
   for (const bool alternates : {true, false}) {
