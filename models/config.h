@@ -88,6 +88,9 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
 
 namespace tessera::detail {
 
+/// A folder hides the preset of its name only if it has a config, so a run may save in one.
+bool is_preset(const std::filesystem::path& source);
+
 /// Throws an error that names the key whose value cannot work.
 void validate(const models::ModelConfig& config);
 

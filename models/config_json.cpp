@@ -226,7 +226,7 @@ void write_decoder(Json& json, LlamaConfig config) {
 }  // namespace
 
 ModelConfig read_config(const std::filesystem::path& source) {
-  if (!exists(source)) {
+  if (detail::is_preset(source) || !exists(source)) {
     std::vector<std::string> names;
     for (const auto& [name, config] : presets()) {
       if (source == name) {
@@ -248,7 +248,9 @@ ModelConfig read_config(const std::filesystem::path& source) {
 }
 
 std::string config_json(const ModelConfig& config, const std::filesystem::path& original) {
-  Json json = exists(original) ? detail::read_json(config_file(original)) : Json::object();
+  Json json = exists(original) && !detail::is_preset(original)
+                  ? detail::read_json(config_file(original))
+                  : Json::object();
   const Writer write{json};
   const auto name = [&](const char* type, const char* architecture) {
     json["model_type"] = type;
@@ -272,3 +274,9 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
 }
 
 }  // namespace tessera::models
+
+bool tessera::detail::is_preset(const std::filesystem::path& source) {
+  return !exists(models::config_file(source)) &&
+         std::ranges::any_of(models::presets(),
+                             [&](const auto& preset) { return source == preset.first; });
+}

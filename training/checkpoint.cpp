@@ -117,11 +117,28 @@ void publish(const Path& folder, int64_t step, int64_t keep) {
   }
 }
 
+/// Waits for the save. Empty if it succeeded.
+std::string failure_of(std::future<void>& writing) {
+  try {
+    writing.get();
+    return {};
+  } catch (const std::exception& error) {
+    return "the checkpoint was not saved: " + message_of(error);
+  }
+}
+
 }  // namespace
 
 Checkpointer::Checkpointer(World world, fs::path folder, const CheckpointOptions& options)
     : world_(std::move(world)), folder_(std::move(folder)), options_(options) {
   make_folder(folder_);
+}
+
+Checkpointer::~Checkpointer() noexcept(false) {
+  if (std::uncaught_exceptions() == 0 && writing_.valid()) {
+    const auto failure = failure_of(writing_);
+    TESSERA_CHECK(failure.empty(), "{}", failure);
+  }
 }
 
 void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
@@ -172,12 +189,7 @@ void Checkpointer::wait() {
   if (!writing_.valid()) {
     return;
   }
-  std::string failure;
-  try {
-    writing_.get();
-  } catch (const std::exception& error) {
-    failure = "the checkpoint was not saved: " + message_of(error);
-  }
+  const auto failure = failure_of(writing_);
   for (const auto& reported : everyone_in(world_).exchange("finish a checkpoint", failure)) {
     if (!reported.empty()) {
       // Every rank has stopped writing. On a full disk, the user needs that space back.

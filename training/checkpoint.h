@@ -26,6 +26,10 @@ struct CheckpointInfo {
 class Checkpointer {
  public:
   Checkpointer(World world, std::filesystem::path folder, const CheckpointOptions& options = {});
+  Checkpointer(Checkpointer&&) = default;
+  Checkpointer& operator=(Checkpointer&&) = default;
+  /// Throws if this rank's part of a background save, for which nothing has waited, has failed.
+  ~Checkpointer() noexcept(false);
 
   /// All or nothing: a checkpoint appears once every rank's part is on disk, and an interrupted
   /// save never harms an earlier one. Each element is written by one rank.

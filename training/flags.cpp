@@ -28,7 +28,25 @@ std::map<std::string, std::string> settings(const TrainOptions& options) {
                         ? "any"
                         : fmt::to_string(options.steps)},
           {"weight-decay", fmt::to_string(options.weight_decay)},
-          {"clip", fmt::to_string(options.clip)}};
+          {"clip", fmt::to_string(options.clip)},
+          {"qk-clip", fmt::to_string(options.qk_clip)},
+          {"dtype", c10::toString(options.dtype)}};
+}
+
+std::map<std::string, std::string> checkpoint_notes(const TrainOptions& options) {
+  auto notes = settings(options);
+  // Escaped, since a path need not be valid UTF-8.
+  notes["model"] = fmt::format("{:?}", options.model.string());
+  notes["data"] = fmt::format("{:?}", options.data.string());
+  return notes;
+}
+
+void for_each_eval_batch(const TokenData& data, const TrainOptions& options,
+                         const std::function<void(const TokenBatch&)>& visit) {
+  const int64_t sequences = std::min(data.sequences(), options.eval_batches * options.batch);
+  for (int64_t first = 0; first < sequences; first += options.batch) {
+    visit(data.batch(first, std::min(options.batch, sequences - first)));
+  }
 }
 
 void check_options(const TrainOptions& options) {
@@ -55,18 +73,17 @@ void check_options(const TrainOptions& options) {
                   "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
                   gpt2->n_positions);
   }
-  for (const auto& path : {options.data, options.eval_data}) {
-    if (!path.empty()) {
-      open_data(path, options, vocab_size, /*shuffles=*/false).batch(0, 1);
-    }
+  open_data(options.data, options, vocab_size, /*shuffles=*/false).batch(0, 1);
+  if (!options.eval_data.empty()) {
+    for_each_eval_batch(open_data(options.eval_data, options, vocab_size, /*shuffles=*/false),
+                        options, [](const TokenBatch&) {});
   }
 }
 
 void check_same_flags(const World& world, const TrainOptions& options) {
-  const auto own =
-      fmt::format("{} --steps {} --micro-batches {} --dtype {} --save-every {} --eval-every {}",
-                  settings(options), options.steps, options.micro_batches,
-                  c10::toString(options.dtype), options.save_every, options.eval_every);
+  const auto own = fmt::format("{} --steps {} --micro-batches {} --save-every {} --eval-every {}",
+                               settings(options), options.steps, options.micro_batches,
+                               options.save_every, options.eval_every);
   const auto all = everyone_in(world).exchange("start training", own);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     TESSERA_CHECK(all[rank] == all[0],

@@ -13,8 +13,12 @@ void check_options(const TrainOptions& options);
 void check_same_flags(const World& world, const TrainOptions& options);
 /// The flags that decide the numbers, by their names.
 std::map<std::string, std::string> settings(const TrainOptions& options);
+/// Those, and the paths that decide them too but may differ by host.
+std::map<std::string, std::string> checkpoint_notes(const TrainOptions& options);
 
 TokenData open_data(const std::filesystem::path& path, const TrainOptions& options,
                     int64_t vocab_size, bool shuffles);
+void for_each_eval_batch(const TokenData& data, const TrainOptions& options,
+                         const std::function<void(const TokenBatch&)>& visit);
 
 }  // namespace tessera::detail

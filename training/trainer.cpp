@@ -68,29 +68,24 @@ class Trainer {
       checkpointer_.emplace(world, options.checkpoint,
                             CheckpointOptions{options.keep, /*background=*/true});
     }
-    if (!options.trace.empty()) {
-      trace_.emplace();
+    if (!options.eval_data.empty()) {
+      eval_data_ = open_data(options.eval_data, options, model_.vocab_size(), /*shuffles=*/false);
     }
     // Better to learn now than after the last step.
     if (!options.export_folder.empty() && world.rank() == 0) {
       make_folder(options.export_folder);
-    }
-    if (trace_ && world.rank() == 0) {
-      const OutputFile writable(options.trace, /*append=*/true);
     }
   }
 
   void run() {
     introduce();
     resume();
+    prepare_trace();
     int signal = 0;
     while (step_ < options_.steps && signal == 0) {
       signal = advance();
     }
-    save();
-    if (checkpointer_) {
-      checkpointer_->wait();
-    }
+    save_and_wait();
     if (trace_) {
       trace_->write(world_, options_.trace);
     }
@@ -149,11 +144,16 @@ class Trainer {
     step_ = saved_step_ = info->step;
     reporter_.say(
         fmt::format("Resumed after step {} from {}", step_, options_.checkpoint.string()));
-    for (const auto& [flag, value] : settings(options_)) {
+    for (const auto& [flag, value] : checkpoint_notes(options_)) {
       if (const auto saved = info->notes.find(flag);
           saved != info->notes.end() && saved->second != value) {
         reporter_.say(fmt::format("Note: --{} was {}, and is now {}.", flag, saved->second, value));
       }
+    }
+    if (step_ > options_.steps) {
+      reporter_.say(
+          fmt::format("Note: that is past --steps ({}). The weights stay those of step {}.",
+                      options_.steps, step_));
     }
     // The flags govern from here on, as the note says.
     random_state().seed = options_.seed;
@@ -161,23 +161,50 @@ class Trainer {
 
   void save() {
     if (checkpointer_ && std::exchange(saved_step_, step_) != step_) {
-      checkpointer_->save(state(), {step_, settings(options_)});
+      checkpointer_->save(state(), {step_, checkpoint_notes(options_)});
     }
   }
 
-  double evaluate() {
-    const auto data =
-        open_data(options_.eval_data, options_, model_.vocab_size(), /*shuffles=*/false);
-    const int64_t sequences = std::min(data.sequences(), options_.eval_batches * options_.batch);
+  void save_and_wait() {
+    save();
+    if (checkpointer_) {
+      checkpointer_->wait();
+    }
+  }
+
+  /// A run that resumes after the traced steps leaves their trace as it is.
+  void prepare_trace() {
+    const auto is_ahead = [&](int64_t step) { return step > step_; };
+    if (options_.trace.empty()) {
+      return;
+    }
+    if (step_ > 0 && std::ranges::none_of(options_.trace_steps, is_ahead)) {
+      reporter_.say("Note: the --trace-steps have passed, so no trace is written.");
+      return;
+    }
+    trace_.emplace();
+    if (world_.rank() == 0) {
+      const OutputFile writable(options_.trace, /*append=*/true);
+    }
+  }
+
+  /// A bad token stops the run, but the steps before it are good.
+  TokenBatch next_batch() {
+    try {
+      return data_.batch(position_.item<int64_t>(), options_.batch);
+    } catch (const c10::Error&) {
+      save_and_wait();
+      throw;
+    }
+  }
+
+  double evaluate(const TokenData& data) {
     double total = 0;
     int64_t targets = 0;
-
-    for (int64_t first = 0; first < sequences; first += options_.batch) {
-      const auto batch = data.batch(first, std::min(options_.batch, sequences - first));
+    for_each_eval_batch(data, options_, [&](const TokenBatch& batch) {
       total += learner_.total_loss(batch);
       targets += count_targets(batch);
-    }
-
+    });
     return total / static_cast<double>(targets);
   }
 
@@ -185,11 +212,11 @@ class Trainer {
   int advance() {
     const auto start = Clock::now();
     const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
+    const auto batch = next_batch();
     ++step_;
     if (trace_) {
       trace_->record(std::ranges::count(options_.trace_steps, step_) > 0);
     }
-    const auto batch = data_.batch(position_.item<int64_t>(), options_.batch);
     const auto [loss, norm] = learner_.differentiate(batch, step_);
     if (!std::isfinite(loss) || !std::isfinite(norm)) {
       if (checkpointer_) {
@@ -222,8 +249,8 @@ class Trainer {
       metrics.mfu =
           flops / seconds / (1e12 * options_.peak_tflops * static_cast<double>(world_.size()));
     }
-    if (!options_.eval_data.empty() && (is_due(options_.eval_every) || step_ == options_.steps)) {
-      metrics.eval_loss = evaluate();
+    if (eval_data_ && (is_due(options_.eval_every) || step_ == options_.steps)) {
+      metrics.eval_loss = evaluate(*eval_data_);
     }
     reporter_.report(metrics);
     if (is_due(options_.save_every)) {
@@ -238,6 +265,7 @@ class Trainer {
   Learner learner_;
   const models::LanguageModelImpl& model_;
   TokenData data_;
+  std::optional<TokenData> eval_data_;
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trace> trace_;
   int64_t step_ = 0;

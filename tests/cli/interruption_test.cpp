@@ -116,6 +116,20 @@ TEST_CASE("the trainer keeps the last checkpoints, and never passes over a damag
   CHECK(occurrences(output, "--lr was 0.001, and is now 0.5") == 1);
 }
 
+TEST_CASE("a resumed run keeps its trace and its preset, and notes what has changed") {
+  const Workspace workspace;
+  const auto command =
+      std::string(Workspace::kTrain) + "--model tiny --checkpoint tiny --trace trace.json ";
+  workspace.run(command);
+  const auto trace = read_file(workspace / "trace.json");
+  fs::copy_file(workspace / "text.txt", workspace / "other.txt");
+  const auto output = workspace.run(command + "--steps 3 --data other.txt --export tiny");
+  CHECK(occurrences(output, R"(--data was "text.txt", and is now "other.txt")") == 1);
+  CHECK(occurrences(output, "past --steps (3)") == 1);
+  CHECK(read_file(workspace / "trace.json") == trace);
+  CHECK(exists(workspace / "tiny/config.json"));
+}
+
 TEST_CASE("a loss that is not finite stops all ranks, and the saved weights are unharmed") {
   const Workspace workspace;
   auto model = models::build(models::read_config(workspace.path));

@@ -39,6 +39,17 @@ TEST_CASE("a wrong file gets one short message before any step, from any number 
                                   {"--trace absent/trace.json", {"absent/trace.json"}}});
 }
 
+TEST_CASE("a bad token is refused before any step in --eval-data, and after a save in --data") {
+  const Workspace workspace;
+  write_file(workspace / "late.txt", std::string(140, 'a') + "é" + std::string(60, 'a'));
+  assert_each_refused(workspace,
+                      {{"--eval-data late.txt", {"late.txt", "token 195 at position 140"}}});
+  workspace.assert_refused(
+      std::string(Workspace::kTrain) + "--data late.txt --no-shuffle --checkpoint saved --tp 2",
+      {"late.txt", "token 195"});
+  CHECK(workspace.list("saved") == "step-00000002");
+}
+
 TEST_CASE("a wrong TOML file gets one short message that names it") {
   const Workspace workspace;
   for (const auto& [text, cause] :

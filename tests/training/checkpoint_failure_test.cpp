@@ -92,6 +92,17 @@ TEST_SUITE("checkpoint failures") {
     check_filled_with(state, 2);
   }
 
+  TEST_CASE_RANKS("a failed background save is an error though nothing waits for it", 1) {
+    const TemporaryFolder folder(world);
+    const SmallDisk disk;
+    assert_throws(
+        [&] {
+          Checkpointer(world, folder.path, {.background = true})
+              .save(filled_with(world, 1), {.step = 1});
+        },
+        {"the checkpoint was not saved"});
+  }
+
   TEST_CASE_RANKS("a save that one rank cannot finish is an error and spares the one before", 2) {
     for (const bool background : {false, true}) {
       const TemporaryFolder folder(world);
