@@ -17,6 +17,7 @@ struct Closure final : torch::CustomClassHolder {
   explicit Closure(TensorFunction function) : function(std::move(function)) {}
   TensorFunction function;
   std::string module{Recording::module};
+  bool feeds_leaf = false;
 };
 
 at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& input) {
@@ -27,8 +28,9 @@ at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& inpu
 struct Redistribute : torch::autograd::Function<Redistribute> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const TensorFunction* function, TensorFunction* gradient) {
-    context->saved_data["backward"] =
-        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient)));
+    auto closure = c10::make_intrusive<Closure>(std::move(*gradient));
+    closure->feeds_leaf = input.is_leaf();
+    context->saved_data["backward"] = c10::IValue::make_capsule(std::move(closure));
     return below_autograd(*function, input);
   }
 
@@ -36,7 +38,10 @@ struct Redistribute : torch::autograd::Function<Redistribute> {
     const auto capsule = context->saved_data["backward"].toCapsule();
     const auto& closure = static_cast<const Closure&>(*capsule);
     const ScopedValue<std::string_view> module(Recording::module, closure.module);
-    return {closure.function(gradients[0]), {}, {}};
+    const auto result = closure.function(gradients[0]);
+    // A leaf keeps a tensor that nothing else holds as its `grad`, even an alias of a shared one.
+    const bool copies = closure.feeds_leaf && !result.is_same(gradients[0]);
+    return {copies ? result.clone() : result, {}, {}};
   }
 };
 

@@ -131,6 +131,13 @@ void Unit::reshard() {
   const std::scoped_lock lock(schedule_->mutex);
   is_held_ = false;
   release();
+  // A cast of a parameter is gathered from the original, and may have been written past its
+  // version.
+  for (const auto& member : members_) {
+    if (const auto parameter = member.parameter.lock()) {
+      parameter->local_writes.add();
+    }
+  }
 }
 
 bool Unit::is_current() const {

@@ -100,6 +100,7 @@ class GradientSync {
         reduction->abandon();
       }
       reset_buckets();
+      reached_.clear();
       pass_ = pass;
       torch::autograd::Engine::get_default_engine().queue_callback([this] { after_backward(); });
     }

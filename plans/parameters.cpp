@@ -49,6 +49,32 @@ at::Tensor placed_on_device(const at::Tensor& tensor, const SpecPtr& spec) {
   return wrap(state);
 }
 
+/// A plan gives each parameter memory of its own, so an update to one would miss the other.
+void refuse_shared_memory(const std::vector<NamedParameter>& parameters,
+                          std::string_view operation) {
+  std::vector<std::tuple<uintptr_t, size_t, const NamedParameter*>> extents;
+  for (const auto& parameter : parameters) {
+    const auto& tensor = parameter.tensor;
+    if (auto* state = state_of(tensor)) {
+      extents.emplace_back(reinterpret_cast<uintptr_t>(state), 1, &parameter);
+    } else if (tensor.numel() > 0 && tensor.has_storage() && !tensor.is_meta() &&
+               tensor.is_non_overlapping_and_dense()) {
+      extents.emplace_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()), tensor.nbytes(),
+                           &parameter);
+    }
+  }
+  std::ranges::sort(extents);
+  for (size_t index = 1; index < extents.size(); ++index) {
+    const auto [start, bytes, first] = extents[index - 1];
+    const auto [next, unused, second] = extents[index];
+    TESSERA_CHECK(
+        start + bytes <= next || !(first->tensor.requires_grad() || second->tensor.requires_grad()),
+        "{}: the parameters {} and {} share memory, which would not last. To tie them, "
+        "register one tensor under both names, as nn::tied_linear does.",
+        operation, first->name, second->name);
+  }
+}
+
 }  // namespace
 
 std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root) {
@@ -76,6 +102,7 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
   const auto& grid = grid_of(mesh);
   auto& ranks = *grid.line(grid.all_axes()).group;
   auto tensors = distinct_parameters(root);
+  refuse_shared_memory(tensors, operation);
   for (const auto& buffer : root.named_buffers()) {
     tensors.push_back({buffer.key(), *buffer});
   }

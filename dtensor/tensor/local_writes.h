@@ -10,6 +10,8 @@ namespace tessera::detail {
 class LocalWrites {
  public:
   void watch(const c10::VariableVersion& version);
+  /// For one that may have gone unseen.
+  void add() { ++retired_; }
   /// It rises with each such write. Ranks may count differently.
   uint64_t count() const;
 

@@ -103,6 +103,24 @@ TEST_CASE_RANKS("calls that differ only in where their None arguments stand are 
   }
 }
 
+TEST_CASE_RANKS("leaves that get one gradient through their parts do not share its memory", 2) {
+  const auto mesh = line_mesh(world);
+  const auto first = ones({4}, mesh, {Shard(0)}, at::requires_grad());
+  const auto second = ones({4}, mesh, {Shard(0)}, at::requires_grad());
+  const auto left = torch::ones({2}).requires_grad_();
+  const auto right = torch::ones({2}).requires_grad_();
+  const auto joined = [&](const at::Tensor& part) {
+    return DistributedTensor::from_local(part, mesh, {Shard(0)});
+  };
+  for (int pass = 0; pass < 2; ++pass) {
+    (first.to_local() + second.to_local()).square().sum().backward();
+    (joined(left) + joined(right)).square().sum().backward();
+  }
+  for (const auto& leaf : Tensors{first, second, left, right}) {
+    assert_close(leaf.grad(), torch::full(leaf.sizes(), 8.0), kExact);
+  }
+}
+
 TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one process", 2, 4) {
   const auto mesh = plane_mesh(world);
   const auto kernel = [](const Tensors& x) {

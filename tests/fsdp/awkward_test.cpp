@@ -197,7 +197,27 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
         (round % 2 == 0 ? local_part(weight) : kept).add_(1);
         pair.reference->blocks[3]->up->weight.add_(1);
       }
+      // This one bypasses the version counter.
+      local_part(pair.model->blocks[3]->down->weight).data().add_(1);
+      pair.reference->blocks[3]->down->weight.add_(1);
+      units[3].reshard();
+      assert_close(pair.model->forward(shard_batch(batch, pair.mesh)),
+                   pair.reference->forward(batch));
     }
+  }
+
+  TEST_CASE_RANKS("parameters that share memory are refused, unless they lie side by side", 2) {
+    const Twins pair(line_mesh(world));
+    const auto& block = *pair.model->blocks[0];
+    const auto flat =
+        torch::cat({block.up->weight.flatten(), block.down->weight.flatten()}).detach();
+    block.up->weight.set_data(flat.narrow(0, 0, 35).view({7, 5}));
+    block.down->weight.set_data(block.up->weight.t());
+    assert_throws([&] { fully_shard(*pair.model, pair.mesh); },
+                  {"0.up.weight and 0.down.weight share memory"});
+    block.down->weight.set_data(flat.narrow(0, 35, 35).view({5, 7}));
+    fully_shard(*pair.model, pair.mesh);
+    pair.train();
   }
 
   TEST_CASE_RANKS("one rank may train a model of its own, and look at its shards", 2) {
