@@ -17,7 +17,6 @@ struct Closure final : torch::CustomClassHolder {
   explicit Closure(TensorFunction function) : function(std::move(function)) {}
   TensorFunction function;
   std::string module{Recording::module};
-  bool feeds_leaf = false;
 };
 
 at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& input) {
@@ -28,9 +27,8 @@ at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& inpu
 struct Redistribute : torch::autograd::Function<Redistribute> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const TensorFunction* function, TensorFunction* gradient) {
-    auto closure = c10::make_intrusive<Closure>(std::move(*gradient));
-    closure->feeds_leaf = input.is_leaf();
-    context->saved_data["backward"] = c10::IValue::make_capsule(std::move(closure));
+    context->saved_data["backward"] =
+        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient)));
     return below_autograd(*function, input);
   }
 
@@ -38,10 +36,7 @@ struct Redistribute : torch::autograd::Function<Redistribute> {
     const auto capsule = context->saved_data["backward"].toCapsule();
     const auto& closure = static_cast<const Closure&>(*capsule);
     const ScopedValue<std::string_view> module(Recording::module, closure.module);
-    const auto result = closure.function(gradients[0]);
-    // A leaf keeps a tensor that nothing else holds as its `grad`, even an alias of a shared one.
-    const bool copies = closure.feeds_leaf && !result.is_same(gradients[0]);
-    return {copies ? result.clone() : result, {}, {}};
+    return {closure.function(gradients[0]), {}, {}};
   }
 };
 
@@ -58,6 +53,18 @@ double weight_of_parts(const Spec& spec) {
     }
   }
   return weight;
+}
+
+/// A leaf takes for its `grad` any tensor that nothing else holds, even a new alias of a gradient
+/// that another leaf gets too. So it is given a copy.
+TensorFunction unshared_for(const at::Tensor& input, TensorFunction backward) {
+  if (!input.requires_grad() || !input.is_leaf()) {
+    return backward;
+  }
+  return [backward = std::move(backward)](const at::Tensor& gradient) {
+    const auto result = backward(gradient);
+    return result.is_same(gradient) ? result : result.clone();
+  };
 }
 
 at::Tensor scaled(const at::Tensor& tensor, double factor) {
@@ -123,7 +130,7 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
     const auto placed = conform(gradient, spec, operation);
     return was_plain && spec->layout.is_replicated() ? unwrap_shard(placed, spec) : placed;
   };
-  return with_gradient(tensor, forward, backward, stays);
+  return with_gradient(tensor, forward, unshared_for(tensor, backward), stays);
 }
 
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation) {
@@ -135,7 +142,7 @@ at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_
   return relayout(tensor, target, ~AxisMask{0}, operation);
 }
 
-at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient) {
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_new_memory) {
   const auto forward = [](const at::Tensor& input) {
     return current_shard(*state_of(input)).alias();
   };
@@ -143,7 +150,9 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient) {
                          gradient = std::move(gradient)](const at::Tensor& part) {
     return scaled(wrap_shard(tessera::full_tensor(part), gradient), 1 / weight_of_parts(*spec));
   };
-  auto shard = with_gradient(tensor, forward, backward, /*aliases=*/true);
+  auto shard =
+      with_gradient(tensor, forward, gets_new_memory ? backward : unshared_for(tensor, backward),
+                    /*aliases=*/true);
   auto& state = *state_of(tensor);
   if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
     state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
@@ -160,7 +169,7 @@ at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec) {
         unwrap_shard(conform(gradient, whole, "from_local"), make_spec(spec->mesh, spec->layout)),
         weight_of_parts(*spec));
   };
-  return with_gradient(shard, forward, backward, /*aliases=*/true);
+  return with_gradient(shard, forward, unshared_for(shard, backward), /*aliases=*/true);
 }
 
 }  // namespace tessera::detail

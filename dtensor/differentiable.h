@@ -21,7 +21,8 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation);
 
 /// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.
-at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient);
+/// `gets_new_memory` promises that nothing else will see the shard's gradient, which saves a copy.
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_new_memory = false);
 /// The inverse, for a contiguous `spec`.
 at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec);
 
