@@ -111,7 +111,7 @@ class GradientSync {
     if (const auto* state = state_of(parameter)) {
       reached_.try_emplace(state->spec->grid().id, MeshState::of(state->spec->mesh).grid);
     }
-    const auto existing = parameter.grad();
+    const auto& existing = parameter.grad();
     if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
         state_of(incoming) == nullptr) {
       return;
