@@ -27,6 +27,8 @@ struct Call {
   ReduceOp op;
   at::ScalarType dtype;
   bool is_in_backward;
+  /// Such a call sends nothing through the host, where the members compare it.
+  bool uses_nccl;
   int64_t bytes;
   /// Stands for the shapes and layouts of the tensors, and for the module.
   uint64_t tag;

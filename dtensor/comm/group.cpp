@@ -96,8 +96,12 @@ Backend& Group::host_backend() {
   return *host_backend_;
 }
 
+bool Group::uses_nccl(at::Device device) const {
+  return device.is_cuda() && kind_ != BackendKind::Gloo;
+}
+
 Backend& Group::backend_for(at::Device device) {
-  if (device.is_cuda() && kind_ != BackendKind::Gloo) {
+  if (uses_nccl(device)) {
     if (!device_backend_) {
       device_backend_ = make_nccl_backend(members_, device, host_backend());
     }
@@ -111,6 +115,7 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
   Call call{.kind = kind,
             .op = purpose.op == ReduceOp::Avg ? ReduceOp::Sum : purpose.op,
             .dtype = sample.scalar_type(),
+            .uses_nccl = uses_nccl(sample.device()),
             .bytes = bytes,
             .tag = mix(mix(purpose.tag, sizes), static_cast<uint64_t>(purpose.op)),
             .sequence = ++calls_,

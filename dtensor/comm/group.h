@@ -46,6 +46,7 @@ class Group {
   std::vector<std::string> exchange(std::string_view purpose, const std::string& text);
 
  private:
+  bool uses_nccl(at::Device device) const;
   Backend& backend_for(at::Device device);
   Backend& host_backend();
   Call begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample, int64_t bytes,

@@ -98,10 +98,18 @@ void Hub::receive(Connection& connection) {
 
 void Hub::admit(Connection& connection, const Packet& hello) {
   connection.is_rejected = true;
-  if (hello[0] != "hello" || hello.at(1) != token_) {
+  if ((hello[0] != "hello" && hello[0] != "knock") || hello.at(1) != token_) {
     return;
   }
   const int64_t member = std::stoll(hello.at(2));
+  // The next program of a member that has left is told so, and then waits for this hub to end.
+  if (hello[0] == "knock") {
+    if (roster_.presence.at(member) == Presence::Left) {
+      connection.is_rejected = false;
+      connection.socket.send({"left"});
+    }
+    return;
+  }
   const std::string& host = hello.at(3);
   const std::string& version = hello.at(4);
   const auto name = fmt::format("{} {} on {}", identity_.noun, member, host);

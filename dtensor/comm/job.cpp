@@ -127,11 +127,23 @@ RendezvousOptions rendezvous_of(const RankVariables& variables, std::chrono::mil
           variables.master,
           "tessera/ranks/" + variables.job,
           is_local,
+          /*has_lasting_store=*/variables.has_store,
           [](const std::string& cause) {
             if (Lifeline::inherited() < 0) {
               print_cause(cause);
             }
           }};
+}
+
+Ranks those_named(const Ranks& ranks, const std::vector<std::string>& names,
+                  const std::string& name) {
+  Ranks found;
+  for (size_t index = 0; index < ranks.size(); ++index) {
+    if (names[index] == name) {
+      found.push_back(ranks[index]);
+    }
+  }
+  return found;
 }
 
 std::string attribute(const std::string& message, int64_t rank) {
@@ -214,7 +226,15 @@ void Job::meet_all_ranks(std::chrono::milliseconds timeout) {
   local_rank = connections_->variables.local_rank.value_or(
       std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));
   local_size = connections_->variables.local_size.value_or(std::ranges::count(hosts, hosts[rank]));
+  auto neighbours = those_named(everyone, hosts, host_name());
   Activity::get().set_hosts(std::move(hosts));
+  // Machines may have one name, and still be told apart by their launchers.
+  neighbours = those_named(
+      neighbours, exchange("nodes/" + host_name(), neighbours, node, timeout, "join the job"),
+      node);
+  share =
+      share_of_host(exchange("views/" + node, neighbours, view_of_host(), timeout, "join the job"),
+                    std::ranges::find(neighbours, rank) - neighbours.begin());
 }
 
 std::vector<std::string> Job::exchange(const std::string& key, const Ranks& ranks,

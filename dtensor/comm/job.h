@@ -8,6 +8,8 @@
 
 #include <c10/util/intrusive_ptr.h>
 
+#include <tessera/dtensor/comm/host_share.h>
+
 namespace c10d {
 class Store;
 }
@@ -45,6 +47,7 @@ class Job {
   int64_t size = 1;
   int64_t local_rank = 0;
   int64_t local_size = 1;
+  HostShare share;
   /// Equal for ranks on one host, under one launcher.
   std::string node;
   /// The address on which this rank listens.

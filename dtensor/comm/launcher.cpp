@@ -14,6 +14,7 @@ using Strings = std::vector<std::string>;
 
 /// How long the ranks of a failed job get to say why, and to end by themselves.
 constexpr auto kTimeToSettle = 500ms;
+const char* const kSignalled = "signalled";
 
 std::atomic<int> received_signal = 0;
 std::atomic<bool> was_signalled = false;
@@ -81,7 +82,8 @@ class Nodes {
     }
   }
 
-  /// Waits until the ranks of all nodes have ended, or `give_up` holds. Says whether they have.
+  /// Waits until the ranks of all nodes have ended, or `give_up` holds. Says whether they have, and
+  /// no other launcher has been told to stop.
   bool end_together(const std::function<bool()>& give_up) {
     for (failure(); rendezvous_ && !give_up();) {
       failure(kWaitTick);
@@ -89,7 +91,7 @@ class Nodes {
     if (!watch_) {
       return identity_.count == 1;
     }
-    auto reply = gather("ended", "to end");
+    auto reply = gather("ended", "to end", was_signalled ? kSignalled : "");
     for (RunningClock clock; reply.wait_for(kWaitTick) != std::future_status::ready;) {
       const bool is_overdue = clock.elapsed() > identity_.timeout;
       if (give_up() || (is_overdue && failure())) {
@@ -99,14 +101,16 @@ class Nodes {
         fail(watch_->explain(0, identity_.timeout).value_or("a node is late or missing."));
       }
     }
-    return !reply.get().denial;
+    const auto answer = reply.get();
+    return !answer.denial && std::ranges::count(answer.texts, kSignalled) == 0;
   }
 
  private:
-  std::future<Watch::Answer> gather(const std::string& key, const std::string& what) {
+  std::future<Watch::Answer> gather(const std::string& key, const std::string& what,
+                                    const std::string& text = "") {
     Ranks everyone(identity_.count);
     std::iota(everyone.begin(), everyone.end(), 0);
-    return watch_->gather(key, everyone, what, "");
+    return watch_->gather(key, everyone, what, text);
   }
 
   void connect(std::chrono::milliseconds wait) {
@@ -214,7 +218,7 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
     auto failure = run_ranks(command, options, attempt, nodes);
     const bool may_restart = attempt < options.max_restarts;
     RunningClock clock;
-    const bool all_ended = nodes.end_together([&] {
+    const bool are_all_ready = nodes.end_together([&] {
       // Nodes that are only a little late still get to hear the cause.
       const bool is_over = (nodes.failure() || failure) && !may_restart;
       return clock.elapsed() > 2s ? is_over || was_signalled : is_over && nodes.have_met();
@@ -225,7 +229,7 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
         failure = LaunchFailure{failure ? failure->status : 1, *shared};
       }
     }
-    if (!failure || !may_restart || !all_ended || was_signalled) {
+    if (!failure || !may_restart || !are_all_ready || was_signalled) {
       return failure;
     }
     fmt::print(stderr, "Restart {} of {}, after {}\n", attempt + 1, options.max_restarts,

@@ -73,8 +73,6 @@ RankVariables read_torchrun(const Variables& variable) {
   found.local_size = read_number(variable, "LOCAL_WORLD_SIZE", 1);
   found.node = read_number(variable, "GROUP_RANK");
   found.has_store = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  // A launcher keeps its store across restarts.
-  found.job = variable("TORCHELASTIC_RESTART_COUNT");
   return found;
 }
 

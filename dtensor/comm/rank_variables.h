@@ -17,7 +17,7 @@ struct RankVariables {
   Endpoint master;
   /// Whether the launcher serves the store. Otherwise rank 0 does.
   bool has_store = false;
-  /// Differs between jobs and between restarts, as far as the launcher says.
+  /// Differs between jobs, as far as the launcher says.
   std::string job;
 };
 

@@ -50,15 +50,34 @@ struct Rendezvous::Progress {
   }
 
   /// c10d would retry too, but slowly, and with a stack trace for each failure.
-  Descriptor connect(const Endpoint& endpoint, std::string_view advice) {
+  Descriptor connect(const std::function<Endpoint()>& locate, std::string_view advice) {
     std::string reason = "no answer";
     for (auto length = 1ms;; pause(length)) {
+      const auto endpoint = locate();
       set_obstacle(fmt::format("to listen at {}:{} ({}). {}", endpoint.address, endpoint.port,
                                reason, advice));
       if (auto socket = try_connect(endpoint, reason)) {
         return socket;
       }
     }
+  }
+
+  /// Whether this member has left that hub, in an earlier program. Then it waits for the hub's end.
+  /// A silent one may be that of a failed attempt, and is given up when the store names another.
+  bool outlasts(Descriptor hub, const Contact& contact) {
+    PacketSocket socket(std::move(hub));
+    socket.send({"knock", contact.token, std::to_string(options.identity.index)});
+    bool has_left = false;
+    for (auto length = 1ms; socket.is_open(); pause(length)) {
+      if (!socket.pump().empty()) {
+        has_left = true;
+        set_obstacle("to end the program that it is still running.");
+      }
+      if (!has_left && !contact.store->get_to_str("hub").ends_with(contact.token)) {
+        break;
+      }
+    }
+    return has_left;
   }
 
   /// The address from which this host reaches the store is one at which the others can reach it.
@@ -72,11 +91,12 @@ struct Rendezvous::Progress {
     return chosen.empty() ? local_endpoint(store_socket).address : chosen;
   }
 
-  std::unique_ptr<Contact> run() {
+  /// Null if the hub was that of an earlier program.
+  std::unique_ptr<Contact> meet() {
     const auto& [address, port] = options.master;
     auto contact = std::make_unique<Contact>();
-    contact->store_socket =
-        connect(options.master, "Is it started, with the same master address and port?");
+    contact->store_socket = connect([&] { return options.master; },
+                                    "Is it started, with the same master address and port?");
     contact->address = choose_address(contact->store_socket);
     set_obstacle(fmt::format("to appear in the store at {}:{}.", address, port));
     contact->store = c10::make_intrusive<c10d::PrefixStore>(
@@ -94,12 +114,36 @@ struct Rendezvous::Progress {
     for (auto length = 1ms; !contact->store->check({"hub"});) {
       pause(length);
     }
-    Endpoint hub;
-    std::istringstream(contact->store->get_to_str("hub")) >> hub.address >> hub.port >>
-        contact->token;
-    contact->hub_socket = connect(
-        hub, "If that is not its address on this network, set GLOO_SOCKET_IFNAME on its host.");
+    const auto connect_to_hub = [&] {
+      return connect(
+          [&] {
+            Endpoint hub;
+            std::istringstream(contact->store->get_to_str("hub")) >> hub.address >> hub.port >>
+                contact->token;
+            return hub;
+          },
+          "If that is not its address on this network, set GLOO_SOCKET_IFNAME on its host.");
+    };
+    if (!contact->hub && outlasts(connect_to_hub(), *contact)) {
+      return nullptr;
+    }
+    contact->hub_socket = connect_to_hub();
+    contact->store = c10::make_intrusive<c10d::PrefixStore>(contact->token, contact->store);
     return contact;
+  }
+
+  std::unique_ptr<Contact> run() {
+    for (auto length = 20ms;; pause(length)) {
+      try {
+        if (auto contact = meet()) {
+          return contact;
+        }
+      } catch (const c10::DistNetworkError&) {
+        if (options.has_lasting_store) {
+          throw;
+        }
+      }
+    }
   }
 
   const RendezvousOptions options;

@@ -25,6 +25,8 @@ struct RendezvousOptions {
   std::string prefix;
   /// Whether all members are known to be on this host, so that loopback will do.
   bool is_local = false;
+  /// Otherwise the store ends with member 0, and the next program's member 0 serves another.
+  bool has_lasting_store = true;
   /// For the hub, in member 0.
   std::function<void(const std::string&)> announce = [](const std::string&) {};
 };
@@ -34,6 +36,7 @@ struct Contact {
   Contact();
   ~Contact();
 
+  /// Its keys are apart from those of any other hub's members.
   StorePtr store;
   /// Closes when the process that serves the store ends.
   Descriptor store_socket;
@@ -45,7 +48,8 @@ struct Contact {
 };
 
 /// Finds the store, and through it the hub, which member 0 starts. It works on a thread that nobody
-/// waits for, since a call to a frozen store never returns.
+/// waits for, since a call to a frozen store never returns. The store may still name the hub of an
+/// earlier program or attempt.
 class Rendezvous {
  public:
   explicit Rendezvous(const RendezvousOptions& options);

@@ -2,7 +2,6 @@
 
 #include <c10/util/error.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -22,9 +21,7 @@ using namespace std::chrono_literals;
 /// Spinning wins while each rank has a core, since a rank that has slept is slow to start again.
 /// With fewer cores it only starves the rank being awaited.
 std::chrono::microseconds choose_spin_time() {
-  cpu_set_t cores;
-  sched_getaffinity(0, sizeof(cores), &cores);
-  return Job::get().local_size <= CPU_COUNT(&cores) ? 20ms : 0ms;
+  return Job::get().share.cores >= 1 ? 20ms : 0ms;
 }
 
 void check_system_call(bool succeeded, std::string_view action) {

@@ -1,7 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
-#include <sched.h>
 
 #include <tessera/dtensor/comm/activity.h>
 #include <tessera/dtensor/comm/recording.h>
@@ -30,11 +29,15 @@ c10::Device choose_device(const WorldOptions& options, const Job& job) {
   TESSERA_CHECK(type == at::kCUDA, "World: the device must be cpu or cuda.");
   TESSERA_CHECK(gpus > 0, "World: the cuda device was asked for, but LibTorch finds no GPU.");
   TESSERA_CHECK(!wants_host, "World: the shm backend is for the cpu device. Use nccl or gloo.");
-  TESSERA_CHECK(job.local_size <= gpus || options.backend == BackendKind::Gloo,
+  // Too few may be all that a launcher has given to this rank alone.
+  const auto [users, user] = job.local_size <= gpus
+                                 ? std::pair(job.local_size, job.local_rank)
+                                 : std::pair(job.share.gpu_users, job.share.gpu_user);
+  TESSERA_CHECK(users <= gpus || options.backend == BackendKind::Gloo,
                 "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the gloo "
                 "backend, or the cpu device.",
-                job.local_size, gpus);
-  const auto index = static_cast<c10::DeviceIndex>(job.local_rank % gpus);
+                users, gpus);
+  const auto index = static_cast<c10::DeviceIndex>(user % gpus);
   at::accelerator::setDeviceIndex(index);
   return {at::kCUDA, index};
 }
@@ -45,9 +48,7 @@ void set_threads(const WorldOptions& options, const Job& job) {
                   *options.threads);
     at::set_num_threads(*options.threads);
   } else if (job.local_size > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-    cpu_set_t cores;
-    sched_getaffinity(0, sizeof(cores), &cores);
-    at::set_num_threads(std::max(1, CPU_COUNT(&cores) / static_cast<int>(job.local_size)));
+    at::set_num_threads(std::max(1, static_cast<int>(job.share.cores)));
   }
 }
 

@@ -1,3 +1,4 @@
+#include <tessera/dtensor/comm/host_share.h>
 #include <tessera/dtensor/comm/sockets.h>
 
 #include "comm/processes.h"
@@ -113,6 +114,72 @@ TEST_CASE("two nodes use Gloo between them, and restart together until the job s
   job.assert_error({"Restart 1 of 2, after " + rank_here(1) + ": attempt 0 fails", "Restart 2 of 2",
                     "rank 1 of 2 is local rank 0, over gloo"},
                    {"Note"}, 0);
+}
+
+TEST_CASE("a signal to one node ends the job for good on the other") {
+  Processes job;
+  const int port = free_port();
+  const auto* rest = "-n 1 --max-restarts 3 sh -c 'touch up$RANK; exec sleep 900'";
+  const pid_t first = job.start(node_command(0, port, rest));
+  const pid_t second = job.start(node_command(1, port, rest));
+  job.wait_until([&] { return exists(job.folder / "up0") && exists(job.folder / "up1"); });
+  kill(second, SIGTERM);
+  CHECK(job.wait(second) == 128 + SIGTERM);
+  CHECK(job.wait(first) != 0);
+  job.assert_error({rank_here(1) + ": killed by signal 15"}, {"Restart"}, /*times=*/2);
+}
+
+TEST_CASE("a script may run one program after another, though rank 0 is slow to end the first") {
+  const auto script =
+      fmt::format("sh -c '\"$0\" linger 0 gloo 20 && \"$0\" none 0 gloo 20' '{}'", kFaultyRank);
+  Processes launched;
+  launched.run(fmt::format("'{}' run -n 2 {}", kTessera, script));
+  Processes by_hand;
+  for (const pid_t rank : by_hand.start_by_hand(2, script)) {
+    CHECK(by_hand.wait(rank) == 0);
+  }
+  CHECK(count_in(launched.log(), "over gloo") == 4);
+  CHECK(count_in(by_hand.log(), "over gloo") == 4);
+}
+
+TEST_CASE("a restart is not held up by the frozen hub of the attempt before") {
+  Processes job;
+  // The launcher kills only the shell. In the restart, rank 1 looks for the hub first.
+  write_file(job.folder / "rank",
+             R"([ $TORCHELASTIC_RESTART_COUNT = 0 ] && { "$1" loop -1 auto 2; exit 1; }
+[ $RANK = 0 ] && sleep 3
+exec "$1" none -1 auto 20)");
+  const pid_t launcher =
+      job.start(fmt::format("'{}' run -n 2 --max-restarts 1 sh rank '{}'", kTessera, kFaultyRank));
+  const pid_t frozen = job.ready_ranks(2)[0];
+  kill(frozen, SIGSTOP);
+  CHECK(job.wait(launcher) == 0);
+  kill(frozen, SIGKILL);
+  CHECK(count_in(job.log(), "over shm") == 2);
+}
+
+TEST_CASE("ranks meet though their launchers have counted different numbers of restarts") {
+  Processes job;
+  job.run(fmt::format(
+      "'{}' run -n 2 sh -c 'TORCHELASTIC_RESTART_COUNT=$RANK exec \"$0\" none 0 auto 20' '{}'",
+      kTessera, kFaultyRank));
+  CHECK(count_in(job.log(), "over shm") == 2);
+}
+
+TEST_CASE("ranks share only the cores and the GPUs that they have in common") {
+  const auto share = [](const Words& views, size_t own) {
+    const auto found = detail::share_of_host(views, own);
+    return fmt::format("{:.2f} cores, user {} of {}", found.cores, found.gpu_user, found.gpu_users);
+  };
+  CHECK(share({"1111 ", "1111 "}, 1) == "2.00 cores, user 1 of 2");
+  CHECK(share({"11 0", "0011 1"}, 1) == "2.00 cores, user 0 of 1");
+  CHECK(share({"11 0 3", "011 0 4", "001 0 3"}, 2) == "0.50 cores, user 1 of 2");
+  CHECK(share({"11 ", "0011 ", "11 "}, 1) == "1.00 cores, user 1 of 3");
+  CHECK(detail::share_of_host(Words(6, "111111 "), 0).cores >= 1);
+  cpu_set_t cores{};
+  REQUIRE(sched_getaffinity(0, sizeof(cores), &cores) == 0);
+  CHECK(static_cast<int>(detail::share_of_host({detail::view_of_host()}, 0).cores) ==
+        CPU_COUNT(&cores));
 }
 
 TEST_CASE("restarts run out") {

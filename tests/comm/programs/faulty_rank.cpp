@@ -68,11 +68,13 @@ void run(const std::string& fault, int64_t victim, const std::string& backend, d
     reduce_along(mesh["dp"]);
     std::this_thread::sleep_for(20ms);
   };
-  if (fault == "none" || fault == "small-files" || fault == "twice") {
+  if (fault == "none" || fault == "small-files" || fault == "twice" || fault == "linger") {
     step();
-    TESSERA_CHECK(!suffers("twice") || place.job == "2", "attempt {} fails", place.job);
+    const auto attempt = tessera::detail::environment_variable("TORCHELASTIC_RESTART_COUNT");
+    TESSERA_CHECK(!suffers("twice") || attempt == "2", "attempt {} fails", attempt);
     fmt::print("rank {} of {} is local rank {}, over {}\n", world.rank(), world.size(),
                world.local_rank(), world.backend());
+    std::this_thread::sleep_for(suffers("linger") ? 2s : 0s);
     return;
   }
   // Long enough for a heartbeat to have told of a collective.
