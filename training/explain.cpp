@@ -63,7 +63,7 @@ StepBuilder detail::step_of(const TrainOptions& options) {
 Explanation explain(int64_t ranks, const StepBuilder& build, int64_t rank) {
   TESSERA_CHECK(rank >= 0 && rank < ranks, "explain: a world of {} has no rank {}.", ranks, rank);
   const detail::ScopedValue undisturbed(detail::random_state(), detail::random_state());
-  const auto plain_undisturbed = detail::GeneratorStates(at::kCPU).replay();
+  const auto plain_undisturbed = detail::GeneratorStates::keep(at::kCPU);
   return detail::observe(detail::dry_run_world(rank, ranks), build);
 }
 

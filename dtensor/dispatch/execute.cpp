@@ -1,12 +1,12 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
-#include <c10/util/ScopeExit.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/results.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
@@ -135,9 +135,8 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
 /// LibTorch's generators may differ by rank, so a kernel that uses them borrows them for a moment.
 void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device) {
   refuse_generator(BoundCall(entry.op, stack));
+  const auto restore = GeneratorStates::keep(device);
   auto generator = at::globalContext().defaultGenerator(device);
-  const auto saved = generator.get_state();
-  const auto restore = c10::make_scope_exit([&] { generator.set_state(saved); });
   generator.set_current_seed(next_random_key());
   entry.op.callBoxed(&stack);
 }

@@ -10,12 +10,16 @@ class GeneratorStates {
  public:
   explicit GeneratorStates(c10::Device device);
 
-  /// Until the result dies, plain random ops draw from these states. Then the generators go on from
-  /// where they were.
+  /// When the result dies, the generators go back to where they are now.
+  [[nodiscard]] static auto keep(c10::Device device) {
+    return c10::make_scope_exit([present = GeneratorStates(device)] { present.restore(); });
+  }
+
+  /// Until the result dies, plain random ops draw from these states.
   [[nodiscard]] auto replay() const {
-    GeneratorStates present(device_);
+    auto kept = keep(device_);
     restore();
-    return c10::make_scope_exit([present = std::move(present)] { present.restore(); });
+    return kept;
   }
 
  private:

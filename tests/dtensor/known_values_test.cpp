@@ -43,6 +43,30 @@ TEST_CASE_RANKS("reductions and writes act on the value and not on each part", 2
   const auto halves = DistributedTensor::from_local(at::full({2}, 0.5), mesh, {Partial()});
   assert_close(zeros({2}, mesh, {Partial()}, at::kLong).copy_(halves), at::ones({2}, at::kLong),
                kExact);
+  const auto counts = zeros({2}, mesh, {Partial()}, at::kLong);
+  assert_close(counts.slice_scatter(halves), at::ones({2}, at::kLong), kExact);
+  assert_close(counts.view({1, 2}).select_scatter(halves, 0, 0), at::ones({1, 2}, at::kLong),
+               kExact);
+}
+
+TEST_CASE_RANKS("losses take bytes and columns as LibTorch does, and logsumexp complex values", 2) {
+  const auto rows = [&](const at::Tensor& whole) {
+    return distribute_tensor(whole, line_mesh(world), {Shard(0)});
+  };
+  const auto scores = rows(-at::ones({2, 256}));
+  CHECK_EQ(at::nll_loss(scores, at::tensor({156, 3}).to(at::kByte), {}, at::Reduction::Sum)
+               .item<float>(),
+           2);
+  assert_throws([&] { at::nll_loss(scores, at::tensor({1.5F, 3.F})); }, {"Long or Byte", "Float"});
+
+  const auto chances = rows(at::tensor({0.9F, 0.1F}).view({2, 1})).requires_grad_();
+  const auto loss = at::binary_cross_entropy(chances, at::tensor({1.F, 0.F}));
+  loss.backward();
+  CHECK_EQ(loss.item<float>(), doctest::Approx(-std::log(0.9)));
+  assert_close(chances.grad(), at::tensor({-1.F, 1.F}).view({2, 1}) / 1.8);
+
+  const auto total = rows(at::complex(at::zeros({2}), at::ones({2}))).logsumexp({0});
+  assert_close(at::view_as_real(total), at::tensor({std::log(2.F), 1.F}));
 }
 
 TEST_CASE_RANKS("extremes and norms are right across empty shards and unlike meshes", 4) {

@@ -152,6 +152,31 @@ TEST_SUITE("what differs by device, on any device") {
     CHECK(device_of(*models::load(options.export_folder, mesh)) == world.device());
   }
 
+  TEST_CASE_RANKS("a part that one rank has left on the host is not mixed with NCCL's", 2) {
+    const auto part = at::ones({1, 4}, world.rank() == 0 ? world.device() : at::kCPU);
+    const auto gather = [&] {
+      return DistributedTensor::from_local(part, line_mesh(world), {Shard(0)}).full_tensor();
+    };
+    if (world.device().is_cuda() && world.backend() != "gloo") {
+      assert_throws(gather, {"ranks disagree", "on the GPU"});
+    } else {
+      assert_close(gather(), at::ones({2, 4}), kExact);
+    }
+  }
+
+  TEST_CASE_RANKS("masked attention of any length runs where a rank has no row", 2) {
+    const auto values = torch::randn({1, 2, 5, 8}).requires_grad_();
+    const auto mask = counting({1, 1, 5, 5}).remainder(3).gt(0);
+    const auto mesh = line_mesh(world);
+    const auto rows = shard_batch(values.detach(), mesh).requires_grad_();
+    const auto output = at::scaled_dot_product_attention(rows, rows, rows, shard_batch(mask, mesh));
+    const auto expected = at::scaled_dot_product_attention(values, values, values, mask);
+    backward_from(output);
+    backward_from(expected);
+    assert_close(output, expected, kReordered);
+    assert_close(rows.grad(), values.grad(), kReordered);
+  }
+
   TEST_CASE_RANKS("log_sigmoid has a gradient, though CUDA leaves its buffer empty", 2) {
     const auto values = torch::randn({4, 3}).to(world.device());
     const at::Tensor columns = distribute_tensor(values.t(), line_mesh(world), {Shard(1)});

@@ -36,6 +36,22 @@ Tensors with_a_kv_head_each(OpCall& call, Rule::Reduce /*reduced*/) {
   return {};
 }
 
+/// LibTorch has padded the mask's rows for CUDA's efficient kernel. A stand-in or a moved shard has
+/// lost that.
+void with_aligned_mask(OpCall& call) {
+  constexpr int64_t kAlignment = 8;
+  const auto mask = call.tensor("attn_bias");
+  const auto is_aligned = [](int64_t stride) { return stride % kAlignment == 0; };
+  if (mask.stride(-1) != 1 ||
+      !std::ranges::all_of(mask.strides().slice(0, mask.dim() - 1), is_aligned)) {
+    const int64_t length = mask.size(-1);
+    call.set("attn_bias", at::constant_pad_nd(mask, {0, kAlignment - length % kAlignment})
+                              .contiguous()
+                              .narrow(-1, 0, length));
+  }
+  call.run();
+}
+
 Rule attention(const OpCall& call) {
   const auto query = call.tensor("query");
   // A fused kernel's dropout depends on the shapes that it sees, so it must see the whole.
@@ -55,7 +71,9 @@ Rule attention(const OpCall& call) {
     rule.input(
         mask, broadcast_labels(call.tensor(mask), {queries[0], queries[1], {}, {}}, query.sizes()));
   }
-  rule.locally(faster_attention(call));
+  const bool aligns = call.schema().name().find("efficient") != std::string::npos &&
+                      call.tensor("attn_bias").defined();
+  rule.locally(aligns ? with_aligned_mask : faster_attention(call));
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }

@@ -142,11 +142,16 @@ int64_t original_ndim(const OpCall& call) {
   return std::ssize(call.integers("input_sizes"));
 }
 
+/// Converting the parts of a sum to the dtype of `self` could change it.
+Rule overwriting(Rule rule, const OpCall& call) {
+  return call.tensor().scalar_type() == call.tensor("src").scalar_type() ? rule.copies() : rule;
+}
+
 Rule select_scatter(const OpCall& call) {
   const int64_t dim = call.dim(call.tensor().dim());
   auto labels = label_dims(call.tensor().dim());
   labels.erase(labels.begin() + dim);
-  return alike_except("self", call.tensor().dim(), {dim}).input("src", labels).copies();
+  return overwriting(alike_except("self", call.tensor().dim(), {dim}).input("src", labels), call);
 }
 
 }  // namespace
@@ -172,7 +177,8 @@ void add_copy_rules(RuleTable& rule) {
     return undropping(call, "grad_in", {call.dim(original_ndim(call))}, true);
   });
   rule("slice_scatter", [](const OpCall& call) {
-    return alike_except("self src", call.tensor().dim(), {call.dim(call.tensor().dim())}).copies();
+    const int64_t ndim = call.tensor().dim();
+    return overwriting(alike_except("self src", ndim, {call.dim(ndim)}), call);
   });
   rule("select_scatter", select_scatter);
 }

@@ -35,6 +35,13 @@ Rule elementwise_loss_backward(const OpCall& call) {
   });
 }
 
+/// The kernel squeezes its operands, so those of different shapes do not broadcast.
+RuleFunction if_shaped_alike(Rule (*rule)(const OpCall&)) {
+  return [rule](const OpCall& call) {
+    return call.tensor().sizes() == call.tensor("target").sizes() ? rule(call) : Rule();
+  };
+}
+
 int64_t class_dim(const OpCall& call) {
   return call.tensor().dim() > 1 ? 1 : 0;
 }
@@ -47,7 +54,10 @@ Tensors nll_loss(OpCall& call, Rule::Reduce reduced) {
   expected.erase(expected.begin() + dim);
   TORCH_CHECK(target.sizes() == expected, "nll_loss: an input of shape ", self.sizes(),
               " needs a target of shape ", at::IntArrayRef(expected), ", not ", target.sizes());
-  const auto ignored = target.eq(call["ignore_index"].toInt());
+  TORCH_CHECK(target.scalar_type() == at::kLong || target.scalar_type() == at::kByte,
+              "nll_loss: the target must be Long or Byte, not ", target.scalar_type());
+  // As a byte, the usual index to ignore would be class 156.
+  const auto ignored = target.to(at::kLong).eq(call["ignore_index"].toInt());
   const auto classes = target.to(at::kLong).masked_fill(ignored, 0);
   auto weights =
       call.has("weight")
@@ -90,11 +100,12 @@ Rule nll_loss_backward(const OpCall& call) {
 }  // namespace
 
 void add_loss_rules(RuleTable& rule) {
-  for (const auto& name : split("mse_loss smooth_l1_loss huber_loss soft_margin_loss "
-                                "binary_cross_entropy")) {
+  for (const auto& name : split("mse_loss smooth_l1_loss huber_loss soft_margin_loss")) {
     rule(name, elementwise_loss);
     rule(name + "_backward", elementwise_loss_backward);
   }
+  rule("binary_cross_entropy", if_shaped_alike(elementwise_loss));
+  rule("binary_cross_entropy_backward", if_shaped_alike(elementwise_loss_backward));
   rule("binary_cross_entropy_with_logits", elementwise_loss);
   rule("nll_loss_forward nll_loss2d_forward", Rule::composed(nll_loss));
   rule("nll_loss_backward nll_loss2d_backward", nll_loss_backward);

@@ -130,9 +130,11 @@ Tensors norm(const OpCall& call, const Reduced& over, Rule::Reduce reduced) {
 }
 
 Tensors logsumexp(const OpCall& /*call*/, const Reduced& over, Rule::Reduce reduced) {
-  const auto dtype = over.self.is_floating_point() ? over.self.scalar_type() : at::kFloat;
+  const auto given = over.self.scalar_type();
+  const auto dtype =
+      at::isIntegralType(given, true) ? at::get_default_dtype_as_scalartype() : given;
   const auto wide = over.self.to(at::toOpMathType(dtype));
-  auto peak = reduced(wide.amax(over.dims, true));
+  auto peak = reduced(at::real(wide).amax(over.dims, true));
   peak = peak.masked_fill(peak.isinf(), 0);
   return {over.shaped(reduced((wide - peak).exp().sum(over.dims, true)).log() + peak).to(dtype)};
 }
