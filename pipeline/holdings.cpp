@@ -227,7 +227,10 @@ void Holdings::summing_gradients(const std::function<void()>& backward) {
     if (adder_of(index) != own) {
       gradient_of(index) = receive_gradient(index, adder_of(index));
     }
-    gradient_of(index) = sum(earlier[index], gradient_of(index));
+    // In place, as autograd does, so that views of the gradient follow.
+    if (const auto& total = earlier[index]; total.defined()) {
+      gradient_of(index) = gradient_of(index).defined() ? total.add_(gradient_of(index)) : total;
+    }
   }
   mailbox_.flush();
 }

@@ -7,6 +7,7 @@
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/hooks.h>
 #include <tessera/plans/module_hooks.h>
+#include <tessera/plans/moved_arguments.h>
 
 namespace tessera {
 
@@ -85,6 +86,7 @@ at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPt
   }
   auto pinned = relayout(tensor, target, mask_of(mesh), "plan");
   state_of(pinned)->pinned = mask_of(mesh);
+  MovedArguments::note(tensor, pinned);
   return pinned;
 }
 
@@ -131,6 +133,8 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
       output.register_hook(
           [is_spent = last_shared->is_spent](const at::Tensor& /*gradient*/) { *is_spent = true; });
     }
+  } else {
+    MovedArguments::note(tensor, last_shared->output);
   }
   last_shared->layers.push_back(layer);
   return last_shared->output;

@@ -5,6 +5,7 @@
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/plans/gradient_memory.h>
 #include <tessera/plans/gradient_sync.h>
 #include <tessera/plans/parameters.h>
 
@@ -44,8 +45,8 @@ class Reduction {
         const auto shard =
             state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
         items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
-        targets_.push_back(
-            {gradient, layout == home->layout ? home : make_spec(home->mesh, layout)});
+        targets_.push_back({gradient, layout == home->layout ? home : make_spec(home->mesh, layout),
+                            slot->has_new_gradient ? nullptr : home});
       }
     }
     transfer_.emplace(std::move(items));
@@ -57,8 +58,9 @@ class Reduction {
     for (size_t index = 0; index < shards.size(); ++index) {
       // A slice of a larger gradient would keep all of it alive.
       const bool is_slice = shards[index].storage().nbytes() > shards[index].nbytes();
-      const auto& [gradient, spec] = targets_[index];
-      gradient.set_data(wrap(is_slice ? shards[index].clone() : shards[index], spec));
+      const auto& [gradient, spec, home] = targets_[index];
+      const auto moved = wrap(is_slice ? shards[index].clone() : shards[index], spec);
+      home ? relocate_gradient(gradient, moved, *home) : gradient.set_data(moved);
     }
   }
 
@@ -66,7 +68,14 @@ class Reduction {
   void abandon() { transfer_.value().finish(); }
 
  private:
-  std::vector<std::pair<at::Tensor, SpecPtr>> targets_;
+  struct Target {
+    at::Tensor gradient;
+    SpecPtr spec;
+    /// Null for a new gradient, which may lie in backward's temporaries.
+    SpecPtr home;
+  };
+
+  std::vector<Target> targets_;
   std::optional<Transfer> transfer_;
 };
 
@@ -108,10 +117,14 @@ class GradientSync {
       queued_.push_back(slot);
     }
     const auto parameter = slot->tensor();
-    if (const auto* state = state_of(parameter)) {
-      reached_.try_emplace(state->spec->grid().id, MeshState::of(state->spec->mesh).grid);
+    const auto* state = state_of(parameter);
+    if (state == nullptr) {
+      return;
     }
+    const auto& home = *state->spec;
+    reached_.try_emplace(home.grid().id, MeshState::of(home.mesh).grid);
     const auto& existing = parameter.grad();
+    slot->has_new_gradient = !existing.defined();
     if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
         state_of(incoming) == nullptr) {
       return;
@@ -123,9 +136,10 @@ class GradientSync {
     }
     if (present->layout != wanted.layout &&
         !plan_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
-      existing.set_data(moved_to(existing, make_spec(wanted.mesh, wanted.layout)));
+      relocate_gradient(existing, moved_to(existing, make_spec(wanted.mesh, wanted.layout)), home);
     } else if (present->marks.is_offloaded && !wanted.marks.is_offloaded) {
-      existing.set_data(moved_to(existing, make_spec(present->mesh, present->layout)));
+      relocate_gradient(existing, moved_to(existing, make_spec(present->mesh, present->layout)),
+                        home);
     }
   }
 

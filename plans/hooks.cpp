@@ -2,6 +2,7 @@
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/plans/module_hooks.h>
 #include <tessera/plans/module_names.h>
+#include <tessera/plans/moved_arguments.h>
 
 namespace tessera {
 namespace detail {
@@ -61,10 +62,9 @@ std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
   const ScopedValue<std::string_view> module(Recording::module, hooks.name);
   const ScopedValue is_first(is_first_hooked_call, !hooks.has_run.exchange(true));
-  for (const auto& hook : hooks.before) {
-    hook(inputs);
-  }
+  const MovedArguments moved(hooks.before, inputs);
   auto outputs = run_wrappers(hooks, 0, call, std::move(inputs));
+  moved.pass_on_writes();
   for (const auto& hook : hooks.after) {
     hook(outputs);
   }

@@ -64,14 +64,15 @@ void refuse_shared_memory(const std::vector<NamedParameter>& parameters,
     }
   }
   std::ranges::sort(extents);
-  for (size_t index = 1; index < extents.size(); ++index) {
-    const auto [start, bytes, first] = extents[index - 1];
-    const auto [next, unused, second] = extents[index];
-    TESSERA_CHECK(
-        start + bytes <= next || !(first->tensor.requires_grad() || second->tensor.requires_grad()),
-        "{}: the parameters {} and {} share memory, which would not last. To tie them, "
-        "register one tensor under both names, as nn::tied_linear does.",
-        operation, first->name, second->name);
+  for (auto left = extents.begin(); left != extents.end(); ++left) {
+    const auto [start, bytes, first] = *left;
+    for (auto right = left + 1; right != extents.end() && get<0>(*right) < start + bytes; ++right) {
+      const auto* second = get<2>(*right);
+      TESSERA_CHECK(!first->tensor.requires_grad() && !second->tensor.requires_grad(),
+                    "{}: the parameters {} and {} share memory, which would not last. To tie them, "
+                    "register one tensor under both names, as nn::tied_linear does.",
+                    operation, first->name, second->name);
+    }
   }
 }
 

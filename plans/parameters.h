@@ -25,6 +25,8 @@ struct ParameterSlot {
   /// Set once `fully_shard` or `replicate` has taken the parameter.
   std::shared_ptr<Bucket> bucket;
   bool is_queued = false;
+  /// The last pass made its gradient, so no other tensor sees that yet.
+  bool has_new_gradient = false;
 };
 
 struct NamedParameter {

@@ -43,6 +43,7 @@ void TensorState::release_resources() {
   local.reset();
   base.reset();
   gatherer.reset();
+  displaced.reset();
   original.reset();
   initializer = nullptr;
 }

@@ -39,6 +39,8 @@ struct TensorState final : c10::BackendMeta {
   std::shared_ptr<Gatherer> gatherer;
   /// The axes on which a style has fixed the layout of this very tensor's gradient.
   AxisMask pinned = 0;
+  /// The memory that a parameter's gradient has left while it is not in the parameter's layout.
+  StatePtr displaced;
 
   // The rest is used in owners alone.
 

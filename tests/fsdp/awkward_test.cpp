@@ -216,8 +216,70 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     assert_throws([&] { fully_shard(*pair.model, pair.mesh); },
                   {"0.up.weight and 0.down.weight share memory"});
     block.down->weight.set_data(flat.narrow(0, 35, 35).view({5, 7}));
+    torch::nn::Module nested;
+    nested.register_parameter("outer", flat.narrow(0, 0, 9), /*requires_grad=*/false);
+    nested.register_parameter("frozen", flat.narrow(0, 1, 2), /*requires_grad=*/false);
+    nested.register_parameter("inner", flat.narrow(0, 5, 2).detach());
+    assert_throws([&] { replicate(nested, pair.mesh); }, {"outer and inner share memory"});
     fully_shard(*pair.model, pair.mesh);
     pair.train();
+  }
+
+  TEST_CASE_RANKS("a view of a gradient follows later passes, and they follow writes to it", 2, 4) {
+    for (const bool shards : {false, true}) {
+      const Twins pair(world.size() == 2 ? line_mesh(world) : plane_mesh(world));
+      shards ? void(shard_blocks(*pair.model, pair.mesh)) : replicate(*pair.model, pair.mesh);
+      const auto pass = [&](int64_t rows) {
+        const auto batch = counting({rows, 5}).sin();
+        backward_from(pair.model->forward(shard_batch(batch, pair.mesh)));
+        backward_from(pair.reference->forward(batch));
+      };
+      const auto gradient = [](const Network& network) {
+        return network.blocks[1]->up->weight.grad();
+      };
+      pass(4);
+      const auto view = gradient(*pair.model).t();
+      const auto expected = gradient(*pair.reference).t();
+      const auto& bias = pair.model->blocks[2]->up->bias;
+      const auto part = world.rank() == 0 ? local_part(bias.grad()) : at::Tensor();
+      for (const int64_t rows : {5, 6}) {
+        {
+          const NoGradientSync later;
+          pass(rows);
+        }
+        pass(rows + 2);
+        assert_close(view, expected, {1e-5, 1e-5});
+        CHECK((world.rank() != 0 || part.equal(local_part(bias.grad()))));
+        view.mul_(0.5);
+        expected.mul_(0.5);
+        assert_grads_close(*pair.model, *pair.reference, {1e-5, 1e-5});
+      }
+    }
+  }
+
+  TEST_CASE_RANKS("gradients that backward cuts from one tensor are read on one rank alone", 2) {
+    const auto mesh = line_mesh(world);
+    torch::nn::Module pair;
+    const Tensors gains{pair.register_parameter("first", at::ones({})),
+                        pair.register_parameter("second", at::ones({}))};
+    replicate(pair, mesh);
+    for (const int passes : {1, 2}) {
+      (at::stack(gains) * shard_batch(counting({2}) + 3, mesh)).sum().backward();
+      CHECK(gains[world.rank()].grad().item<float>() == passes * (3 + world.rank()));
+    }
+  }
+
+  TEST_CASE_RANKS("replicas may keep their gradients in one plain buffer", 2) {
+    const Twins pair(line_mesh(world));
+    replicate(*pair.model, pair.mesh);
+    const auto buffer = at::zeros({40}, world.device());
+    pair.model->blocks[0]->up->weight.mutable_grad() = buffer.narrow(0, 5, 35).view({7, 5});
+    for (const int64_t rows : {3, 4}) {
+      backward_from(pair.model->forward(shard_batch(counting({rows, 5}).sin(), pair.mesh)));
+      backward_from(pair.reference->forward(counting({rows, 5}).sin()));
+      assert_close(buffer.narrow(0, 5, 35), pair.reference->blocks[0]->up->weight.grad().flatten(),
+                   {1e-5, 1e-5});
+    }
   }
 
   TEST_CASE_RANKS("one rank may train a model of its own, and look at its shards", 2) {

@@ -67,13 +67,17 @@ TEST_SUITE("pipelines, on any device and over gloo too") {
     const PipelineLayouts layouts{{{{}, {}}, {"2"}, 1, 2, {{2}, {0}}}, {{{}}, {}, 2, 1, {{1}}}};
     Pipeline pipeline(world, *model, chain_of(model), layouts);
     CHECK(pipeline.stage().parameters().size() == std::array{6, 8, 2}[world.rank()]);
+    const auto last = pipeline.stage().parameters().back();
+    at::Tensor view;
     for (const int64_t rows : {1, 7}) {
       const auto inputs = torch::randn({rows, 6});
       const auto targets = torch::randn({rows, 6});
       squared_error(reference->forward(inputs), targets).backward();
       pipeline.forward_backward(inputs, targets, squared_error);
       assert_stage_gradients(pipeline, *reference);
+      view = view.defined() || !last.grad().defined() ? view : last.grad().alias();
     }
+    CHECK(difference(view, last.grad(), kExact) == "");
     assert_close(clip_grad_norm(pipeline, 0.5), clip_grad_norm(reference->parameters(), 0.5));
     assert_stage_gradients(pipeline, *reference);
   }

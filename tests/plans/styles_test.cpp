@@ -32,6 +32,33 @@ struct Gated : torch::nn::Module {
   nn::Linear down = register_module("down", nn::Linear(4, 3));
 };
 
+struct Rectifier : torch::nn::Module {
+  at::Tensor forward(const at::Tensor& input) const {
+    return saves_result ? input.relu_().square() : input.clamp_min_(0) + 1;
+  }
+
+  bool saves_result = true;
+};
+
+/// Reads a tensor again after a child has written to it, or to a view of it.
+struct Rereading : torch::nn::Module {
+  explicit Rereading(bool passes_view) : passes_view(passes_view) {}
+
+  at::Tensor forward(const at::Tensor& input) {
+    const auto hidden = up(input).clone();
+    const auto argument = passes_view ? hidden.narrow(0, 1, 2) : hidden;
+    const auto result = rectifier(argument);
+    if (!rectifier->saves_result) {
+      hidden.mul_(3);
+    }
+    return hidden * (result + argument).sum(0);
+  }
+
+  bool passes_view;
+  nn::Linear up = register_module("up", nn::Linear(4, 6));
+  Hooked<Rectifier> rectifier = register_module("rectifier", Hooked<Rectifier>());
+};
+
 /// An MLP with a layer norm over each `group` of its twelve hidden features.
 Mlp mlp_with_norm(int64_t group) {
   Mlp mlp(4, 12, 4);
@@ -99,6 +126,28 @@ TEST_SUITE("styles, on any device") {
     model->between = reference->between = [](const auto& hidden) { return hidden.softmax(-1); };
     parallelize_module(*model, line_mesh(world), column_then_row());
     check_against(model, reference, torch::randn({3, 4}));
+  }
+
+  TEST_CASE_RANKS("a write to an argument that a style has moved reaches the caller", 2) {
+    for (const auto& placement : Placements{Shard(0), Shard(1), Replicate()}) {
+      for (const bool passes_view : {false, true}) {
+        INFO(to_string(placement), ", a view: ", passes_view);
+        auto [model, reference] = twins([&] { return Hooked<Rereading>(passes_view); });
+        parallelize_module(*model, line_mesh(world),
+                           {{"up", ColwiseParallel()},
+                            {"rectifier", PrepareModuleInput({Shard(1)}, {placement})}});
+        const auto input = torch::randn({4, 4});
+        for (const bool saves_result : {false, true}) {
+          model->rectifier->saves_result = reference->rectifier->saves_result = saves_result;
+          check_against(model, reference, input);
+        }
+        const c10::InferenceMode inference;
+        assert_close(model(input.to(world.device())), reference(input));
+        const auto plain = input.to(world.device()).clone();
+        model->rectifier(plain);
+        assert_close(plain, input.relu(), kExact);
+      }
+    }
   }
 
   TEST_CASE_RANKS("styles hand over plain parts on request", 2) {
