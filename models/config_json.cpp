@@ -74,6 +74,15 @@ void for_each_field(Gpt2Config& config, Visit& visit) {
 
 #undef FIELD
 
+/// `transformers` takes these for GPT-2's own keys.
+constexpr std::array kGpt2Aliases{std::pair("hidden_size", &Gpt2Config::n_embd),
+                                  std::pair("num_hidden_layers", &Gpt2Config::n_layer),
+                                  std::pair("num_attention_heads", &Gpt2Config::n_head),
+                                  std::pair("max_position_embeddings", &Gpt2Config::n_positions)};
+
+/// `transformers` would take a rotary GPT-2 for a plain one, but refuses a type that it lacks.
+const char* const kRotaryGpt2 = "rotary_gpt2";
+
 /// Leaves a value alone where its key is absent or null.
 struct Reader {
   bool has(const char* key) const { return json.contains(key) && !json[key].is_null(); }
@@ -146,6 +155,9 @@ RopeConfig read_rope(const Reader& top) {
     TESSERA_CHECK(nested.get("partial_rotary_factor", 1.0) == 1,
                   "partial_rotary_factor is not supported.");
   }
+  if (rope.rope_type == "yarn" || rope.rope_type == "llama3") {
+    top("original_max_position_embeddings", rope.original_max_position_embeddings);
+  }
   return rope;
 }
 
@@ -166,11 +178,26 @@ Config read_decoder(const Reader& read, const std::string& activation) {
   return config;
 }
 
+Gpt2Config read_gpt2(const Reader& read) {
+  TESSERA_CHECK(!read.get("add_cross_attention", false), "add_cross_attention is not supported.");
+  Gpt2Config config;
+  for_each_field(config, read);
+  for (const auto& [alias, field] : kGpt2Aliases) {
+    read(alias, config.*field);
+  }
+  // Our exports have this key, and some have aliases that do not describe their weights.
+  if (read.has("rotary_emb_fraction")) {
+    for_each_field(config, read);
+  }
+  return config;
+}
+
 ModelConfig parse(const Reader& read) {
   auto type = read.get<std::string>("model_type", read.has("n_embd") ? "gpt2" : "llama");
   std::ranges::transform(type, type.begin(),
                          [](unsigned char letter) { return std::tolower(letter); });
   TESSERA_CHECK(!read.has("quantization_config"), "quantized models are not supported.");
+  TESSERA_CHECK(read.get("is_causal", true), "is_causal must be true.");
   if (type == "llama") {
     return read_decoder<LlamaConfig>(read, "silu");
   }
@@ -179,11 +206,9 @@ ModelConfig parse(const Reader& read) {
                   "num_noise_heads marks Motif's 12.7B architecture, which is not supported.");
     return read_decoder<MotifConfig>(read, "poly_norm");
   }
-  TESSERA_CHECK(type == "gpt2", "model_type \"{}\" is not one of llama, motif, gpt2.", type);
-  TESSERA_CHECK(!read.get("add_cross_attention", false), "add_cross_attention is not supported.");
-  Gpt2Config config;
-  for_each_field(config, read);
-  return config;
+  TESSERA_CHECK(type == "gpt2" || type == kRotaryGpt2,
+                "model_type \"{}\" is not one of llama, motif, gpt2.", type);
+  return read_gpt2(read);
 }
 
 std::vector<std::pair<std::string, LlamaConfig>> presets() {
@@ -218,6 +243,7 @@ void write_decoder(Json& json, LlamaConfig config) {
   json["rope_parameters"] = rope;
   json["rope_theta"] = config.rope.rope_theta;
   json.erase("rope_scaling");
+  json.erase("original_max_position_embeddings");
   if (config.rope.rope_type != "default") {
     json["rope_scaling"] = rope;
   }
@@ -265,7 +291,11 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
     json["hidden_act"] = "poly_norm";
     write_decoder(json, *motif);
   } else {
-    name("gpt2", "GPT2LMHeadModel");
+    const bool rotates = std::get<Gpt2Config>(config).rotary_emb_fraction > 0;
+    name(rotates ? kRotaryGpt2 : "gpt2", "GPT2LMHeadModel");
+    for (const auto& [alias, field] : kGpt2Aliases) {
+      json.erase(alias);
+    }
   }
   // Without these, `transformers` takes the dtype of the stored tensors.
   json.erase("dtype");

@@ -107,8 +107,9 @@ bool is_carried_over(const std::string& name) {
   constexpr std::array kStarts{"tokenizer",           "vocab.",        "merges.",
                                "special_tokens_map.", "added_tokens.", "chat_template.",
                                "generation_config."};
-  return name.ends_with(".py") ||
-         std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); });
+  constexpr std::array kEnds{".py", ".model", ".spm", ".tiktoken", ".codes", ".jinja"};
+  return std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); }) ||
+         std::ranges::any_of(kEnds, [&](const char* end) { return name.ends_with(end); });
 }
 
 /// Files appear under their names only when they are whole.
@@ -119,6 +120,19 @@ fs::path unfinished(const fs::path& path) {
 void replace_file(const fs::path& path, std::string_view bytes) {
   write_synced(unfinished(path), bytes);
   rename(unfinished(path), path);
+}
+
+void carry_over(const fs::path& original, const fs::path& folder) {
+  if (!is_directory(original)) {
+    return;
+  }
+  make_folder(folder);
+  for (const auto& entry : fs::directory_iterator(original)) {
+    if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
+        !equivalent(original, folder)) {
+      replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
+    }
+  }
 }
 
 void write_folder(const LanguageModelImpl& model, const World& world, const fs::path& folder,
@@ -146,12 +160,9 @@ void write_folder(const LanguageModelImpl& model, const World& world, const fs::
     writer->sync();
     rename(unfinished(folder / kWeights), folder / kWeights);
     replace_file(folder / "config.json", config_json(model.config(), original));
-    for (const auto& entry :
-         is_directory(original) ? fs::directory_iterator(original) : fs::directory_iterator()) {
-      if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
-          !equivalent(original, folder)) {
-        replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
-      }
+    if (!original.empty()) {
+      carry_over(original, folder);
+      carry_over(original / "additional_chat_templates", folder / "additional_chat_templates");
     }
     sync_folder(folder);
   }

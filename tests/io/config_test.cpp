@@ -48,6 +48,32 @@ TEST_CASE("RoPE settings follow the precedence of transformers") {
                 "rope_parameters": {"rope_type": "linear", "factor": 3})") == "dynamic 10000 2");
 }
 
+TEST_CASE("keys with two spellings follow the precedence of transformers") {
+  const auto gpt2 = [](const std::string& changes) {
+    const auto found =
+        std::get<models::Gpt2Config>(config_with(R"("model_type": "gpt2", )" + changes));
+    return fmt::format("{} {} {} {}", found.n_embd, found.n_layer, found.n_head, found.n_positions);
+  };
+  CHECK(gpt2(R"("n_head": 2, "max_position_embeddings": 9)") == "24 1 4 9");
+  // An export's own keys are those that its weights were trained with.
+  CHECK(gpt2(R"("n_head": 2, "rotary_emb_fraction": 0)") == "24 1 2 1024");
+  CHECK(llama_with(R"("original_max_position_embeddings": 64, "rope_scaling": {"type": "yarn",
+      "original_max_position_embeddings": 32})")
+            .rope.original_max_position_embeddings == 64);
+}
+
+TEST_CASE("a written GPT-2 config cannot be misread by transformers") {
+  const TemporaryFolder folder;
+  write_file(folder / "config.json", R"({"num_attention_heads": 3})");
+  const auto written = [&](double fraction) {
+    return nlohmann::json::parse(
+        models::config_json(models::Gpt2Config{.rotary_emb_fraction = fraction}, folder.path));
+  };
+  CHECK_FALSE(written(0).contains("num_attention_heads"));
+  CHECK(written(0)["model_type"] == "gpt2");
+  CHECK(written(0.5)["model_type"] == "rotary_gpt2");
+}
+
 TEST_CASE("a config that cannot work is refused with its file and key") {
   const std::vector<std::pair<std::string, std::string>> mistakes{
       {R"("vocab_size": null)", "vocab_size is missing"},
@@ -75,7 +101,9 @@ TEST_CASE("a config that cannot work is refused with its file and key") {
       {R"("model_type": "mistral")", "\"mistral\" is not one of llama, motif, gpt2"},
       {R"("model_type": "Motif", "num_noise_heads": 2)", "num_noise_heads"},
       {R"("model_type": "Motif", "num_key_value_heads": 1)", "differential pair"},
-      {R"("model_type": "gpt2", "n_head": 5)", "n_embd (768) must be a multiple of n_head (5)"},
+      {R"("is_causal": false)", "is_causal must be true"},
+      {R"("model_type": "gpt2", "num_attention_heads": 5)",
+       "n_embd (24) must be a multiple of n_head (5)"},
       {R"("model_type": "gpt2", "activation_function": "swish")", "activation_function"},
       {R"("model_type": "gpt2", "add_cross_attention": true)", "add_cross_attention"}};
   for (const auto& [changes, cause] : mistakes) {
@@ -92,7 +120,7 @@ TEST_CASE("a written config reads back, and keeps the keys that we do not use") 
        {R"("rope_theta": 5, "pad_token_id": -1, "head_dim": 8, "mlp_bias": true)",
         R"("rope_scaling": {"type": "yarn", "factor": 2, "truncate": false})",
         R"("model_type": "Motif", "use_bias": true, "attn_rms_norm_eps": 0.5)",
-        R"("model_type": "gpt2", "n_inner": 7, "rotary_emb_fraction": 0.5)"}) {
+        R"("model_type": "gpt2", "n_inner": 7, "n_head": 3, "rotary_emb_fraction": 0.5)"}) {
     const auto config = config_with(changes);
     write_file(folder / "written.json", models::config_json(config, folder.path));
     CHECK(models::config_json(models::read_config(folder / "written.json")) ==

@@ -60,10 +60,15 @@ class Export(ParityTest):
         model.generation_config.max_new_tokens = 7
         original = self.save(model)
         save_tokenizer(original)
+        others = ["spiece.model", "qwen.tiktoken", "additional_chat_templates/tools.jinja"]
+        for name in others:
+            (original / name).parent.mkdir(exist_ok=True)
+            (original / name).write_text(name)
         exported = self.folder / "exported"
         self.job.ours(original, "1x1x1", "--export", exported)
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+        self.assertEqual([(exported / name).read_text() for name in others], others)
         chat = tokenizer.apply_chat_template([{"role": "user", "content": "the café"}])
         self.assertEqual(chat["input_ids"], [2, 3, 4])
         self.assertEqual(load(exported).config.eos_token_id, [0, 5])
