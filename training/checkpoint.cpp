@@ -28,16 +28,15 @@ Path step_folder(const Path& folder, std::string_view prefix, int64_t step) {
   return folder / fmt::format("{}{:08}", prefix, step);
 }
 
-/// The folders whose names are `prefix` and a step, oldest first.
+/// The folders that `step_folder` names, oldest first. A "step-100" beside them is the user's.
 std::map<int64_t, Path> list_steps(const Path& folder, std::string_view prefix) {
   std::map<int64_t, Path> steps;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     int64_t step = 0;
     if (name.starts_with(prefix)) {
-      const auto [end, error] =
-          std::from_chars(&name[prefix.size()], name.data() + name.size(), step);
-      if (error == std::errc() && *end == '\0') {
+      std::from_chars(&name[prefix.size()], name.data() + name.size(), step);
+      if (name == step_folder(folder, prefix, step).filename()) {
         steps[step] = entry.path();
       }
     }

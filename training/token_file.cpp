@@ -23,14 +23,35 @@ bool is_utf8(std::string_view bytes, bool is_cut_off) {
   }
 }
 
+/// Such a file would pass for text, and the model would learn noise.
+bool is_packed(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  constexpr std::array<std::pair<size_t, std::string_view>, 14> kSignatures{{
+      {0, "PK\x03\x04"},
+      {0, "\x1f\x8b"},          // gzip
+      {0, "\x28\xb5\x2f\xfd"},  // zstd
+      {0, "\x04\x22\x4d\x18"},  // lz4
+      {0, "\3757zXZ"},
+      {0, "7z\xbc\xaf"},
+      {4, "1AY&SY"},  // bzip2
+      {257, "ustar\0"sv},
+      {257, "ustar  \0"sv},
+      {0, "PAR1\x15"},
+      {0, "ARROW1"},
+      {0, "\xff\xff\xff\xff"},  // An Arrow stream, as `datasets` saves it
+      {0, "\x89HDF"},
+      {4, "\0\0\0\0{\""sv},  // safetensors
+  }};
+  return std::ranges::any_of(kSignatures, [&](const auto& signature) {
+    return bytes.substr(std::min(signature.first, bytes.size())).starts_with(signature.second);
+  });
+}
+
 }  // namespace
 
 TokenFile::TokenFile(const Path& path) : file_(path) {
   const auto bytes = file_.bytes();
-  // Any of these would pass for text, and the model would learn noise.
-  constexpr std::array<std::string_view, 6> kPacked{"PK\x03\x04", "\x1f\x8b", "\x28\xb5\x2f\xfd",
-                                                    "\3757zXZ",   "PAR1\x15", "ARROW1"};
-  TESSERA_CHECK(std::ranges::none_of(kPacked, [&](auto start) { return bytes.starts_with(start); }),
+  TESSERA_CHECK(!is_packed(bytes),
                 "{} is an archive or a table. Unpack its text, or write token ids with numpy.save.",
                 path.string());
   if (is_npy(bytes) || path.extension() == ".npy") {

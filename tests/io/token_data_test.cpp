@@ -116,6 +116,10 @@ TEST_CASE("data that would train on nonsense is refused with the file and the ca
           "starts as UTF-16");
   refused("ids.npz", "PK\x03\x04 and so on", "archive");
   refused("text.gz", "\x1f\x8b and so on", "archive");
+  refused("data.arrow", "\xff\xff\xff\xff and so on", "table");
+  refused("text.bz2", "BZh91AY&SY and so on", "archive");
+  refused("texts.tar", std::string(257, '\0') + "ustar" + '\0', "archive");
+  refused("ids.safetensors", little_endian(2, 8) + "{\"ids\"", "archive");
   refused("ids.bin", little_endian(0x000300020001, 6), "how wide its token ids are");
 }
 

@@ -93,6 +93,19 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
     CHECK(entries_of(folder.path) == "step-00000005 step-00000006");
   }
 
+  TEST_CASE_RANKS("a folder of the user's among the checkpoints is neither read nor removed", 1) {
+    const TemporaryFolder folder(world);
+    for (const char* name : {"step-1", "step-100"}) {
+      create_directory(folder / name);
+    }
+    Checkpointer checkpointer(world, folder.path, {.keep = 1});
+    const StateDict state{{"weight", at::ones({2}, world.device())}};
+    CHECK_FALSE(checkpointer.load(state));
+    checkpointer.save(state, {.step = 2});
+    checkpointer.wait();
+    CHECK(entries_of(folder.path) == "step-00000002 step-1 step-100");
+  }
+
   TEST_CASE_RANKS("state is read without side effect and restored while gradients exist", 2) {
     for (const bool uses_muon : {false, true}) {
       const Run unread(world, {1, 1, 2}, uses_muon, 0);
