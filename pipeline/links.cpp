@@ -54,14 +54,14 @@ struct Links::Outbox {
       lock.unlock();
       std::exception_ptr failure;
       try {
+        const c10::OptionalStreamGuard aside(letter.ready ? stream : std::nullopt);
         if (letter.ready) {
-          const c10::StreamGuard aside(stream.value());
           letter.ready->block(stream.value());
-          // Finishing now would make later kernels wait for the receiver.
-          unfinished.emplace_back([letter, finish = pass_along(link, letter.tensor)] { finish(); });
-        } else {
-          pass_along(link, letter.tensor)();
+          // So that the tensor can be let go of before the send has run.
+          c10::impl::VirtualGuardImpl(letter.tensor.device().type())
+              .recordDataPtrOnStream(letter.tensor.storage().data_ptr(), stream.value());
         }
+        pass_along(link, letter.tensor)();
       } catch (...) {
         failure = std::current_exception();
       }
@@ -78,7 +78,6 @@ struct Links::Outbox {
   /// On the compute stream, a send would wait for what was queued after it, such as a receive. Two
   /// stages could then wait for each other.
   std::optional<c10::Stream> stream;
-  std::vector<Completion> unfinished;
   std::exception_ptr error;
   bool is_draining = false;
 };
@@ -110,8 +109,11 @@ void Links::flush() {
     if (outbox->error) {
       std::rethrow_exception(outbox->error);
     }
-    for (const auto& finish : std::exchange(outbox->unfinished, {})) {
-      finish();
+    // Later kernels may write to what was sent.
+    if (const auto& stream = outbox->stream) {
+      c10::Event sent(stream->device_type());
+      sent.record(*stream);
+      sent.block(c10::impl::VirtualGuardImpl(stream->device_type()).getStream(stream->device()));
     }
   }
 }

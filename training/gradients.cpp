@@ -28,28 +28,62 @@ std::vector<at::Tensor> distinct_gradients(const std::vector<at::Tensor>& parame
   return gradients;
 }
 
-/// Rows are summed in double, since one long sum in fp32 loses digits.
-at::Tensor sum_of_squares(const at::Tensor& values) {
-  const auto dtype = values.element_size() < 4 ? std::optional(at::kFloat) : std::nullopt;
-  return at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false, dtype)
-      .to(at::kDouble)
-      .square()
-      .sum();
+/// For each dtype, the tensors on the GPU. It takes such a list in a few kernels.
+std::map<at::ScalarType, Tensors> lists_on_gpu(const Tensors& tensors) {
+  std::map<at::ScalarType, Tensors> lists;
+  for (const auto& tensor : tensors) {
+    if (!tensor.is_cpu()) {
+      lists[tensor.scalar_type()].push_back(tensor);
+    }
+  }
+  return lists;
 }
 
-void multiply(const std::vector<at::Tensor>& gradients, const at::Tensor& factor) {
+at::Tensor sum_of_squares(const Tensors& tensors) {
+  const auto widened = [](at::ScalarType dtype) {
+    return at::elementSize(dtype) < 4 ? std::optional(at::kFloat) : std::nullopt;
+  };
+  const auto total_of = [](const at::Tensor& norms) {
+    return norms.to(at::kDouble).square().sum();
+  };
+  // On the host, one long sum in fp32 would lose digits, so rows are summed in double.
+  Tensors rows{at::zeros({1})};
+  for (const auto& values : tensors) {
+    if (values.is_cpu()) {
+      rows.push_back(at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false,
+                                            widened(values.scalar_type()))
+                         .flatten());
+    }
+  }
+  auto total = total_of(at::cat(rows));
+  for (const auto& [dtype, list] : lists_on_gpu(tensors)) {
+    total = total + total_of(at::stack(at::_foreach_norm(list, 2, widened(dtype))));
+  }
+  return total;
+}
+
+void multiply(const Tensors& gradients, const at::Tensor& factor) {
   if (factor.is_cpu() && factor.item<double>() == 1) {
     return;
   }
-  for (const auto& gradient : gradients) {
-    const auto values = local_values(gradient);
-    values.mul_(values.is_cpu() ? factor.cpu() : factor);
-    mark_written(gradient);
+  Tensors shards;
+  std::ranges::transform(gradients, std::back_inserter(shards), local_values);
+  for (const auto& [dtype, list] : lists_on_gpu(shards)) {
+    at::_foreach_mul_(list, dtype == at::kFloat ? factor.to(dtype) : factor);
   }
+  if (std::ranges::any_of(shards, &at::Tensor::is_cpu)) {
+    const auto number = factor.item<double>();
+    for (const auto& shard : shards) {
+      if (shard.is_cpu() && number != 1) {
+        shard.mul_(number);
+      }
+    }
+  }
+  std::ranges::for_each(gradients, mark_written);
 }
 
-/// This rank's part of the sum of squares over the gradient's grid.
-at::Tensor share_of_squares(const at::Tensor& gradient) {
+/// The values whose squares this rank adds to the sum over the gradient's grid.
+at::Tensor share_of(const at::Tensor& gradient) {
   const auto& spec = *state_of(gradient)->spec;
   const auto& grid = spec.grid();
   const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
@@ -60,8 +94,8 @@ at::Tensor share_of_squares(const at::Tensor& gradient) {
       *grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group;
   const auto values = at::atleast_1d(local_values(whole));
   const int64_t rows = values.size(0);
-  return sum_of_squares(values.slice(0, rows * replicas.index() / replicas.size(),
-                                     rows * (replicas.index() + 1) / replicas.size()));
+  return values.slice(0, rows * replicas.index() / replicas.size(),
+                      rows * (replicas.index() + 1) / replicas.size());
 }
 
 at::Tensor summed_over(Group& group, std::string_view axis, const at::Tensor& share) {
@@ -87,21 +121,21 @@ at::Tensor clip_by(const std::vector<at::Tensor>& parameters, double max_norm,
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   return clip_by(parameters, max_norm, [&] {
-    auto total = at::zeros({}, at::kDouble);
-    std::map<uint64_t, std::pair<const Grid*, at::Tensor>> by_grid;
+    Tensors plain;
+    std::map<uint64_t, std::pair<const Grid*, Tensors>> by_grid;
     for (const auto& gradient : distinct_gradients(parameters)) {
-      const auto* state = state_of(gradient);
-      if (state == nullptr) {
-        total = total + sum_of_squares(gradient);
-        continue;
+      if (const auto* state = state_of(gradient)) {
+        auto& [grid, shares] = by_grid[state->spec->grid().id];
+        grid = &state->spec->grid();
+        shares.push_back(share_of(gradient));
+      } else {
+        plain.push_back(gradient);
       }
-      auto& [grid, sum] = by_grid[state->spec->grid().id];
-      sum = grid != nullptr ? sum + share_of_squares(gradient) : share_of_squares(gradient);
-      grid = &state->spec->grid();
     }
+    auto total = sum_of_squares(plain);
     for (const auto& [id, entry] : by_grid) {
       const auto& line = entry.first->line(entry.first->all_axes());
-      total = total + summed_over(*line.group, line.name, entry.second);
+      total = total + summed_over(*line.group, line.name, sum_of_squares(entry.second));
     }
     return total;
   });
@@ -111,13 +145,15 @@ at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
   const auto parameters = pipeline.stage().parameters();
   const auto& world = pipeline.mesh().world();
   return clip_by(parameters, max_norm, [&] {
-    auto share = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
+    Tensors shares;
     for (const auto& parameter : parameters) {
       if (parameter.grad().defined() && pipeline.is_first_holder(parameter)) {
-        share += share_of_squares(parameter.grad());
+        shares.push_back(share_of(parameter.grad()));
       }
     }
-    return summed_over(everyone_in(world), "world", share);
+    // Every rank's sum must be on the device, wherever its gradients are.
+    const auto zero = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
+    return summed_over(everyone_in(world), "world", zero + sum_of_squares(shares));
   });
 }
 
