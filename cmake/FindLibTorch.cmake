@@ -46,4 +46,10 @@ elseif(LibTorch_CUDA_LIBRARY)
   target_compile_definitions(LibTorch::LibTorch INTERFACE USE_C10D_NCCL)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     "${LibTorch_CUDA_LIBRARY}" "${LibTorch_C10_CUDA_LIBRARY}" CUDA::cudart)
+  # NVRTC opens this by name, and in a wheel only Python would have loaded it.
+  file(GLOB builtins "${library_dir}/../../nvidia/*/lib/libnvrtc-builtins.so.*")
+  if(builtins)
+    target_link_libraries(LibTorch::LibTorch INTERFACE
+      -Wl,--push-state,--no-as-needed ${builtins} -Wl,--pop-state)
+  endif()
 endif()
