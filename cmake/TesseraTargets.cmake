@@ -21,15 +21,17 @@ function(tessera_precompiled_header target)
   add_library(${target} OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
   tessera_set_options(${target})
   target_precompile_headers(${target} PRIVATE
-    <torch/torch.h> <fmt/format.h> <fmt/ranges.h> <filesystem> <ranges> <span>)
+    ${ARGN} <fmt/format.h> <fmt/ranges.h> <filesystem> <ranges> <span>)
 endfunction()
-tessera_precompiled_header(tessera_pch)
+# Not all of <torch/torch.h>: each unit would instantiate its modules' virtual functions again.
+tessera_precompiled_header(tessera_pch
+  <ATen/ATen.h> <torch/autograd.h> <torch/library.h> <torch/nn/module.h>)
 
 function(tessera_configure target)
   tessera_set_options(${target})
   target_precompile_headers(${target} REUSE_FROM tessera_pch)
-  # Four files at a time halve a clean build, and keep one recompilation near ten seconds.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+  # Each unit costs seconds whatever it holds. Larger ones would make a recompilation slow.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 endfunction()
 
 # tessera_library(<folder> SOURCES ... USES ...) makes the target tessera_<folder>.
@@ -53,7 +55,7 @@ function(tessera_program target)
 endfunction()
 
 # Optimising tests and examples would cost more time than it saves.
-tessera_precompiled_header(tessera_unoptimised_pch)
+tessera_precompiled_header(tessera_unoptimised_pch <torch/torch.h>)
 target_compile_options(tessera_unoptimised_pch PRIVATE -O0)
 function(tessera_leave_unoptimised target)
   target_compile_options(${target} PRIVATE -O0)
