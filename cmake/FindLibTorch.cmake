@@ -40,14 +40,17 @@ if(LibTorch_CUDA_LIBRARY AND NOT CUDAToolkit_FOUND)
   message(STATUS "This LibTorch has CUDA, but there is no CUDA Toolkit: building for the CPU alone")
 elseif(LibTorch_CUDA_LIBRARY)
   find_library(LibTorch_C10_CUDA_LIBRARY c10_cuda PATHS "${library_dir}" NO_DEFAULT_PATH REQUIRED)
+  # NVIDIA's wheels lie beside PyTorch's. CMake would drop ".." without following a link to it.
+  file(REAL_PATH "${library_dir}" real_library_dir)
+  cmake_path(SET nvidia_dir NORMALIZE "${real_library_dir}/../../nvidia")
   find_path(LibTorch_NCCL_INCLUDE_DIR nccl.h REQUIRED
-    HINTS "${library_dir}/../../nvidia/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
+    HINTS "${nvidia_dir}/nccl/include" ${CUDAToolkit_INCLUDE_DIRS})
   target_include_directories(LibTorch::LibTorch INTERFACE "${LibTorch_NCCL_INCLUDE_DIR}")
   target_compile_definitions(LibTorch::LibTorch INTERFACE USE_C10D_NCCL)
   target_link_libraries(LibTorch::LibTorch INTERFACE
     "${LibTorch_CUDA_LIBRARY}" "${LibTorch_C10_CUDA_LIBRARY}" CUDA::cudart)
   # NVRTC opens this by name, and in a wheel only Python would have loaded it.
-  file(GLOB builtins "${library_dir}/../../nvidia/*/lib/libnvrtc-builtins.so.*")
+  file(GLOB builtins "${nvidia_dir}/*/lib/libnvrtc-builtins.so.*")
   if(builtins)
     target_link_libraries(LibTorch::LibTorch INTERFACE
       -Wl,--push-state,--no-as-needed ${builtins} -Wl,--pop-state)
