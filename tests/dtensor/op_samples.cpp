@@ -201,7 +201,7 @@ std::vector<OpSampler> layers() {
       OP("*423", at::pixel_shuffle(x[0], 2)), OP("NC42", at::pixel_unshuffle(x[0], 2)), OP("N423", at::channel_shuffle(x[0], 2)),
       OP("NC33", at::im2col(draw.flag() ? x[0] : x[0][0], {2, 2}, {1, 1}, {0, 0}, {1, 1})), OP("N84", at::col2im(draw.flag() ? x[0] : x[0][0], {3, 3}, {2, 2}, {1, 1}, {0, 0}, {1, 1})),
       OP("NC33,NAB2", at::grid_sampler(x[0], x[1], 0, 0, false)), OP("NC232,N1AB3", at::grid_sampler(x[0], x[1], 0, 1, true)),
-      OP("CA3,CB3", at::cdist(x[0], x[1] + 4, draw.one_of({1.0, 2.0}), draw.below(3))), OP("CA3,B3", at::cdist(x[0], x[1] + 4)),
+      OP("CA3,CB3", at::cdist(x[0], x[1] + 4, draw.one_of({1.0, 2.0}), draw.below(3))), OP("CA3,B3", at::cdist(x[0], x[1] + 4) + at::cdist(x[0], x[1] + 4, 2, /*compute_mode=*/1)),
       OP("ABC", at::view_as_real(at::fft_fftn(x[0], {}, draw.dims(x[0])))), OP("AB3", at::fft_irfft(x[0], 5, draw.dim(x[0]))),
       OP("33", at::linalg_inv(x[0] + at::eye(3) * 8)), OP("*4", at::view_as_real(at::fft_rfft(x[0]))),
   };
