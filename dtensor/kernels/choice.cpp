@@ -1,9 +1,21 @@
 #include <ATen/Context.h>
+#include <ATen/Version.h>
 
 #include <tessera/dtensor/kernels/choice.h>
 #include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
+
+Instructions& instructions() {
+  static auto in_use = [] {
+    const auto name = at::get_cpu_capability();
+    if (name == "AVX512") {
+      return Instructions::Avx512;
+    }
+    return name == "AVX2" ? Instructions::Avx2 : Instructions::Portable;
+  }();
+  return in_use;
+}
 
 CpuKernels CpuKernels::choose() {
   const char* variable = std::getenv("TESSERA_MATMUL");
@@ -22,12 +34,14 @@ CpuKernels CpuKernels::choose() {
   // MKL is slow on AMD processors. Products in half precision are three to forty times slower than
   // in fp32 where the processor has no instructions for them.
   const bool is_amd = __builtin_cpu_is("amd");
-  const bool has_avx512 = __builtin_cpu_supports("avx512f");
-  const bool has_only_avx2 = !has_avx512 && __builtin_cpu_supports("avx2");
+  const bool has_avx2 = instructions() >= Instructions::Avx2;
+  // The first Zen works on half a vector at a time. oneDNN has been timed there, and ours have not.
+  const bool is_first_zen = __builtin_cpu_is("znver1");
+  const bool prefers_own = is_amd && has_avx2 && !is_first_zen;
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
-  return {.own_products = has_avx512 && is_amd,
-          .own_softmax = has_avx512 && (is_amd || !has_bf16),
-          .onednn_for_linear = is_amd && has_only_avx2 && at::hasMKLDNN(),
+  return {.own_products = prefers_own,
+          .own_softmax = prefers_own || (instructions() == Instructions::Avx512 && !has_bf16),
+          .onednn_for_linear = is_first_zen && has_avx2 && at::hasMKLDNN(),
           .widens_bf16 = !has_bf16,
           .widens_fp16 = is_amd || !has_bf16};
 #else

@@ -1,6 +1,14 @@
 #pragma once
 
+#include <cstdint>
+
 namespace tessera::detail {
+
+enum class Instructions : uint8_t { Portable, Avx2, Avx512 };
+
+/// Those that this folder's kernels use. They are LibTorch's, so ATEN_CPU_CAPABILITY limits both.
+/// Tests lower them, to reach every version of a kernel.
+Instructions& instructions();
 
 /// Which of LibTorch's CPU kernels are replaced. The choice follows the processor and not a timing,
 /// so that the replicas on a host compute the same bits. TESSERA_MATMUL overrides it.
