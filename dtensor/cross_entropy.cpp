@@ -63,8 +63,9 @@ void for_each_fp32_row(const at::Tensor& logits,
                        c10::function_ref<void(int64_t row, std::span<const float> values)> visit) {
   const auto wide = logits.to(at::kFloat).contiguous();
   const auto values = Matrix::of(wide);
-  for_each_task(values.rows,
-                [&](int64_t row) { visit(row, {values.at(row), values.at(row + 1)}); });
+  for_each_task(values.rows, [&](int64_t row) {
+    visit(row, {values.at(row), static_cast<size_t>(values.columns)});
+  });
 }
 
 /// Raises `top` to each row's largest logit, and sets `mass` to the sum of `exp(logits - top)`.
@@ -147,7 +148,7 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
     const auto& [logits, top, mass, places] = std::tie(saved[0], saved[1], saved[2], saved[3]);
     const double smoothing = context->saved_data["smoothing"].toDouble();
     const auto classes = static_cast<double>(context->saved_data["classes"].toInt());
-    const auto upstream = gradients[0].masked_fill(saved[4], 0).unsqueeze(1);
+    const auto upstream = full_tensor(gradients[0]).masked_fill(saved[4], 0).unsqueeze(1);
     const auto scales = upstream / mass;
     const auto columns = places.clamp_min(0);
     const auto at_targets = (upstream * (smoothing - 1)).masked_fill_(places.lt(0), 0);
