@@ -98,6 +98,7 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
   const auto& spec = *parameter.spec;
   if (spec.marks.storage != 0) {
     const auto whole = gathered_spec(spec);
+    places_.emplace(&parameter, members_.size());
     members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()), identity, whole,
                         plan_move(spec.mesh, spec.layout, whole->layout),
                         parameter.local.scalar_type()});
@@ -107,14 +108,14 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   const std::scoped_lock lock(schedule_->mutex);
-  auto& member = *std::ranges::find(members_, &state, [](const Member& candidate) {
-    return candidate.parameter._unsafe_get_target();
-  });
+  auto& member = members_[places_.at(&state)];
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
   schedule_->use(shared_from_this());
-  start();
+  if (!is_gathered_ || member.changes != state.changes()) {
+    start();
+  }
   finish();
   const auto held = member.gathered.scalar_type();
   return held == dtype || held == stored ? member.gathered.to(dtype) : at::Tensor();

@@ -1,4 +1,4 @@
-#include <atomic>
+#include <c10/util/Synchronized.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
@@ -19,10 +19,10 @@ namespace {
 struct SharedBoundary {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> input;
   uint64_t signature;
-  at::Tensor output;
+  /// Emptied once its gradient has come. An optimizer may then write the input past its version,
+  /// and the graph must not keep a dropped model alive.
+  std::shared_ptr<c10::Synchronized<at::Tensor>> output;
   std::vector<const void*> layers;
-  /// Set once its gradient has come. An optimizer may then write the input past its version.
-  std::shared_ptr<std::atomic<bool>> is_spent = std::make_shared<std::atomic<bool>>();
 };
 
 thread_local std::optional<SharedBoundary> last_shared;
@@ -123,21 +123,29 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   const void* values = state != nullptr ? state : tensor.const_data_ptr();
   signature = mix(signature, reinterpret_cast<uintptr_t>(values));
   // A layer that comes again is in another pass, before which raw memory may have been written.
-  if (!last_shared || last_shared->input._unsafe_get_target() != tensor.unsafeGetTensorImpl() ||
-      last_shared->signature != signature || *last_shared->is_spent ||
-      std::ranges::count(last_shared->layers, layer) > 0) {
-    auto output = pin_layout(tensor, mesh, Replicate());
-    last_shared.emplace(decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature,
-                        output);
-    if (tracks) {
-      output.register_hook(
-          [is_spent = last_shared->is_spent](const at::Tensor& /*gradient*/) { *is_spent = true; });
-    }
-  } else {
-    MovedArguments::note(tensor, last_shared->output);
+  const bool is_sibling =
+      last_shared && last_shared->input._unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
+      last_shared->signature == signature && std::ranges::count(last_shared->layers, layer) == 0;
+  if (auto output = is_sibling
+                        ? last_shared->output->withLock([](const at::Tensor& kept) { return kept; })
+                        : at::Tensor();
+      output.defined()) {
+    MovedArguments::note(tensor, output);
+    last_shared->layers.push_back(layer);
+    return output;
   }
-  last_shared->layers.push_back(layer);
-  return last_shared->output;
+  auto output = pin_layout(tensor, mesh, Replicate());
+  const auto slot = std::make_shared<c10::Synchronized<at::Tensor>>(output);
+  last_shared = {
+      decltype(SharedBoundary::input)(tensor.getIntrusivePtr()), signature, slot, {layer}};
+  if (tracks) {
+    output.register_hook([weak = std::weak_ptr(slot)](const at::Tensor& /*gradient*/) {
+      if (const auto spent = weak.lock()) {
+        spent->withLock([](at::Tensor& kept) { kept.reset(); });
+      }
+    });
+  }
+  return output;
 }
 
 void detail::forget_shared_boundary() {

@@ -18,7 +18,7 @@ struct HookTable {
 
   std::mutex mutex;
   std::unordered_map<const torch::nn::Module*, std::shared_ptr<ModuleHooks>> entries;
-  size_t next_sweep = 1024;
+  size_t next_sweep = 0;
 };
 
 Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& call,
@@ -54,7 +54,7 @@ std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
   const std::scoped_lock lock(table.mutex);
   if (table.entries.size() >= table.next_sweep) {
     std::erase_if(table.entries, [](const auto& entry) { return entry.second->module.expired(); });
-    table.next_sweep = 2 * table.entries.size() + 1024;
+    table.next_sweep = 2 * table.entries.size();
   }
   return table.entries[&module] = std::make_shared<ModuleHooks>(module.weak_from_this());
 }

@@ -62,12 +62,16 @@ struct Placed {
 
 std::vector<Placed> place_parameters(const std::vector<ModulePlan>& plans,
                                      const std::vector<NamedParameter>& named) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& parameter : named) {
+    names.emplace(parameter.tensor.unsafeGetTensorImpl(), parameter.name);
+  }
   std::vector<Placed> placed;
+  std::unordered_map<const void*, size_t> places;
   for (const auto& plan : plans) {
     for (const auto& [tensor, placement] : plan.parameters) {
-      const auto is_it = [&](const NamedParameter& other) { return other.tensor.is_same(tensor); };
-      const auto known = std::ranges::find_if(named, is_it);
-      const auto name = known != named.end() ? known->name : plan.name + ".weight";
+      const auto known = names.find(tensor.unsafeGetTensorImpl());
+      const auto name = known != names.end() ? known->second : plan.name + ".weight";
       if (std::holds_alternative<Partial>(placement)) {
         plan.reject(fmt::format("{} cannot be Partial", name));
       }
@@ -84,12 +88,13 @@ std::vector<Placed> place_parameters(const std::vector<ModulePlan>& plans,
         plan.reject(fmt::format("{} is {} already", name, spec->to_string()));
       }
       // Tied layers may each place their one weight, if they agree.
-      const auto earlier = std::ranges::find_if(placed, is_it, &Placed::parameter);
-      if (earlier == placed.end()) {
+      const auto [entry, is_first] = places.emplace(tensor.unsafeGetTensorImpl(), placed.size());
+      if (is_first) {
         placed.push_back({{name, tensor}, &plan, layout});
-      } else if (earlier->layout != layout || &earlier->plan->module == &plan.module) {
-        plan.reject(fmt::format("{} has a style already: {} on \"{}\"", name, earlier->plan->style,
-                                earlier->plan->name));
+      } else if (const auto& earlier = placed[entry->second];
+                 earlier.layout != layout || &earlier.plan->module == &plan.module) {
+        plan.reject(fmt::format("{} has a style already: {} on \"{}\"", name, earlier.plan->style,
+                                earlier.plan->name));
       }
     }
   }

@@ -62,13 +62,21 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
   return mix(~key, value.isNone() ? 0 : 1);
 }
 
+size_t weigh(const std::shared_ptr<Plan>& plan) {
+  size_t runs = 0;
+  for (const auto& layout : plan->layouts) {
+    runs += layout.count_runs();
+  }
+  return 1 + (plan->inputs.size() + plan->outputs.size()) / 8 + runs / kRunsPerEntry;
+}
+
 std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
   thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
   uint64_t key = entry.id;
   for (const auto& value : stack) {
     key = mix_argument(key, value, entry.reads_numbers);
   }
-  return cache.get(key, [&] { return make_plan(entry, stack); });
+  return cache.get(key, [&] { return make_plan(entry, stack); }, weigh);
 }
 
 /// A plain tensor counts as replicated, so the first that meets each parameter is compared.

@@ -71,6 +71,14 @@ Layout Layout::replicated_on(AxisMask mask) const {
   return result;
 }
 
+size_t Layout::count_runs() const {
+  size_t runs = 0;
+  for (const auto& state : axes) {
+    runs += state.owners.pattern().size();
+  }
+  return runs;
+}
+
 uint64_t Layout::hash() const {
   uint64_t hash = mix_all(0, sizes);
   for (const auto& state : axes) {

@@ -65,6 +65,8 @@ struct Layout {
   /// This layout as it is after its partial values are reduced.
   Layout reduced() const { return replicated_on(axes_where(&AxisState::is_partial)); }
 
+  /// What it weighs in a cache: little, unless its cuts are long and irregular.
+  size_t count_runs() const;
   uint64_t hash() const;
   bool operator==(const Layout&) const = default;
 };

@@ -22,7 +22,14 @@ std::optional<AxisState> cut_by(const Labels& labels, int id, const Owners& owne
   return AxisState::cut(found - labels.begin(), owners.merged(1, found->scale));
 }
 
-std::optional<Choice> cut_label(const Signature& signature, int id, const Owners& owners) {
+struct LabelCut {
+  int id;
+  Owners owners;
+  bool operator==(const LabelCut&) const = default;
+};
+
+std::optional<Choice> cut_label(const Signature& signature, const LabelCut& cut) {
+  const auto& [id, owners] = cut;
   Choice choice;
   bool reduces = false;
   for (const auto& output : signature.outputs) {
@@ -47,17 +54,41 @@ std::optional<Choice> cut_label(const Signature& signature, int id, const Owners
 }
 
 /// An operand that one rank holds whole is as well cut along any other dim, such as its batch.
-std::optional<Choice> on_one_rank(const Signature& signature, const Labels& labels,
-                                  int64_t holder) {
+std::optional<LabelCut> on_one_rank(const Signature& signature, const Labels& labels,
+                                    int64_t holder) {
   for (const Label label : labels) {
     const auto keeps_it = [&](const Signature::Output& output) {
       return std::ranges::count(output.labels, label.id, &Label::id) > 0;
     };
     if (label.id >= 0 && std::ranges::all_of(signature.outputs, keeps_it)) {
-      return cut_label(signature, label.id, Owners({{signature.label_sizes.at(label.id), holder}}));
+      return LabelCut{label.id, Owners({{signature.label_sizes.at(label.id), holder}})};
     }
   }
   return std::nullopt;
+}
+
+/// The cut that would leave an operand where it is.
+std::optional<LabelCut> cut_for(const Signature& signature, const Labels& labels,
+                                const AxisState& state) {
+  const Label label = state.is_cut() ? labels[state.dim] : Label{};
+  if (label.id < 0) {
+    const auto holder = state.owners.sole_owner();
+    return holder ? on_one_rank(signature, labels, *holder) : std::nullopt;
+  }
+  auto owners = label.scale == 1
+                    ? state.owners
+                    : state.owners.factor(signature.label_sizes.at(label.id), label.scale);
+  return owners ? std::optional(LabelCut{label.id, std::move(*owners)}) : std::nullopt;
+}
+
+/// Notes the value, and says whether it is new.
+template <typename Value>
+bool is_new(std::vector<Value>& seen, const Value& value) {
+  if (std::ranges::find(seen, value) != seen.end()) {
+    return false;
+  }
+  seen.push_back(value);
+  return true;
 }
 
 /// Lets the Partial input `source` through the op, with the others of its linear group.
@@ -88,7 +119,8 @@ std::optional<Choice> keep_partial(const Signature& signature, const AxisStates&
   return choice;
 }
 
-/// In order of preference among equal costs.
+/// In order of preference among equal costs. Operands that are alike share a choice, or a `stack`
+/// would take the square of their number.
 std::vector<Choice> choices_for(const Signature& signature, const AxisStates& states) {
   std::vector<Choice> choices;
   const auto add = [&](std::optional<Choice> choice) {
@@ -101,21 +133,18 @@ std::vector<Choice> choices_for(const Signature& signature, const AxisStates& st
       add(Choice{states, std::move(*outputs)});
     }
   }
+  std::vector<LabelCut> cuts;
   for (size_t index = 0; index < states.size(); ++index) {
-    const auto& state = states[index];
-    const Label label = state.is_cut() ? signature.inputs[index].labels[state.dim] : Label{};
-    if (label.id >= 0) {
-      const auto owners =
-          label.scale == 1 ? state.owners
-                           : state.owners.factor(signature.label_sizes.at(label.id), label.scale);
-      add(owners ? cut_label(signature, label.id, *owners) : std::nullopt);
-    } else if (const auto holder = state.owners.sole_owner()) {
-      add(on_one_rank(signature, signature.inputs[index].labels, *holder));
+    if (const auto cut = cut_for(signature, signature.inputs[index].labels, states[index]);
+        cut && is_new(cuts, *cut)) {
+      add(cut_label(signature, *cut));
     }
   }
   for (const auto& group : signature.linear) {
+    std::vector<std::pair<ReduceOp, int64_t>> sources;
     for (const size_t source : group) {
-      if (states[source].is_partial()) {
+      if (states[source].is_partial() &&
+          is_new(sources, {states[source].op, signature.inputs[source].numel})) {
         add(keep_partial(signature, states, group, source));
       }
     }

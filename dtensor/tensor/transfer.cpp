@@ -69,10 +69,15 @@ MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) 
   thread_local BoundedCache<MovePtr, kMostCachedMoves> cache;
   const auto& grid = MeshState::of(mesh).grid;
   const uint64_t tag = mix(mix(grid->id, from.hash()), to.hash());
-  return cache.get(tag, [&] {
-    return std::make_shared<const Move>(
-        grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes), tag);
-  });
+  return cache.get(
+      tag,
+      [&] {
+        return std::make_shared<const Move>(
+            grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes), tag);
+      },
+      [&](const MovePtr& /*move*/) {
+        return 1 + (from.count_runs() + to.count_runs()) / kRunsPerEntry;
+      });
 }
 
 Transfer::Transfer(std::vector<Item> items) : items_(std::move(items)) {

@@ -145,6 +145,20 @@ TEST_SUITE("column and row parallel, on any device") {
                   {"up.bias is missing", "extra is surplus", "down.bias has shape [3], not [64]"});
     assert_params_equal(*model, *reference);
   }
+
+  TEST_CASE_RANKS("a model that was trained and dropped leaves nothing behind", 2) {
+    const auto mesh = line_mesh(world);
+    const auto token = std::make_shared<int>();
+    detail::MemoryMeter bytes;
+    for (int trial = 0; trial < 50; ++trial) {
+      Mlp model(64, 64, 64);
+      column_parallel(*model, {"down"}, mesh);
+      register_forward_hook(*model, [token](Tensors& /*outputs*/) {});
+      model(torch::randn({3, 64}).to(device_of(*model))).sum().backward();
+    }
+    CHECK(bytes.now() < 1024);
+    CHECK(token.use_count() < 5);
+  }
 }
 
 }  // namespace tessera::testing
