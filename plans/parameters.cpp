@@ -11,6 +11,7 @@
 #include <tessera/plans/hooks.h>
 #include <tessera/plans/module_names.h>
 #include <tessera/plans/parameters.h>
+#include <tessera/plans/shared_memory.h>
 
 namespace tessera::detail {
 namespace {
@@ -49,33 +50,6 @@ at::Tensor placed_on_device(const at::Tensor& tensor, const SpecPtr& spec) {
   return wrap(state);
 }
 
-/// A plan gives each parameter memory of its own, so an update to one would miss the other.
-void refuse_shared_memory(const std::vector<NamedParameter>& parameters,
-                          std::string_view operation) {
-  std::vector<std::tuple<uintptr_t, size_t, const NamedParameter*>> extents;
-  for (const auto& parameter : parameters) {
-    const auto& tensor = parameter.tensor;
-    if (auto* state = state_of(tensor)) {
-      extents.emplace_back(reinterpret_cast<uintptr_t>(state), 1, &parameter);
-    } else if (tensor.numel() > 0 && tensor.has_storage() && !tensor.is_meta() &&
-               tensor.is_non_overlapping_and_dense()) {
-      extents.emplace_back(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()), tensor.nbytes(),
-                           &parameter);
-    }
-  }
-  std::ranges::sort(extents);
-  for (auto left = extents.begin(); left != extents.end(); ++left) {
-    const auto [start, bytes, first] = *left;
-    for (auto right = left + 1; right != extents.end() && get<0>(*right) < start + bytes; ++right) {
-      const auto* second = get<2>(*right);
-      TESSERA_CHECK(!first->tensor.requires_grad() && !second->tensor.requires_grad(),
-                    "{}: the parameters {} and {} share memory, which would not last. To tie them, "
-                    "register one tensor under both names, as nn::tied_linear does.",
-                    operation, first->name, second->name);
-    }
-  }
-}
-
 }  // namespace
 
 std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root) {
@@ -103,10 +77,10 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
   const auto& grid = grid_of(mesh);
   auto& ranks = *grid.line(grid.all_axes()).group;
   auto tensors = distinct_parameters(root);
-  refuse_shared_memory(tensors, operation);
   for (const auto& buffer : root.named_buffers()) {
     tensors.push_back({buffer.key(), *buffer});
   }
+  refuse_shared_memory(tensors, operation);
   uint64_t structure = mix_bytes(MeshState::of(mesh).hash, description);
   for (const auto& [name, tensor] : tensors) {
     const auto* state = state_of(tensor);

@@ -225,6 +225,26 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     pair.train();
   }
 
+  TEST_CASE_RANKS("shared memory is found in buffers, between gaps and in distributed views", 2) {
+    const auto mesh = plane_mesh(world);
+    const auto replicate_both = [&](const at::Tensor& first, const at::Tensor& second,
+                                    bool is_buffer) {
+      torch::nn::Module module;
+      module.register_parameter("first", first.detach());
+      is_buffer ? module.register_buffer("second", second)
+                : module.register_parameter("second", second);
+      replicate(module, mesh["dp"]);
+    };
+    const auto plain = counting({4, 6});
+    for (const auto& all : Tensors{plain, distribute_tensor(plain, mesh["tp"], {Shard(0)})}) {
+      for (const bool is_buffer : {false, true}) {
+        assert_throws([&] { replicate_both(all.slice(1, 0, 4), all.slice(1, 3), is_buffer); },
+                      {"first and second share memory"});
+        replicate_both(all.slice(1, 0, 3), all.slice(1, 3), is_buffer);
+      }
+    }
+  }
+
   TEST_CASE_RANKS("a view of a gradient follows later passes, and they follow writes to it", 2, 4) {
     for (const bool shards : {false, true}) {
       const Twins pair(world.size() == 2 ? line_mesh(world) : plane_mesh(world));

@@ -1,0 +1,86 @@
+#include <ATen/ATen.h>
+
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/state.h>
+#include <tessera/plans/shared_memory.h>
+
+namespace tessera::detail {
+namespace {
+
+/// From the first byte of a tensor to its last.
+struct Extent {
+  uintptr_t begin;
+  uintptr_t end;
+  const NamedParameter* owner;
+  /// Defined if it does not take all the bytes between.
+  at::Tensor spaced;
+};
+
+std::vector<Extent> extents_of(const std::vector<NamedParameter>& tensors) {
+  std::vector<Extent> extents;
+  for (const auto& named : tensors) {
+    const auto* state = state_of(named.tensor);
+    if (state != nullptr) {
+      // This holds even where the shard is empty, or deferred.
+      const auto address = reinterpret_cast<uintptr_t>(state);
+      extents.push_back({address, address + 1, &named});
+    }
+    const auto& values = state != nullptr ? state->local : named.tensor;
+    const bool is_deferred = state != nullptr && (state->base ? *state->base : *state).initializer;
+    if (!is_deferred && values.numel() > 0 && values.has_storage() && !values.is_meta()) {
+      const auto begin = reinterpret_cast<uintptr_t>(values.const_data_ptr());
+      const size_t bytes =
+          at::detail::computeStorageNbytes(values.sizes(), values.strides(), values.itemsize());
+      extents.push_back({begin, begin + bytes, &named,
+                         values.is_non_overlapping_and_dense() ? at::Tensor() : values});
+    }
+  }
+  std::ranges::stable_sort(extents, {}, &Extent::begin);
+  return extents;
+}
+
+/// For extents that overlap, `first` being the one that begins first.
+bool share_a_byte(const Extent& first, const Extent& second) {
+  if (!first.spaced.defined() && !second.spaced.defined()) {
+    return true;
+  }
+  const auto offset = [&](uintptr_t address) {
+    return static_cast<int64_t>(address - first.begin);
+  };
+  const auto marks = at::zeros({offset(std::max(first.end, second.end))}, at::kBool);
+  const auto marks_of = [&](const Extent& extent) {
+    if (!extent.spaced.defined()) {
+      return marks.slice(0, offset(extent.begin), offset(extent.end));
+    }
+    auto sizes = extent.spaced.sizes().vec();
+    auto strides = extent.spaced.strides().vec();
+    for (auto& stride : strides) {
+      stride *= extent.spaced.element_size();
+    }
+    sizes.push_back(extent.spaced.element_size());
+    strides.push_back(1);
+    return marks.as_strided(sizes, strides, offset(extent.begin));
+  };
+  marks_of(first).fill_(true);
+  return marks_of(second).any().item<bool>();
+}
+
+}  // namespace
+
+void refuse_shared_memory(const std::vector<NamedParameter>& tensors, std::string_view operation) {
+  const auto extents = extents_of(tensors);
+  for (auto left = extents.begin(); left != extents.end(); ++left) {
+    for (auto right = left + 1; right != extents.end() && right->begin < left->end; ++right) {
+      const auto& first = *left->owner;
+      const auto& second = *right->owner;
+      const bool is_trained = first.tensor.requires_grad() || second.tensor.requires_grad();
+      TESSERA_CHECK(
+          !is_trained || first.tensor.is_same(second.tensor) || !share_a_byte(*left, *right),
+          "{}: {} and {} share memory, which would not last. To tie them, "
+          "register one tensor under both names, as nn::tied_linear does.",
+          operation, first.name, second.name);
+    }
+  }
+}
+
+}  // namespace tessera::detail
