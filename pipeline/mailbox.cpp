@@ -90,6 +90,7 @@ void Mailbox::send(size_t to, int64_t label, const at::Tensor& tensor,
   Sizes header{label, static_cast<int64_t>(tensor.scalar_type()), wants_gradient ? 1 : 0};
   encode(source->layout, header);
   encode(wanted->layout, header);
+  header.insert(header.end(), tensor.strides().begin(), tensor.strides().end());
   send_header(there, std::move(header));
 
   int64_t bytes = 0;
@@ -137,15 +138,18 @@ void Mailbox::receive_next(size_t from) {
   parcel.wants_gradient = take(numbers) != 0;
   const auto source = make_spec(meshes_[from], parcel.source.emplace(decode(numbers)));
   const auto wanted = make_spec(mesh(), decode(numbers));
-  parcel.tensor = allocate(wanted, at::dtype(dtype).device(world.device()));
+  const auto shard = allocate_shard(*wanted, at::dtype(dtype).device(world.device()));
   PieceWriter writer;
   for (const int64_t sender : there.ranks) {
     if (const auto region = piece_between(*source, *wanted, sender, world.rank())) {
-      links_.receive(
-          sender, writer.target(state_of(parcel.tensor)->local, locate(*region, wanted->region())));
+      links_.receive(sender, writer.target(shard, locate(*region, wanted->region())));
     }
   }
   writer.finish();
+  // The sender's order in memory decides what `view` allows and what `contiguous` copies.
+  const auto& layout = wanted->layout;
+  const auto strides = at::infer_dense_strides(layout.sizes, {numbers.data(), numbers.size()});
+  parcel.tensor = wrap(shard, make_spec(mesh(), layout, {}, strides));
 }
 
 Parcel Mailbox::receive(size_t from, int64_t label, const at::Tensor& expected) {

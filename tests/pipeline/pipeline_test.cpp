@@ -120,6 +120,25 @@ TEST_CASE_RANKS("a recomputed stage that ends in a complex tensor gets its gradi
   assert_stage_gradients(pipeline, *reference);
 }
 
+TEST_CASE_RANKS("an activation keeps its order in memory from stage to stage", 2) {
+  auto [model, reference] =
+      twins([] { return torch::nn::Sequential(torch::nn::Linear(6, 6), torch::nn::Linear(6, 6)); });
+  const auto turning = [](Chain chain) {
+    chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
+      return layer(activation, inputs).view({-1, 2, 3}).transpose(1, 2);
+    };
+    chain[1].forward = [layer = chain[1].forward](const auto& activation, const auto& inputs) {
+      return layer(activation.transpose(1, 2).view({-1, 6}), inputs);
+    };
+    return chain;
+  };
+  Pipeline pipeline(world, *model, turning(chain_of(model)), {{{{}, {}}, {"1"}}});
+  const auto batch = counting({3, 6}).sin();
+  pipeline.forward_backward(batch, batch, squared_error);
+  squared_error(reference->forward(batch), batch).backward();
+  assert_stage_gradients(pipeline, *reference);
+}
+
 TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 3) {
   constexpr int64_t kParts = 8;
   for (const bool alternates : {true, false}) {
