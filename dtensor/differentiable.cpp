@@ -26,7 +26,9 @@ at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& inpu
 
 struct Redistribute : torch::autograd::Function<Redistribute> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const TensorFunction* function, TensorFunction* gradient) {
+                            const TensorFunction* function, TensorFunction* gradient,
+                            bool makes_zeros) {
+    context->set_materialize_grads(makes_zeros);
     context->saved_data["backward"] =
         c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient)));
     return below_autograd(*function, input);
@@ -36,7 +38,7 @@ struct Redistribute : torch::autograd::Function<Redistribute> {
     const auto capsule = context->saved_data["backward"].toCapsule();
     const auto& closure = static_cast<const Closure&>(*capsule);
     const ScopedValue<std::string_view> module(Recording::module, closure.module);
-    return {closure.function(gradients[0]), {}, {}};
+    return {gradients[0].defined() ? closure.function(gradients[0]) : at::Tensor(), {}, {}, {}};
   }
 };
 
@@ -83,12 +85,12 @@ void install() {
 }
 
 at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
-                         TensorFunction backward, bool aliases) {
+                         TensorFunction backward, const GradientOptions& options) {
   install();
   auto output = at::GradMode::is_enabled() && input.requires_grad()
-                    ? Redistribute::apply(input, &forward, &backward)
+                    ? Redistribute::apply(input, &forward, &backward, options.differs_by_rank)
                     : below_autograd(forward, input);
-  if (aliases && !input.is_inference() && !output.is_inference()) {
+  if (options.aliases && !input.is_inference() && !output.is_inference()) {
     output.unsafeGetTensorImpl()->set_version_counter(
         input.unsafeGetTensorImpl()->version_counter());
   }
@@ -130,7 +132,7 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
     const auto placed = conform(gradient, spec, operation);
     return was_plain && spec->layout.is_replicated() ? unwrap_shard(placed, spec) : placed;
   };
-  return with_gradient(tensor, forward, unshared_for(tensor, backward), stays);
+  return with_gradient(tensor, forward, unshared_for(tensor, backward), {.aliases = stays});
 }
 
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation) {
@@ -152,7 +154,7 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_ne
   };
   auto shard =
       with_gradient(tensor, forward, gets_new_memory ? backward : unshared_for(tensor, backward),
-                    /*aliases=*/true);
+                    {.aliases = true, .differs_by_rank = true});
   auto& state = *state_of(tensor);
   if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
     state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
@@ -169,7 +171,7 @@ at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec) {
         unwrap_shard(conform(gradient, whole, "from_local"), make_spec(spec->mesh, spec->layout)),
         weight_of_parts(*spec));
   };
-  return with_gradient(shard, forward, unshared_for(shard, backward), /*aliases=*/true);
+  return with_gradient(shard, forward, unshared_for(shard, backward), {.aliases = true});
 }
 
 }  // namespace tessera::detail

@@ -7,10 +7,18 @@ namespace tessera::detail {
 
 using TensorFunction = std::function<at::Tensor(const at::Tensor&)>;
 
+struct GradientOptions {
+  /// The result is on the input's memory, so autograd must see a write to one in both.
+  bool aliases = false;
+  /// A missing gradient counts as zeros, since other ranks may have one and need this rank's part.
+  /// Otherwise it stays missing, and an optimizer skips the parameters behind it.
+  bool differs_by_rank = false;
+};
+
 /// `forward(input)`, whose gradient is `backward(gradient)`. `forward` runs below autograd and
-/// returns a new tensor. If that `aliases` the input, autograd sees a write to one in both.
+/// returns a new tensor.
 at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
-                         TensorFunction backward, bool aliases = false);
+                         TensorFunction backward, const GradientOptions& options = {});
 
 /// Moves `tensor` to `target`. In backward, the gradient is moved on the `pinned` axes to where
 /// `tensor` was, even if the forward moved nothing. `operation` must outlive the graph.

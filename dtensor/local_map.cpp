@@ -57,7 +57,7 @@ Tensors local_map(const std::function<Tensors(const Tensors&)>& function, const 
     const auto shared = with_gradient(
         results[index], [](const at::Tensor& result) { return result.alias(); },
         [copies](const at::Tensor& gradient) { return copies == 1 ? gradient : gradient / copies; },
-        /*aliases=*/true);
+        {.aliases = true});
     results[index] = DistributedTensor::from_local(shared, mesh, placements, {.check = false});
   }
   return results;

@@ -40,7 +40,8 @@ bool kernel_takes_groups(const at::Tensor& query, const at::Tensor& mask) {
 at::Tensor scaled_logits(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask,
                          double scale) {
   const auto keys = for_each_query(key, query);
-  const auto logits = at::matmul(query.transpose(1, 2), keys.permute({0, 2, 3, 1})) * scale;
+  // Scaled first, or the products might be past the range of fp16.
+  const auto logits = at::matmul(query.transpose(1, 2) * scale, keys.permute({0, 2, 3, 1}));
   const auto visible = mask.defined() ? mask : earlier_or_same(query.size(1), query.device());
   return visible.is_floating_point() ? logits + visible : logits.masked_fill(~visible, -INFINITY);
 }

@@ -40,7 +40,7 @@ std::map<at::ScalarType, Tensors> lists_on_gpu(const Tensors& tensors) {
 }
 
 at::Tensor sum_of_squares(const Tensors& tensors) {
-  const auto widened = [](at::ScalarType dtype) {
+  const auto sum_dtype = [](at::ScalarType dtype) {
     return at::elementSize(dtype) < 4 ? std::optional(at::kFloat) : std::nullopt;
   };
   const auto total_of = [](const at::Tensor& norms) {
@@ -51,13 +51,13 @@ at::Tensor sum_of_squares(const Tensors& tensors) {
   for (const auto& values : tensors) {
     if (values.is_cpu()) {
       rows.push_back(at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false,
-                                            widened(values.scalar_type()))
+                                            sum_dtype(values.scalar_type()))
                          .flatten());
     }
   }
   auto total = total_of(at::cat(rows));
   for (const auto& [dtype, list] : lists_on_gpu(tensors)) {
-    total = total + total_of(at::stack(at::_foreach_norm(list, 2, widened(dtype))));
+    total = total + total_of(at::stack(at::_foreach_norm(list, 2, sum_dtype(dtype))));
   }
   return total;
 }

@@ -3,6 +3,7 @@
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/support/tensors.h>
 #include <tessera/dtensor/support/text.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/training/muon.h>
@@ -96,16 +97,22 @@ std::vector<std::string> Muon::state_kinds(const Slot& slot) const {
 }
 
 void Muon::update_by_adamw(Slot& slot) const {
-  const auto gradient = local_values(slot.gradient);
-  const auto average = local_values(slot.state["exp_avg"]);
-  const auto square = local_values(slot.state["exp_avg_sq"]);
+  // In fp16, `eps` and the square of a small gradient would be zero.
+  const Tensors stored{local_values(slot.parameter), local_values(slot.state["exp_avg"]),
+                       local_values(slot.state["exp_avg_sq"])};
+  const auto parameter = widened(stored[0]);
+  const auto average = widened(stored[1]);
+  const auto square = widened(stored[2]);
+  const auto gradient = widened(local_values(slot.gradient));
   const auto step = slot.state["step"].add_(1).to(at::kDouble);
   average.mul_(options_.beta1).add_(gradient * (1 - options_.beta1));
   square.mul_(options_.beta2).add_(gradient * gradient * (1 - options_.beta2));
   const auto spread = (square / (1 - at::pow(options_.beta2, step))).sqrt_().add_(options_.eps);
-  local_values(slot.parameter)
-      .mul_(1 - learning_rate * options_.weight_decay)
+  parameter.mul_(1 - learning_rate * options_.weight_decay)
       .sub_(average / spread * (learning_rate / (1 - at::pow(options_.beta1, step))));
+  stored[0].copy_(parameter);
+  stored[1].copy_(average);
+  stored[2].copy_(square);
 }
 
 at::Tensor Muon::direction(Slot& slot) const {

@@ -7,6 +7,7 @@
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 namespace {
@@ -50,8 +51,8 @@ void mention_fallback(const Ranks& ranks, const std::string& obstacle) {
 /// Backends read raw memory, and are slow on a tensor with no adjacent elements.
 void make_sendable(Message& message) {
   for (auto& piece : message) {
-    if (piece.is_conj() || piece.is_neg()) {
-      piece = piece.resolve_conj().resolve_neg();
+    if (piece.is_conj() || piece.is_neg() || piece._is_zerotensor()) {
+      piece = materialized(piece);
     }
     if (piece.dim() > 0 && piece.stride(-1) != 1) {
       piece = piece.contiguous();

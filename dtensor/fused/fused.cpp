@@ -5,11 +5,13 @@
 #include <tessera/dtensor/fused/kernels.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/library.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera::fused {
 namespace {
 
+using detail::widened;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
@@ -19,7 +21,7 @@ at::Tensor swiglu_anywhere(const at::Tensor& gate, const at::Tensor& up) {
 
 at::Tensor rotate_anywhere(const at::Tensor& heads, const at::Tensor& cosines,
                            const at::Tensor& sines) {
-  if (heads.is_cpu()) {
+  if (heads.is_cpu() && cosines.is_cpu() && sines.is_cpu()) {
     return detail::rotate_on_cpu(heads, cosines, sines);
   }
   const int64_t pairs = cosines.size(-1);
@@ -57,6 +59,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
     static const auto call =
         define("rms_norm", "(Tensor input, Tensor weight, float eps) -> Tensor",
                detail::rms_norm_on_cpu, Rule("*_,_->*_"));
+    context->set_materialize_grads(false);
     context->save_for_backward({input, weight});
     context->saved_data["epsilon"] = epsilon;
     return call(input, weight, epsilon);
@@ -67,6 +70,9 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
         define("rms_norm_backward",
                "(Tensor grad, Tensor input, Tensor weight, float eps) -> (Tensor, Tensor)",
                detail::rms_norm_backward_on_cpu, Rule("*_,*_,_->*_,_").linear_in("grad"));
+    if (!gradients[0].defined()) {
+      return variable_list(3);
+    }
     const auto saved = context->get_saved_variables();
     const auto& [gradient, input, weight] = std::tie(gradients[0], saved[0], saved[1]);
     const double epsilon = context->saved_data["epsilon"].toDouble();
@@ -74,9 +80,9 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
       const auto [of_input, of_weight] = call(gradient, input, weight, epsilon);
       return {of_input, of_weight, {}};
     }
-    const auto scale = (input.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
+    const auto scale = (widened(input).square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
     const auto normalized = input * scale;
-    const auto weighted = gradient * weight;
+    const auto weighted = widened(gradient) * weight;
     return {scale * (weighted - normalized * (weighted * normalized).mean(-1, /*keepdim=*/true)),
             (gradient * normalized).sum_to_size(weight.sizes()),
             {}};
@@ -88,6 +94,7 @@ struct SwiGlu : torch::autograd::Function<SwiGlu> {
                             const at::Tensor& up) {
     static const auto call = define("swiglu", "(Tensor gate, Tensor up) -> Tensor", swiglu_anywhere,
                                     Rule::elementwise());
+    context->set_materialize_grads(false);
     context->save_for_backward({gate, up});
     return call(gate, up);
   }
@@ -96,13 +103,16 @@ struct SwiGlu : torch::autograd::Function<SwiGlu> {
     static const auto call =
         define("swiglu_backward", "(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
                detail::swiglu_backward_on_cpu, Rule::elementwise().linear_in("grad"));
+    if (!gradients[0].defined()) {
+      return variable_list(2);
+    }
     const auto saved = context->get_saved_variables();
     const auto& [gradient, gate, up] = std::tie(gradients[0], saved[0], saved[1]);
     if (!at::GradMode::is_enabled()) {
       const auto [of_gate, of_up] = call(gradient, gate, up);
       return {of_gate, of_up};
     }
-    const auto sigmoid = gate.sigmoid();
+    const auto sigmoid = widened(gate).sigmoid();
     const auto common = gradient * sigmoid;
     return {common * up * (1 + gate * (1 - sigmoid)), common * gate};
   }
@@ -114,11 +124,15 @@ struct Rotate : torch::autograd::Function<Rotate> {
     static const auto call =
         define("rotate", "(Tensor heads, Tensor cosines, Tensor sines) -> Tensor", rotate_anywhere,
                Rule("*h_,*_,*_->*h_").linear_in("heads"));
+    context->set_materialize_grads(false);
     context->save_for_backward({cosines, sines});
     return call(heads, cosines, sines);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) {
+      return variable_list(3);
+    }
     const auto saved = context->get_saved_variables();
     return {Rotate::apply(gradients[0], saved[0], -saved[1]), {}, {}};
   }
@@ -135,7 +149,7 @@ bool has_whole_rows(const at::Tensor& tensor) {
 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
   // Over a sharded width, LibTorch's own ops exchange only the statistics.
-  const bool fuses = input.is_cpu() && input.dim() > 0 && weight.dim() == 1 &&
+  const bool fuses = input.is_cpu() && weight.is_cpu() && input.dim() > 0 && weight.dim() == 1 &&
                      weight.size(0) == input.size(-1) &&
                      input.scalar_type() == weight.scalar_type() && has_whole_rows(input) &&
                      has_whole_rows(weight);

@@ -86,10 +86,9 @@ void normalize_row_backward(Element* __restrict result, Wide* __restrict weight_
 }
 
 /// `of_gate` comes in as the sigmoid of the gate.
-template <typename Element, typename Wide = at::opmath_type<Element>>
-void gate_row_backward(Element* __restrict of_gate, Element* __restrict of_up,
-                       const Element* gradient, const Element* gate, const Element* up,
-                       int64_t width) {
+template <typename Element, typename Wide>
+void gate_row_backward(Wide* __restrict of_gate, Element* __restrict of_up, const Element* gradient,
+                       const Element* gate, const Element* up, int64_t width) {
   for (int64_t index = 0; index < width; ++index) {
     const Wide sigmoid = of_gate[index];
     const Wide common = Wide(gradient[index]) * sigmoid;
@@ -161,8 +160,9 @@ TensorPair rms_norm_backward_on_cpu(const at::Tensor& gradient, const at::Tensor
 TensorPair swiglu_backward_on_cpu(const at::Tensor& gradient, const at::Tensor& gate,
                                   const at::Tensor& up) {
   return TESSERA_FOR_FLOATS(gate, [&] {
+    using Wide = at::opmath_type<scalar_t>;
     const Rows<scalar_t> gates(gate);
-    const Rows<scalar_t> of_gates(gates.dense.sigmoid());
+    const Rows<Wide> of_gates(gates.dense.to(c10::CppTypeToScalarType<Wide>::value).sigmoid());
     const Rows<scalar_t> of_ups(new_like(gate));
     const Rows<scalar_t> gradients(gradient);
     const Rows<scalar_t> ups(up);
@@ -170,7 +170,7 @@ TensorPair swiglu_backward_on_cpu(const at::Tensor& gradient, const at::Tensor& 
       gate_row_backward(of_gates[row], of_ups[row], gradients[row], gates[row], ups[row],
                         gates.width);
     });
-    return TensorPair(of_gates.dense, of_ups.dense);
+    return TensorPair(of_gates.dense.to(gate.scalar_type()), of_ups.dense);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/intercepted/interception.h>
 #include <tessera/dtensor/rules/indices.h>
+#include <tessera/dtensor/support/values.h>
 
 // LibTorch makes the gradient of a lookup, a sum or a mean from the input's sizes alone, so it
 // would be full-size on every rank. These take its place, and are cut as the input is.
@@ -81,7 +82,9 @@ at::Tensor embedding_gradient(const OpCall& call, const at::Tensor& incoming) {
   if (const int64_t padding = call["padding_idx"].toInt(); padding >= 0) {
     rows = rows.masked_fill(indices.eq(padding).unsqueeze(1), 0);
   }
-  return table.index_add(0, indices, rows);
+  // CUDA's `index_add` would round after each row, where the gradient of `embedding` rounds once.
+  return rows.is_cpu() ? table.index_add(0, indices, rows)
+                       : widened(table).index_add(0, indices, widened(rows));
 }
 
 bool is_dense(const OpCall& call, const Layout& /*cuts*/) {
@@ -124,6 +127,7 @@ struct SavedCall final : torch::CustomClassHolder {
   c10::OperatorHandle op;
   Stack arguments;
   const Adjoint& adjoint;
+  bool has_indices = false;
 };
 
 struct CutGradient : torch::autograd::Function<CutGradient> {
@@ -141,15 +145,21 @@ struct CutGradient : torch::autograd::Function<CutGradient> {
       }
       return zeros;
     });
+    context->set_materialize_grads(false);
     context->save_for_backward(operands);
+    saved->has_indices = !operands.empty();
     context->saved_data["call"] = c10::IValue::make_capsule(saved);
     return result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) {
+      return variable_list(2);
+    }
     const auto capsule = context->saved_data["call"].toCapsule();
     const auto& saved = static_cast<const SavedCall&>(*capsule);
-    const auto operands = context->get_saved_variables();
+    // Asking for none would still refuse a second pass, which LibTorch's `sum` allows.
+    const auto operands = saved.has_indices ? context->get_saved_variables() : Tensors();
     Stack arguments = saved.arguments;
     transform_operands(arguments, [&](size_t index, const at::Tensor& zeros) {
       return index > 0 ? operands[index - 1] : zeros;

@@ -3,6 +3,7 @@
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/pieces.h>
 
 namespace tessera::detail {
@@ -140,12 +141,7 @@ SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>&
 }
 
 void SafetensorsWriter::write(const at::Tensor& tensor) {
-  const auto dense = tensor.cpu().contiguous();
-  file_.write(bytes_of(dense));
-}
-
-std::string_view bytes_of(const at::Tensor& tensor) {
-  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
+  file_.write(bytes_of(dense_on_host(tensor)));
 }
 
 }  // namespace tessera::detail

@@ -50,7 +50,4 @@ class SafetensorsWriter {
   OutputFile file_;
 };
 
-/// The memory of a contiguous CPU tensor.
-std::string_view bytes_of(const at::Tensor& tensor);
-
 }  // namespace tessera::detail

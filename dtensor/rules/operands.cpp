@@ -1,4 +1,5 @@
 #include <tessera/dtensor/rules/operands.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 namespace {
@@ -26,6 +27,14 @@ std::vector<Operand> operands_of(const OpCall& call) {
                             found.push_back({argument, element, tensor});
                           });
   return found;
+}
+
+void widen_arguments(OpCall& call) {
+  for (const auto& argument : call.schema().arguments()) {
+    if (const auto& name = argument.name(); call.has(name) && call[name].isTensor()) {
+      call.set(name, widened(call.tensor(name)));
+    }
+  }
 }
 
 bool keeps_together(const OpCall& call, std::string_view name, int64_t dim, int64_t unit) {

@@ -34,6 +34,8 @@ struct BoundCall : OpCall {
 };
 
 std::vector<Operand> operands_of(const OpCall& call);
+/// Replaces the tensor arguments that are in half precision with fp32 copies.
+void widen_arguments(OpCall& call);
 /// Whether every cut of that dim falls on a multiple of `unit`.
 bool keeps_together(const OpCall& call, std::string_view name, int64_t dim, int64_t unit);
 

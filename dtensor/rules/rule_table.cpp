@@ -5,6 +5,7 @@
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/text.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 
@@ -82,6 +83,32 @@ Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntA
     }
   }
   return own;
+}
+
+RuleFunction rounding_once(RuleFunction rule) {
+  return [rule = std::move(rule)](const OpCall& call) {
+    const auto self = call.tensor();
+    const auto dtype = call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type();
+    const auto dims = call.integers("dim");
+    const bool is_total = !call.flag("keepdim") && (dims.empty() || std::ssize(dims) == self.dim());
+    const bool is_cut = std::ranges::any_of(BoundCall::of(call).layouts, [](const Layout& layout) {
+      return layout.axes_where(&AxisState::is_cut) != 0;
+    });
+    // Operands of two dtypes are for the op's own kernel to refuse.
+    if (!is_half_precision(dtype) || !is_total || !is_cut ||
+        operands_of(call).back().tensor.dtype() != self.dtype()) {
+      return rule(call);
+    }
+    return Rule::composed([dtype](OpCall& global, Rule::Reduce /*reduced*/) {
+      if (global.schema().argumentIndexWithName("dtype")) {
+        global.set("self", global.tensor().to(dtype));
+        global.set("dtype", at::kFloat);
+      } else {
+        widen_arguments(global);
+      }
+      return Tensors{global.run()[0].to(dtype)};
+    });
+  };
 }
 
 }  // namespace tessera::detail

@@ -35,6 +35,9 @@ Sizes all_dims(int64_t ndim);
 Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntArrayRef sizes);
 /// The arguments "start" and "end", as `slice` clamps them to a dim of `size`.
 Interval slice_bounds(const OpCall& call, int64_t size);
+/// For an op that sums its operands to one number. In half precision each rank would round its own
+/// part, so there the op runs in fp32.
+RuleFunction rounding_once(RuleFunction rule);
 /// Throws if a random op was given a generator.
 void refuse_generator(const OpCall& call);
 

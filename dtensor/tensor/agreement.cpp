@@ -2,14 +2,15 @@
 
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/agreement.h>
 
 namespace tessera::detail {
 
 uint64_t fingerprint(const at::Tensor& plain) {
-  const auto dense = plain.detach().cpu().contiguous();
+  const auto dense = dense_on_host(plain.detach());
   const uint64_t header = mix_all(static_cast<uint64_t>(dense.scalar_type()), dense.sizes());
-  return mix_bytes(header, {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
+  return mix_bytes(header, bytes_of(dense));
 }
 
 void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,

@@ -70,7 +70,8 @@ at::Tensor wrap(at::Tensor local, SpecPtr spec) {
     fail("a shard of shape {} does not fit {}, of which this rank holds {}.", local.sizes().vec(),
          spec->to_string(), spec->local_sizes);
   }
-  if (!has_memory_order(local, *spec) || (spec->marks.is_offloaded && !local.is_cpu())) {
+  if (!has_memory_order(local, *spec) || local._is_zerotensor() ||
+      (spec->marks.is_offloaded && !local.is_cpu())) {
     local = allocate_shard(*spec, local.options()).copy_(local);
   }
   return wrap(c10::make_intrusive<TensorState>(std::move(local), std::move(spec)));

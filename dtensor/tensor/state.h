@@ -66,7 +66,8 @@ inline TensorState* state_of(const at::Tensor& tensor) {
 
 /// A new tensor, with no autograd history, on this state.
 at::Tensor wrap(StatePtr state);
-/// The same on a new state. `local` is copied if its dims are not in the spec's memory order.
+/// The same on a new state. `local` is copied if it has no memory, or if its dims are not in the
+/// spec's order there.
 at::Tensor wrap(at::Tensor local, SpecPtr spec);
 /// An uninitialised shard, and a tensor on one.
 at::Tensor allocate_shard(const Spec& spec, at::TensorOptions options);

@@ -5,6 +5,17 @@
 namespace tessera::testing {
 namespace {
 
+struct StopGradient : torch::autograd::Function<StopGradient> {
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/,
+                            const at::Tensor& input) {
+    return input.clone();
+  }
+  static Tensors backward(torch::autograd::AutogradContext* /*context*/,
+                          const Tensors& /*gradients*/) {
+    return {at::Tensor()};
+  }
+};
+
 struct Cube : torch::autograd::Function<Cube> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input) {
     context->save_for_backward({input});
@@ -127,6 +138,35 @@ TEST_CASE_RANKS("autocast computes in bf16, and never on weights from before sha
     backward_from(run(reference));
   }
   assert_grads_close(*layer, *reference);
+}
+
+TEST_CASE_RANKS("a gradient that is missing does not turn into zeros", 2) {
+  const auto mesh = line_mesh(world);
+  for (const bool shards : {false, true}) {
+    nn::Linear layer(4, 6);
+    shards ? void(fully_shard(*layer, mesh))
+           : parallelize_module(*layer.ptr(), mesh, {{"", RowwiseParallel()}});
+    const auto hidden = fused::rms_norm(layer(at::randn({4, 4})), at::ones({6}), 0.1);
+    const auto heads = fused::swiglu(hidden, hidden).view({1, 4, 1, 6});
+    const auto turned = fused::rotate(heads, at::ones({4, 3}), at::ones({4, 3}));
+    const auto total = DistributedTensor(turned).redistribute({Shard(1)}).sum();
+    StopGradient::apply(total).backward();
+    CHECK_FALSE(layer->weight.grad().defined());
+  }
+}
+
+TEST_CASE_RANKS("a graph that saves no tensor may be used twice", 2) {
+  const at::Tensor leaf = ones({4, 3}, line_mesh(world), {Shard(0)}).requires_grad_();
+  const auto loss = leaf.mean(0).sum();
+  loss.backward();
+  loss.backward();
+  assert_close(leaf.grad(), at::full({4, 3}, 0.5), kExact);
+}
+
+TEST_CASE_RANKS("a gradient of zeros that has no memory is moved like any other", 2) {
+  const auto leaf = counting({4, 3}).requires_grad_();
+  distribute_tensor(leaf, line_mesh(world), {Shard(0)}).to_local().sgn().sum().backward();
+  assert_close(leaf.grad(), at::zeros({4, 3}), kExact);
 }
 
 TEST_SUITE_END();

@@ -196,6 +196,39 @@ TEST_CASE_RANKS("attention is right where heads do not divide among ranks", 2, 4
   assert_close(result.reshape({2, 4, 15}), expected.reshape({2, 4, 15}), kExact);
 }
 
+TEST_CASE_RANKS("totals and mean losses in half precision are rounded once", 2) {
+  const auto halves = [&](const at::Tensor& values,
+                          at::ScalarType dtype = at::kHalf) -> at::Tensor {
+    return distribute_tensor(values.to(dtype), line_mesh(world), {Shard(0)});
+  };
+  // Each rank's own sum is past fp16's range in the first, and loses the 1 in the second.
+  for (const auto& values : {halves(at::tensor({4e4, 4e4, -4e4, -4e4, 1.0})),
+                             halves(at::tensor({512.0, 1.0, -512.0, 0.0}), at::kBFloat16)}) {
+    const auto one = at::ones({}, values.scalar_type());
+    for (const auto& total :
+         {values.sum(), values.sum(0), values.nansum(), values.dot(at::ones_like(values)),
+          values.vdot(at::ones_like(values))}) {
+      assert_close(total, one, kExact);
+    }
+  }
+
+  const auto guesses = halves(at::zeros({1024})).requires_grad_();
+  (at::mse_loss(guesses, at::full({1024}, 2, at::kHalf)) * 16384).backward();
+  assert_close(guesses.grad(), at::full({1024}, -64, at::kHalf), kExact);
+
+  assert_close(at::nll_loss(halves(at::full({8192, 2}, -9.0)), at::zeros({8192}, at::kLong)),
+               at::full({}, 9, at::kHalf), kExact);
+}
+
+TEST_CASE_RANKS("a tensor and its lazy conjugate do not pass for replicas", 2) {
+  const auto values = at::complex(counting({3}), counting({3}));
+  assert_throws(
+      [&] {
+        distribute_tensor(world.rank() == 0 ? values : values.conj(), line_mesh(world), {Shard(0)});
+      },
+      {"differs from that on rank 0"});
+}
+
 TEST_SUITE_END();
 
 }  // namespace tessera::testing

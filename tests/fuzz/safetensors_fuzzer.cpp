@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include <tessera/dtensor/io/safetensors.h>
+#include <tessera/dtensor/support/values.h>
 
 #include "framing.h"
 

@@ -1,4 +1,5 @@
 #include <tessera/dtensor/io/safetensors.h>
+#include <tessera/dtensor/support/values.h>
 
 #include "io/formats.h"
 #include "support/common.h"

@@ -51,6 +51,33 @@ TEST_CASE("fused ops equal their formulas, with first and second derivatives, on
   assert_throws([&] { fused::rotate(heads, weight, weight); }, {"do not fit"});
 }
 
+TEST_CASE("in half precision, the gradients of fused ops are rounded once") {
+  const auto check = [](at::ScalarType dtype, const at::Tensor& first, const at::Tensor& second,
+                        auto function) {
+    const auto gradients = [&](at::ScalarType compute, bool create_graph) {
+      const Tensors leaves{first.to(dtype).to(compute).requires_grad_(),
+                           second.to(dtype).to(compute).requires_grad_()};
+      return torch::autograd::grad({function(leaves[0], leaves[1]).sum()}, leaves, {}, true,
+                                   create_graph);
+    };
+    const auto expected = gradients(at::kDouble, false);
+    const Tolerance half_a_place{dtype == at::kHalf ? 0x1p-11 : 0x1p-8, 1e-6};
+    for (const bool create_graph : {false, true}) {
+      INFO(dtype, create_graph);
+      for (size_t index = 0; const auto& actual : gradients(dtype, create_graph)) {
+        assert_close(actual.to(at::kDouble), expected[index++], half_a_place);
+      }
+    }
+  };
+  for (const auto dtype : {at::kHalf, at::kBFloat16}) {
+    // The square of 300 is past fp16's range.
+    check(
+        dtype, torch::tensor({{300.F, 1.F, 2.F, 3.F}}), torch::ones({4}),
+        [](const auto& input, const auto& weight) { return fused::rms_norm(input, weight, 1e-6); });
+    check(dtype, torch::linspace(-8, 8, 500), torch::ones({500}), fused::swiglu);
+  }
+}
+
 TEST_CASE_RANKS("fused ops are right in every layout", 3) {
   const auto mesh = line_mesh(world);
   const auto normalize = [](const Tensors& in) {

@@ -1,3 +1,5 @@
+#include <tessera/models/attention.h>
+
 #include "support/common.h"
 #include "support/training_step.h"
 
@@ -134,6 +136,11 @@ TEST_SUITE("GPT-2, on any device") {
     CHECK(count_in(recorder, Collective::AllGather, "transformer.h.1") == 4);
     CHECK(count_in(recorder, Collective::ReduceScatter, "transformer.h.1") == 4);
     CHECK(recorder.count(Collective::AllReduce) == 1);
+  }
+
+  TEST_CASE("with dropout, attention in fp16 takes logits that fit only once they are scaled") {
+    const auto heads = torch::full({1, 3, 1, 64}, 40, at::kHalf);
+    assert_close(models::attend(heads, heads, heads, {}, /*dropout=*/1e-9), heads, {0x1p-10, 0});
   }
 
   TEST_CASE("scaling by layer divides the queries by the number of the layer") {

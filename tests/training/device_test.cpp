@@ -177,6 +177,14 @@ TEST_SUITE("what differs by device, on any device") {
     assert_close(rows.grad(), values.grad(), kReordered);
   }
 
+  TEST_CASE_RANKS("a frequent token's gradient in a bf16 table is summed in fp32", 2) {
+    const auto options = at::dtype(at::kBFloat16).device(world.device());
+    const at::Tensor table = zeros({4, 2}, line_mesh(world), {Shard(0)}, options).requires_grad_();
+    at::embedding(table, at::zeros({1024}, options.dtype(at::kLong))).sum().backward();
+    // In bf16, 256 + 1 is 256.
+    CHECK(full_tensor(table.grad())[0][0].item<float>() == 1024);
+  }
+
   TEST_CASE_RANKS("log_sigmoid has a gradient, though CUDA leaves its buffer empty", 2) {
     const auto values = torch::randn({4, 3}).to(world.device());
     const at::Tensor columns = distribute_tensor(values.t(), line_mesh(world), {Shard(1)});

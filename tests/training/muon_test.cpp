@@ -108,6 +108,14 @@ TEST_SUITE("Muon, on any device") {
     }
   }
 
+  TEST_CASE("Muon's AdamW takes fp16 gradients whose squares are too small for fp16") {
+    torch::nn::Module module;
+    const auto gains = module.register_parameter("gains", torch::ones({3}, at::kHalf));
+    gains.mutable_grad() = torch::tensor({0.0, 1e-4, -1e-2}, at::kHalf);
+    optim::Muon(module, {.lr = 0.25, .weight_decay = 0}).step();
+    assert_close(gains, torch::tensor({1.0, 0.75, 1.25}, at::kHalf), kExact);
+  }
+
   TEST_CASE_RANKS("Muon with QK-clip equals one process bit for bit on every mesh", 2, 3, 4) {
     for (const auto& dims : all_dims(world)) {
       check_muon_is_exact(world, dims);

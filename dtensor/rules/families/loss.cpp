@@ -4,6 +4,7 @@
 #include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/text.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 namespace {
@@ -31,7 +32,13 @@ Rule elementwise_loss_backward(const OpCall& call) {
   // The kernel would divide by the size of the shard.
   return Rule::elementwise().locally([count = call.tensor().numel()](OpCall& local) {
     local.set("reduction", static_cast<int64_t>(Sum));
-    local.run()[0].div_(count);
+    const auto dtype = local.tensor().scalar_type();
+    if (!is_half_precision(dtype)) {
+      local.run()[0].div_(count);
+      return;
+    }
+    widen_arguments(local);
+    local.finish({local.run()[0].div_(count).to(dtype)});
   });
 }
 
@@ -70,8 +77,10 @@ Tensors nll_loss(OpCall& call, Rule::Reduce reduced) {
   if (reduction == None && dim == 1) {
     return {losses, self.new_zeros({})};
   }
-  const auto total_weight = weights.sum();
-  return {reduction == Mean ? losses.sum() / total_weight : losses.sum(), total_weight};
+  const auto total = widened(losses).sum();
+  const auto total_weight = widened(weights).sum();
+  return {(reduction == Mean ? total / total_weight : total).to(losses.scalar_type()),
+          total_weight.to(weights.scalar_type())};
 }
 
 Rule nll_loss_backward(const OpCall& call) {

@@ -36,7 +36,8 @@ void add_matmul_rules(RuleTable& rule) {
     return Rule("bmk,bkn->bmn").linear_in_each().locally(faster_product(call));
   });
   rule("mv", "mk,k->m").linear_in_each();
-  rule("dot vdot", "k,k->").linear_in_each();
+  rule("dot vdot",
+       rounding_once([](const OpCall& /*call*/) { return Rule("k,k->").linear_in_each(); }));
   rule("_euclidean_dist _cdist_forward", "*m_,*n_->*mn").needs_elements();
   rule("_cdist_backward", "*mn,*m_,*n_,*mn->*m_").needs_elements();
   rule("addmm", [](const OpCall& call) {

@@ -2,13 +2,10 @@
 #include <ATen/OpMathType.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 namespace {
-
-at::Tensor widened(const at::Tensor& tensor) {
-  return tensor.to(at::toOpMathType(tensor.scalar_type()));
-}
 
 using SoftmaxFormula = at::Tensor (*)(const OpCall& call, int64_t dim, Rule::Reduce reduced);
 

@@ -168,8 +168,9 @@ Tensors both_extremes(const OpCall& /*call*/, const Reduced& over, Rule::Reduce 
 }  // namespace
 
 void add_reduction_rules(RuleTable& rule) {
-  rule("sum", sum);
-  rule("nansum count_nonzero", combining(ReduceOp::Sum));
+  rule("sum", rounding_once(sum));
+  rule("nansum", rounding_once(combining(ReduceOp::Sum)));
+  rule("count_nonzero", combining(ReduceOp::Sum));
   rule("prod", combining(ReduceOp::Product));
   rule("amax _is_any_true", combining(ReduceOp::Max));
   rule("amin _is_all_true", combining(ReduceOp::Min));
