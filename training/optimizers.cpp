@@ -16,6 +16,16 @@ at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
   return state != nullptr ? conform(tensor, state->spec, "optimizer") : full_tensor(tensor);
 }
 
+/// Dims of one element do not count, since any stride serves them.
+bool lie_alike(const at::Tensor& left, const at::Tensor& right) {
+  for (int64_t dim = 0; dim < left.dim(); ++dim) {
+    if (left.size(dim) > 1 && left.stride(dim) != right.stride(dim)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate)
@@ -100,18 +110,27 @@ void Adam::update(const std::vector<Slot*>& slots) {
     std::vector<at::Tensor> parameters, gradients, averages, squares, steps;
   };
   std::map<std::pair<at::ScalarType, bool>, Lists> batches;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
-    const auto parameter = local_values(slot->parameter);
-    auto gradient = local_values(slot->gradient);
-    // The kernel walks all its tensors' memory in step.
-    if (gradient.strides() != parameter.strides()) {
-      gradient = at::empty_like(parameter).copy_(gradient);
-    }
-    auto& lists = batches[{parameter.scalar_type(), parameter.is_cpu()}];
-    lists.parameters.push_back(parameter);
-    lists.gradients.push_back(gradient);
-    lists.averages.push_back(local_values(slot->state["exp_avg"]));
-    lists.squares.push_back(local_values(slot->state["exp_avg_sq"]));
+    const auto shard = local_values(slot->parameter);
+    // The kernel walks all its tensors' memory in step, and knows no gaps.
+    const auto pattern = shard.is_non_overlapping_and_dense() ? shard : at::empty_like(shard);
+    const auto in_step = [&](const at::Tensor& tensor, bool is_written) {
+      auto values = local_values(tensor);
+      if (lie_alike(values, pattern)) {
+        return values;
+      }
+      auto copy = at::empty_like(pattern).copy_(values);
+      if (is_written) {
+        written_copies.emplace_back(values, copy);
+      }
+      return copy;
+    };
+    auto& lists = batches[{shard.scalar_type(), shard.is_cpu()}];
+    lists.parameters.push_back(in_step(slot->parameter, true));
+    lists.gradients.push_back(in_step(slot->gradient, false));
+    lists.averages.push_back(in_step(slot->state["exp_avg"], true));
+    lists.squares.push_back(in_step(slot->state["exp_avg_sq"], true));
     lists.steps.push_back(slot->state["step"]);
   }
   for (const auto& [key, lists] : batches) {
@@ -122,6 +141,9 @@ void Adam::update(const std::vector<Slot*>& slots) {
            learning_rate, options_.beta1, options_.beta2, options_.weight_decay, options_.eps,
            /*amsgrad=*/false,
            /*maximize=*/false, std::nullopt, std::nullopt);
+  }
+  for (const auto& [values, copy] : written_copies) {
+    values.copy_(copy);
   }
 }
 

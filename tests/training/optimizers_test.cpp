@@ -94,6 +94,26 @@ TEST_SUITE("optimizers, on any device") {
     }
   }
 
+  TEST_CASE_RANKS("Adam steps a parameter that has gaps, or whose order in memory changes", 1) {
+    const auto run = [&](const MakeStep& make) {
+      const auto all = counting({4, 6}).sin().to(world.device());
+      torch::nn::Module module;
+      const auto spaced = module.register_parameter("spaced", all.slice(1, 0, 3));
+      const auto turned = module.register_parameter("turned", all.clone());
+      const auto step = make(module);
+      for (int round = 0; round < 2; ++round) {
+        backward_from(spaced.square());
+        backward_from(turned.square());
+        step();
+        turned.set_data(turned.detach().t().contiguous().t());
+      }
+      return at::stack({all, turned.detach()});
+    };
+    assert_close(
+        run(of_ours<optim::Adam>(optim::AdamOptions{.lr = 0.1, .beta2 = 0.999, .weight_decay = 0})),
+        run(of_libtorch<torch::optim::Adam>(torch::optim::AdamOptions(0.1))));
+  }
+
   TEST_CASE_RANKS("a step on shards needs no communication even where a shard is empty", 3) {
     auto [model, reference] = twins([] { return nn::Linear(3, 2); });
     fully_shard(*model, line_mesh(world));
