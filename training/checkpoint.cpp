@@ -7,6 +7,7 @@
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/training/catalogue.h>
 #include <tessera/training/checkpoint.h>
@@ -93,7 +94,7 @@ std::optional<Piece> owned_piece(at::Tensor tensor, bool is_leader, bool copies)
     return std::nullopt;
   }
   return Piece{region_on_this_rank(tensor),
-               values.to(values.options().device(at::kCPU), false, copies).contiguous()};
+               dense_on_host(values.to(values.options().device(at::kCPU), false, copies))};
 }
 
 /// Gives a finished checkpoint its name in one step, and only then removes older ones.
@@ -230,10 +231,12 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
       damaged(error);
     }
     check_shapes(catalogue.shapes, reader->manifest().shapes, (folder_ / newest).string());
+    std::map<std::string, Region> wanted;
+    for (const auto& [name, tensor] : all) {
+      wanted[name] = region_on_this_rank(tensor);
+    }
     try {
-      for (const auto& [name, tensor] : all) {
-        reader->verify(name, region_on_this_rank(tensor));
-      }
+      reader->find(wanted, world_.rank());
     } catch (const std::exception& error) {
       damaged(error);
     }

@@ -1,6 +1,7 @@
 
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/pieces.h>
 #include <tessera/training/checkpoint_format.h>
 
@@ -102,40 +103,61 @@ CheckpointReader::CheckpointReader(Path folder) : folder_(std::move(folder)) {
                content.at("ranks"),
                {random.at("seed"), random.at("stream"), random.at("calls")},
                content.at("shapes")};
-  for (int64_t rank = 0; rank < manifest_.ranks; ++rank) {
-    add_rank(rank);
-  }
 }
 
-void CheckpointReader::add_rank(int64_t rank) {
-  const auto index = read_document(rank_file(folder_, rank, "json"));
-  const auto path = rank_file(folder_, rank, "safetensors");
-  const auto& file = files_.emplace_back(path);
-  for (const auto& [name, entry] : index.items()) {
-    const auto& piece = pieces_[name].emplace_back(region_from(entry.at("region")),
-                                                   entry.at("checksum"), path, &file);
-    const auto stored = file.tensors.find(name);
-    TESSERA_CHECK(stored != file.tensors.end() && stored->second.sizes == sizes_of(piece.region) &&
-                      entry.at("dtype") == c10::toString(stored->second.dtype) &&
-                      piece.region.size() == manifest_.shapes.at(name).size(),
-                  "{}: {} is missing, or has the wrong shape or dtype.", path.string(), name);
-  }
-}
-
-void CheckpointReader::verify(const std::string& name, const Region& region) const {
-  int64_t covered = 0;
-  const auto found = pieces_.find(name);
-  for (const auto& piece :
-       found != pieces_.end() ? std::span(found->second) : std::span<const StoredPiece>()) {
-    if (const int64_t shared = product(sizes_of(intersect(piece.region, region))); shared > 0) {
-      TESSERA_CHECK(checksum_of(piece.file->tensors.at(name).bytes) == piece.checksum,
-                    "{}: {} does not match its checksum.", piece.path.string(), name);
-      piece.file->file.drop_pages();
-      covered += shared;
+void CheckpointReader::find(const std::map<std::string, Region>& wanted, int64_t likely_rank) {
+  Missing missing;
+  for (const auto& [name, region] : wanted) {
+    if (const int64_t elements = product(sizes_of(region)); elements > 0) {
+      missing[name] = {region, elements};
     }
   }
-  TESSERA_CHECK(covered == product(sizes_of(region)), "{}: a part of {} is in no file.",
-                folder_.string(), name);
+  if (likely_rank < manifest_.ranks) {
+    search_rank(likely_rank, missing);
+  }
+  for (int64_t rank = 0; rank < manifest_.ranks && !missing.empty(); ++rank) {
+    if (rank != likely_rank) {
+      search_rank(rank, missing);
+    }
+  }
+  TESSERA_CHECK(missing.empty(), "{}: a part of {} is in no file.", folder_.string(),
+                missing.begin()->first);
+}
+
+void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
+  const auto index = read_document(rank_file(folder_, rank, "json"));
+  const auto path = rank_file(folder_, rank, "safetensors");
+  const SafetensorsFile* file = nullptr;
+  for (const auto& item : index.items()) {
+    const auto& name = item.key();
+    const auto found = missing.find(name);
+    if (found == missing.end()) {
+      continue;
+    }
+    auto& [wanted, elements] = found->second;
+    const auto region = region_from(item.value().at("region"));
+    const auto check_fits = [&](bool fits) {
+      TESSERA_CHECK(fits, "{}: {} is missing, or has the wrong shape or dtype.", path.string(),
+                    name);
+    };
+    check_fits(region.size() == wanted.size());
+    const int64_t shared = product(sizes_of(intersect(region, wanted)));
+    if (shared == 0) {
+      continue;
+    }
+    file = file != nullptr ? file : &files_.emplace_back(path);
+    const auto stored = file->tensors.find(name);
+    check_fits(stored != file->tensors.end() && stored->second.sizes == sizes_of(region) &&
+               item.value().at("dtype") == c10::toString(stored->second.dtype));
+    TESSERA_CHECK(item.value().at("checksum") == checksum_of(stored->second.bytes),
+                  "{}: {} does not match its checksum.", path.string(), name);
+    file->file.drop_pages();
+    pieces_[name].push_back({region, file});
+    elements -= shared;
+    if (elements == 0) {
+      missing.erase(found);
+    }
+  }
 }
 
 at::Tensor CheckpointReader::read(const std::string& name, const Region& region) const {
@@ -145,14 +167,13 @@ at::Tensor CheckpointReader::read(const std::string& name, const Region& region)
   const auto& pieces = pieces_.at(name);
   auto values = at::empty(sizes_of(region), pieces[0].file->tensors.at(name).dtype);
   for (const auto& piece : pieces) {
-    if (const auto shared = intersect(piece.region, region); product(sizes_of(shared)) > 0) {
-      PieceWriter writer;
-      const auto target = writer.target(values, locate(shared, region));
-      target.copy_(
-          piece.file->tensors.at(name).read(locate(shared, piece.region)).view(target.sizes()));
-      writer.finish();
-      piece.file->file.drop_pages();
-    }
+    const auto shared = intersect(piece.region, region);
+    PieceWriter writer;
+    const auto target = writer.target(values, locate(shared, region));
+    target.copy_(
+        piece.file->tensors.at(name).read(locate(shared, piece.region)).view(target.sizes()));
+    writer.finish();
+    piece.file->file.drop_pages();
   }
   return values;
 }

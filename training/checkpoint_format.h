@@ -24,25 +24,27 @@ struct Manifest {
 void write_manifest(const Path& folder, const Manifest& manifest);
 void write_pieces(const Path& folder, int64_t rank, const std::map<std::string, Piece>& pieces);
 
-/// Opens a checkpoint and checks its structure. Errors name the file and the tensor.
+/// Opens a checkpoint. Errors name the file and the tensor.
 class CheckpointReader {
  public:
   explicit CheckpointReader(Path folder);
 
   const Manifest& manifest() const { return manifest_; }
-  /// Checks that the pieces that overlap `region` cover it and match their checksums.
-  void verify(const std::string& name, const Region& region) const;
+  /// Finds the pieces that cover these regions, whose shapes the manifest must have, and checks
+  /// them. It starts at the files of `likely_rank`, and opens no more than it needs.
+  void find(const std::map<std::string, Region>& wanted, int64_t likely_rank);
+  /// For a region that `find` was given.
   at::Tensor read(const std::string& name, const Region& region) const;
 
  private:
   struct StoredPiece {
     Region region;
-    std::string checksum;
-    Path path;
     const SafetensorsFile* file;
   };
+  /// What has been asked for of a tensor, and how many of those elements are yet to be found.
+  using Missing = std::map<std::string, std::pair<Region, int64_t>>;
 
-  void add_rank(int64_t rank);
+  void search_rank(int64_t rank, Missing& missing);
 
   Path folder_;
   Manifest manifest_;

@@ -125,6 +125,35 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
     }
   }
 
+  TEST_CASE_RANKS("a lazy conjugate or negation is saved by its values", 2) {
+    const TemporaryFolder folder(world);
+    const auto values = at::complex(counting({1}) + 1, counting({1}) + 2);
+    Checkpointer checkpointer(world, folder.path);
+    checkpointer.save({{"conjugate", values.conj()}, {"negated", at::imag(values.conj())}}, {});
+    const StateDict state{{"conjugate", at::zeros_like(values)}, {"negated", at::zeros({1})}};
+    checkpointer.load(state);
+    CHECK(state.at("conjugate").item<c10::complex<float>>().imag() == -2);
+    CHECK(state.at("negated").item<float>() == -2);
+  }
+
+  TEST_CASE_RANKS("on the mesh that saved it, a rank needs no other rank's shard files", 3) {
+    const TemporaryFolder folder(world);
+    const StateDict state{
+        {"rows", distribute_tensor(counting({6, 2}), line_mesh(world), {Shard(0)})}};
+    Checkpointer(world, folder.path).save(state, {});
+    // Each rank loads from a copy of its own, with the files of rank 0 for what is not sharded.
+    const TemporaryFolder own;
+    fs::copy(folder.path, own.path, fs::copy_options::recursive);
+    for (const int64_t other : {1, 2}) {
+      if (other != world.rank()) {
+        REQUIRE(fs::remove(own / "step-00000000" / fmt::format("rank-{:05}.json", other)));
+      }
+    }
+    state.at("rows").zero_();
+    Checkpointer(world, own.path).load(state);
+    assert_close(state.at("rows"), counting({6, 2}), kExact);
+  }
+
   TEST_CASE_RANKS("every element is written by one rank", 4) {
     const TemporaryFolder folder(world);
     const Run run(world, {2, 1, 2}, false, 0);
