@@ -113,9 +113,8 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
   schedule_->use(shared_from_this());
-  if (!is_gathered_ || member.changes != state.changes()) {
-    start();
-  }
+  // For a change to any member, since a rank whose shard is empty may not have seen this one's.
+  start();
   finish();
   const auto held = member.gathered.scalar_type();
   return held == dtype || held == stored ? member.gathered.to(dtype) : at::Tensor();
