@@ -30,6 +30,11 @@ Layout carried_over(const Layout& layout, const Grid& source, const DeviceMesh& 
   return result;
 }
 
+/// The order in memory decides what `view` allows and what `contiguous` copies.
+SpecPtr in_senders_order(const DeviceMesh& mesh, const Layout& layout, at::IntArrayRef strides) {
+  return make_spec(mesh, layout, {}, at::infer_dense_strides(layout.sizes, strides));
+}
+
 int64_t header_sender(const Grid& source, int64_t receiver) {
   return source.ranks[receiver % source.ranks.size()];
 }
@@ -146,16 +151,16 @@ void Mailbox::receive_next(size_t from) {
     }
   }
   writer.finish();
-  // The sender's order in memory decides what `view` allows and what `contiguous` copies.
-  const auto& layout = wanted->layout;
-  const auto strides = at::infer_dense_strides(layout.sizes, {numbers.data(), numbers.size()});
-  parcel.tensor = wrap(shard, make_spec(mesh(), layout, {}, strides));
+  parcel.tensor =
+      wrap(shard, in_senders_order(mesh(), wanted->layout, {numbers.data(), numbers.size()}));
 }
 
 Parcel Mailbox::receive(size_t from, int64_t label, const at::Tensor& expected) {
   if (from != own_ && is_dry_run(mesh().world())) {
     const auto layout = spec_on(expected, mesh())->layout.reduced();
-    return {allocate(make_spec(mesh(), layout), expected.options()), {}, true};
+    return {allocate(in_senders_order(mesh(), layout, expected.strides()), expected.options()),
+            {},
+            true};
   }
   while (!arrived_.contains({from, label})) {
     receive_next(from);

@@ -17,11 +17,12 @@ struct ShareHistory : torch::autograd::Function<ShareHistory> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& target,
                             const at::Tensor& /*source*/) {
     context->mark_dirty({target});
+    context->set_materialize_grads(false);
     return target;
   }
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& gradients) {
-    return {at::zeros_like(gradients[0]), gradients[0]};
+    return {gradients[0].defined() ? at::zeros_like(gradients[0]) : at::Tensor(), gradients[0]};
   }
 };
 

@@ -77,10 +77,12 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
   const auto& grid = grid_of(mesh);
   auto& ranks = *grid.line(grid.all_axes()).group;
   auto tensors = distinct_parameters(root);
+  std::vector<NamedParameter> buffers;
   for (const auto& buffer : root.named_buffers()) {
-    tensors.push_back({buffer.key(), *buffer});
+    buffers.push_back({buffer.key(), *buffer});
   }
-  refuse_shared_memory(tensors, operation);
+  refuse_shared_memory(tensors, buffers, operation);
+  tensors.insert(tensors.end(), buffers.begin(), buffers.end());
   uint64_t structure = mix_bytes(MeshState::of(mesh).hash, description);
   for (const auto& [name, tensor] : tensors) {
     const auto* state = state_of(tensor);

@@ -12,18 +12,20 @@ struct Extent {
   uintptr_t begin;
   uintptr_t end;
   const NamedParameter* owner;
+  /// Whether it is a parameter that every rank sees whole, with no gaps.
+  bool is_simple;
   /// Defined if it does not take all the bytes between.
   at::Tensor spaced;
 };
 
-std::vector<Extent> extents_of(const std::vector<NamedParameter>& tensors) {
-  std::vector<Extent> extents;
+void add_extents(std::vector<Extent>& extents, const std::vector<NamedParameter>& tensors,
+                 bool are_parameters) {
   for (const auto& named : tensors) {
     const auto* state = state_of(named.tensor);
     if (state != nullptr) {
       // This holds even where the shard is empty, or deferred.
       const auto address = reinterpret_cast<uintptr_t>(state);
-      extents.push_back({address, address + 1, &named});
+      extents.push_back({address, address + 1, &named, are_parameters});
     }
     const auto& values = state != nullptr ? state->local : named.tensor;
     const bool is_deferred = state != nullptr && (state->base ? *state->base : *state).initializer;
@@ -31,12 +33,12 @@ std::vector<Extent> extents_of(const std::vector<NamedParameter>& tensors) {
       const auto begin = reinterpret_cast<uintptr_t>(values.const_data_ptr());
       const size_t bytes =
           at::detail::computeStorageNbytes(values.sizes(), values.strides(), values.itemsize());
+      const bool is_dense = values.is_non_overlapping_and_dense();
       extents.push_back({begin, begin + bytes, &named,
-                         values.is_non_overlapping_and_dense() ? at::Tensor() : values});
+                         are_parameters && is_dense && state == nullptr,
+                         is_dense ? at::Tensor() : values});
     }
   }
-  std::ranges::stable_sort(extents, {}, &Extent::begin);
-  return extents;
 }
 
 /// For extents that overlap, `first` being the one that begins first.
@@ -67,18 +69,30 @@ bool share_a_byte(const Extent& first, const Extent& second) {
 
 }  // namespace
 
-void refuse_shared_memory(const std::vector<NamedParameter>& tensors, std::string_view operation) {
-  const auto extents = extents_of(tensors);
+void refuse_shared_memory(const std::vector<NamedParameter>& parameters,
+                          const std::vector<NamedParameter>& buffers, std::string_view operation) {
+  std::vector<Extent> extents;
+  add_extents(extents, parameters, /*are_parameters=*/true);
+  add_extents(extents, buffers, /*are_parameters=*/false);
+  std::ranges::stable_sort(extents, {}, &Extent::begin);
   for (auto left = extents.begin(); left != extents.end(); ++left) {
     for (auto right = left + 1; right != extents.end() && right->begin < left->end; ++right) {
       const auto& first = *left->owner;
       const auto& second = *right->owner;
       const bool is_trained = first.tensor.requires_grad() || second.tensor.requires_grad();
-      TESSERA_CHECK(
-          !is_trained || first.tensor.is_same(second.tensor) || !share_a_byte(*left, *right),
+      if (!is_trained || first.tensor.is_same(second.tensor) || !share_a_byte(*left, *right)) {
+        continue;
+      }
+      const auto problem = fmt::format(
           "{}: {} and {} share memory, which would not last. To tie them, "
           "register one tensor under both names, as nn::tied_linear does.",
           operation, first.name, second.name);
+      TESSERA_CHECK(!left->is_simple || !right->is_simple, "{}", problem);
+      for (const auto& tensor : {first.tensor, second.tensor}) {
+        if (tensor.requires_grad()) {
+          tensor.register_hook([problem](const at::Tensor& /*gradient*/) { fail("{}", problem); });
+        }
+      }
     }
   }
 }

@@ -19,7 +19,7 @@ at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
 /// Dims of one element do not count, since any stride serves them.
 bool lie_alike(const at::Tensor& left, const at::Tensor& right) {
   for (int64_t dim = 0; dim < left.dim(); ++dim) {
-    if (left.size(dim) > 1 && left.stride(dim) != right.stride(dim)) {
+    if (left.size(dim) != 1 && left.stride(dim) != right.stride(dim)) {
       return false;
     }
   }

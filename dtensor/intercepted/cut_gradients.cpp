@@ -82,7 +82,7 @@ at::Tensor embedding_gradient(const OpCall& call, const at::Tensor& incoming) {
   if (const int64_t padding = call["padding_idx"].toInt(); padding >= 0) {
     rows = rows.masked_fill(indices.eq(padding).unsqueeze(1), 0);
   }
-  // CUDA's `index_add` would round after each row, where the gradient of `embedding` rounds once.
+  // On CUDA, `index_add` rounds after each row, and the gradient of `embedding` only once.
   return rows.is_cpu() ? table.index_add(0, indices, rows)
                        : widened(table).index_add(0, indices, widened(rows));
 }

@@ -206,6 +206,24 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     }
   }
 
+  TEST_CASE_RANKS("ranks may skip their empty shards when they write to a unit", 2) {
+    torch::nn::Module module;
+    const auto gate = module.register_parameter("gate", torch::ones({1, 4}));
+    const auto weight = module.register_parameter("weight", torch::ones({4, 4}));
+    const auto mesh = line_mesh(world);
+    fully_shard(module, mesh);
+    const at::NoGradGuard no_grad;
+    for (const double value : {1, 2}) {
+      const auto gated = shard_batch(torch::ones({2, 4}), mesh) * gate;
+      assert_close(gated.mm(weight), torch::full({2, 4}, 4 * value * value), kExact);
+      for (const auto& part : {local_part(gate), local_part(weight)}) {
+        if (part.numel() > 0) {
+          part.add_(1);
+        }
+      }
+    }
+  }
+
   TEST_CASE_RANKS("parameters that share memory are refused, unless they lie side by side", 2) {
     const Twins pair(line_mesh(world));
     const auto& block = *pair.model->blocks[0];
@@ -230,17 +248,19 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     const auto replicate_both = [&](const at::Tensor& first, const at::Tensor& second,
                                     bool is_buffer) {
       torch::nn::Module module;
-      module.register_parameter("first", first.detach());
+      const auto trained = module.register_parameter("first", first.detach());
       is_buffer ? module.register_buffer("second", second)
                 : module.register_parameter("second", second);
       replicate(module, mesh["dp"]);
+      assert_close(trained, first, kExact);
+      return trained.sum();
     };
     const auto plain = counting({4, 6});
     for (const auto& all : Tensors{plain, distribute_tensor(plain, mesh["tp"], {Shard(0)})}) {
       for (const bool is_buffer : {false, true}) {
-        assert_throws([&] { replicate_both(all.slice(1, 0, 4), all.slice(1, 3), is_buffer); },
-                      {"first and second share memory"});
-        replicate_both(all.slice(1, 0, 3), all.slice(1, 3), is_buffer);
+        const auto loss = replicate_both(all.slice(1, 0, 4), all.slice(1, 3), is_buffer);
+        assert_throws([&] { loss.backward(); }, {"first and second share memory"});
+        replicate_both(all.slice(1, 0, 3), all.slice(1, 3), is_buffer).backward();
       }
     }
   }

@@ -137,6 +137,14 @@ TEST_CASE_RANKS("an activation keeps its order in memory from stage to stage", 2
   pipeline.forward_backward(batch, batch, squared_error);
   squared_error(reference->forward(batch), batch).backward();
   assert_stage_gradients(pipeline, *reference);
+
+  const auto build = [&](const World& dry) -> TrainingStep {
+    torch::nn::Sequential layers(torch::nn::Linear(6, 6), torch::nn::Linear(6, 6));
+    const auto stages = std::make_shared<Pipeline>(dry, *layers, turning(chain_of(layers)),
+                                                   PipelineLayouts{{{{}, {}}, {"1"}}});
+    return {layers.ptr(), [=] { stages->forward_backward(batch, batch, squared_error); }};
+  };
+  CHECK_NOTHROW(explain(2, build, world.rank()));
 }
 
 TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 3) {
