@@ -229,6 +229,14 @@ TEST_CASE_RANKS("a tensor and its lazy conjugate do not pass for replicas", 2) {
       {"differs from that on rank 0"});
 }
 
+TEST_CASE_RANKS("a constant has no spread, though its mean is rounded", 2, 3) {
+  for (const double value : {0.1, 1234.567}) {
+    const auto column = shard_batch(at::full({100, 2}, value), line_mesh(world));
+    assert_close(column.std(at::IntArrayRef{0}), at::zeros({2}), kExact);
+    assert_close(column.var(), at::zeros({}), kExact);
+  }
+}
+
 TEST_SUITE_END();
 
 }  // namespace tessera::testing

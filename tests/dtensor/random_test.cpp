@@ -155,6 +155,30 @@ TEST_CASE_RANKS("random values have the right distribution and are independent",
       distribute_tensor(randn({8}, reseeded, {Replicate()}).to_local(), reseeded, {Shard(0)}));
 }
 
+TEST_CASE_RANKS("random integers have random low bits, however large they are", 2) {
+  const at::Tensor ids = zeros({4096}, line_mesh(world), {Shard(0)}, at::kLong);
+  constexpr int64_t kLarge = int64_t{1} << 60;
+  for (const auto& [from, to] :
+       {std::pair(int64_t{0}, INT64_MAX), {INT64_MIN, INT64_MAX}, {kLarge, kLarge + 16}}) {
+    const auto drawn = full_tensor(at::randint_like(ids, from, to));
+    CHECK((drawn.ge(from) & drawn.lt(to)).all().item<bool>());
+    CHECK(distance_from_chance(drawn.remainder(16).eq(5), 1.0 / 16) < 4);
+    CHECK(distance_from_chance(drawn.lt(from / 2 + to / 2), 0.5) < 4);
+  }
+}
+
+TEST_CASE_RANKS("samplers refuse on every rank what LibTorch refuses", 2) {
+  const auto with_last = [&](float value) {
+    return distribute_tensor(at::tensor({0.5F, value}), line_mesh(world), {Shard(0)});
+  };
+  for (const float wrong : {NAN, -0.1F}) {
+    assert_throws([&] { at::bernoulli(with_last(wrong)); }, {"between 0 and 1"});
+    assert_throws([&] { at::normal(with_last(0), with_last(wrong)); }, {"no std may be"});
+  }
+  assert_throws([&] { at::randint_like(with_last(0), 300, at::kByte); },
+                {"past the range of Byte"});
+}
+
 TEST_SUITE_END();
 
 }  // namespace tessera::testing

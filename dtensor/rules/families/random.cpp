@@ -6,6 +6,7 @@
 #include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/random.h>
 
 namespace tessera::detail {
@@ -86,6 +87,9 @@ Quantile integers(const OpCall& call) {
   const double to = call.has("to") ? static_cast<double>(call["to"].toInt())
                                    : std::ldexp(1.0, std::min(digits, 52));
   TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
+  TESSERA_CHECK(call.tensor().is_floating_point() || to <= std::ldexp(1.0, digits),
+                "random_: to ({}) is past the range of {}.", to,
+                c10::toString(call.tensor().scalar_type()));
   return Quantile::of([=](const auto& level) { return from + floor(level * (to - from)); });
 }
 
@@ -123,9 +127,41 @@ at::Tensor blank_like(const OpCall& call) {
                         call["memory_format"].toOptional<at::MemoryFormat>());
 }
 
+/// The samplers work in double, which holds integers up to this exactly.
+constexpr int64_t kLargestExact = int64_t{1} << 52;
+
+bool has_large_bounds(const OpCall& call) {
+  const auto is_large = [&](const char* name) {
+    return call.has(name) &&
+           (call[name].toInt() > kLargestExact || call[name].toInt() < -kLargestExact);
+  };
+  return call.tensor().scalar_type() == at::kLong && call.has("to") &&
+         (is_large("from") || is_large("to"));
+}
+
+/// A wide range is drawn as a block and a place in it. That leaves out under 2^-36 of it.
+Tensors large_integers(const OpCall& call) {
+  const int64_t from = call.has("from") ? call["from"].toInt() : 0;
+  const int64_t to = call["to"].toInt();
+  TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
+  const uint64_t range = static_cast<uint64_t>(to) - static_cast<uint64_t>(from);
+  const int64_t block = range > kLargestExact ? 1 << 16 : 1;
+  const auto below = [&](uint64_t limit) {
+    return at::empty_like(call.tensor()).random_(static_cast<int64_t>(limit));
+  };
+  const auto starts = below(range / block) * block + from;
+  return {starts + below(block)};
+}
+
+/// A GPU is spared the wait, and a dry run has no values.
+void check_all(const at::Tensor& holds, std::string_view problem) {
+  TESSERA_CHECK(!holds.is_cpu() || skips_values || holds.all().item<bool>(), "{}", problem);
+}
+
 Tensors bernoulli_of_tensor(const OpCall& call) {
   const auto self = call.tensor();
   const auto chances = call.has("p") ? call.tensor("p") : self;
+  check_all(chances.ge(0) & chances.le(1), "bernoulli: every chance must be between 0 and 1.");
   // The draw must be distributed even where only the chances are.
   const auto levels = at::empty_like(self + chances, at::kDouble).uniform_();
   return {levels.lt(chances).to(self.scalar_type())};
@@ -136,6 +172,9 @@ Tensors normal_of_tensors(const OpCall& call) {
     return call[name].isTensor() ? call.tensor(name)
                                  : at::native::wrapped_scalar_tensor(call[name].toDouble());
   };
+  if (const auto spread = operand("std"); !spread.is_complex()) {
+    check_all(spread.ge(0), "normal: no std may be negative or NaN.");
+  }
   return {at::empty_like(operand("mean") + operand("std")).normal_() * operand("std") +
           operand("mean")};
 }
@@ -163,7 +202,9 @@ void add_random_rules(RuleTable& rule) {
   rule("exponential", sampling(exponential));
   rule("cauchy", sampling(cauchy));
   rule("geometric", sampling(geometric));
-  rule("random", sampling(integers));
+  rule("random", [](const OpCall& call) {
+    return (has_large_bounds(call) ? drawing(large_integers) : sampling(integers))(call);
+  });
   rule("normal", [](const OpCall& call) {
     return (call.has("self") ? sampling(normal) : drawing(normal_of_tensors))(call);
   });

@@ -103,8 +103,13 @@ Tensors deviation(const OpCall& call, const Reduced& over, Rule::Reduce reduced)
   const auto wide = over.self.to(at::toOpMathType(dtype));
   const auto centre = wide.mean(over.dims, true);
   const double correction = call.has("correction") ? call["correction"].toScalar().toDouble() : 1;
-  auto result = reduced((wide - centre).abs().square().sum(over.dims, over.keep)) /
-                std::max(0.0, static_cast<double>(over.count()) - correction);
+  const auto offsets = wide - centre;
+  const auto sums = reduced(
+      at::stack({offsets.abs().square().sum(over.dims, true), offsets.sum(over.dims, true)}));
+  // The centre is rounded. Its error must not count, or a constant would have a spread.
+  const auto error = sums[1] / over.count();
+  const auto result = over.shaped((at::real(sums[0]) - error.abs() * sums[1].abs()).clamp_min(0)) /
+                      std::max(0.0, static_cast<double>(over.count()) - correction);
   Tensors results{(kRoot ? result.sqrt() : result).to(c10::toRealValueType(dtype))};
   if (call.schema().returns().size() == 2) {
     results.push_back(over.shaped(centre).to(dtype));
