@@ -25,10 +25,10 @@ struct Run {
     }
   }
 
-  /// Its batch comes from LibTorch's own generator.
+  /// Its batch comes from LibTorch's own generator. CUDA adds up to 16 tokens' gradients in order.
   at::Tensor step() const {
     optimizer->zero_grad();
-    const auto loss = backpropagate(*model.ptr(), Text::random(37, 4, 5).split_over(mesh));
+    const auto loss = backpropagate(*model.ptr(), Text::random(37, 3, 5).split_over(mesh));
     optimizer->step();
     return full_tensor(loss);
   }

@@ -93,7 +93,7 @@ TEST_SUITE("what differs by device, on any device") {
         {"offload needs two ranks"});
   }
 
-  TEST_CASE_RANKS("no step makes the host wait, and recomputation may follow a plain one", 2) {
+  TEST_CASE_RANKS("no step makes the host wait, and recomputation may follow a plain one", 1, 2) {
     const TemporaryFolder folder(world);
     auto llama = tiny_llama();
     llama.attention_dropout = 0.1;
@@ -104,12 +104,13 @@ TEST_SUITE("what differs by device, on any device") {
       const auto model = folder / fmt::format("{}-{}.json", config.index(), world.rank());
       write_file(model, models::config_json(config));
       for (auto options : std::vector<TrainOptions>{
-               {.dims = {.dp_replicate = 2}},
-               {.dims = {.dp_shard = 2}, .plan = {.recompute = models::RecomputeMode::Block}},
-               {.dims = {.tp = 2},
+               {.dims = {.dp_replicate = world.size()}},
+               {.dims = {.dp_shard = world.size()},
+                .plan = {.recompute = models::RecomputeMode::Block}},
+               {.dims = {.tp = world.size()},
                 .plan = {.recompute = models::RecomputeMode::Gather},
                 .dtype = at::kBFloat16},
-               {.micro_batches = 2, .stages = {.pp = 2}, .dtype = at::kHalf}}) {
+               {.micro_batches = 2, .stages = {.pp = world.size()}, .dtype = at::kHalf}}) {
         INFO("model ", config.index(), ", ", describe(options.dims));
         options.model = model;
         options.optimizer = config.index() == 1 ? OptimizerKind::Muon : OptimizerKind::AdamW;
