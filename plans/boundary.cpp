@@ -123,16 +123,14 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   const void* values = state != nullptr ? state : tensor.const_data_ptr();
   signature = mix(signature, reinterpret_cast<uintptr_t>(values));
   // A layer that comes again is in another pass, before which raw memory may have been written.
-  const bool is_sibling =
-      last_shared && last_shared->input._unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
-      last_shared->signature == signature && std::ranges::count(last_shared->layers, layer) == 0;
-  if (auto output = is_sibling
-                        ? last_shared->output->withLock([](const at::Tensor& kept) { return kept; })
-                        : at::Tensor();
-      output.defined()) {
-    MovedArguments::note(tensor, output);
+  if (last_shared && last_shared->input._unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
+      last_shared->signature == signature && std::ranges::count(last_shared->layers, layer) == 0) {
     last_shared->layers.push_back(layer);
-    return output;
+    if (auto kept = last_shared->output->withLock([](const at::Tensor& held) { return held; });
+        kept.defined()) {
+      MovedArguments::note(tensor, kept);
+      return kept;
+    }
   }
   auto output = pin_layout(tensor, mesh, Replicate());
   const auto slot = std::make_shared<c10::Synchronized<at::Tensor>>(output);
