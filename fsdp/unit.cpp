@@ -98,7 +98,6 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
   const auto& spec = *parameter.spec;
   if (spec.marks.storage != 0) {
     const auto whole = gathered_spec(spec);
-    places_.emplace(&parameter, members_.size());
     members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()), identity, whole,
                         plan_move(spec.mesh, spec.layout, whole->layout),
                         parameter.local.scalar_type()});
@@ -108,7 +107,9 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   const std::scoped_lock lock(schedule_->mutex);
-  auto& member = members_[places_.at(&state)];
+  auto& member = *std::ranges::find(members_, &state, [](const Member& candidate) {
+    return candidate.parameter._unsafe_get_target();
+  });
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;

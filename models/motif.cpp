@@ -1,5 +1,5 @@
-#include <ATen/OpMathType.h>
 
+#include <tessera/dtensor/support/values.h>
 #include <tessera/models/attention.h>
 #include <tessera/models/motif.h>
 #include <tessera/plans/module_names.h>
@@ -80,7 +80,7 @@ PolyNormImpl::PolyNormImpl()
       bias(register_parameter("bias", torch::zeros({1}))) {}
 
 at::Tensor PolyNormImpl::forward(const at::Tensor& input) {
-  const auto wide = input.to(at::toOpMathType(input.scalar_type()));
+  const auto wide = detail::widened(input);
   // Stacked, so that a sharded width costs one exchange of statistics and not three.
   const auto powers = at::stack({wide.pow(3), wide.square(), wide}, -2);
   const auto scales =

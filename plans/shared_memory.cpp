@@ -21,14 +21,14 @@ struct Extent {
 void add_extents(std::vector<Extent>& extents, const std::vector<NamedParameter>& tensors,
                  bool are_parameters) {
   for (const auto& named : tensors) {
-    const auto* state = state_of(named.tensor);
+    auto* state = state_of(named.tensor);
     if (state != nullptr) {
       // This holds even where the shard is empty, or deferred.
       const auto address = reinterpret_cast<uintptr_t>(state);
       extents.push_back({address, address + 1, &named, are_parameters});
     }
     const auto& values = state != nullptr ? state->local : named.tensor;
-    const bool is_deferred = state != nullptr && (state->base ? *state->base : *state).initializer;
+    const bool is_deferred = state != nullptr && state->owner().initializer;
     if (!is_deferred && values.numel() > 0 && values.has_storage() && !values.is_meta()) {
       const auto begin = reinterpret_cast<uintptr_t>(values.const_data_ptr());
       const size_t bytes =

@@ -2,6 +2,7 @@
 #include <ATen/OpMathType.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/values.h>
 
 namespace tessera::detail {
 namespace {
@@ -100,7 +101,7 @@ template <bool kRoot>
 Tensors deviation(const OpCall& call, const Reduced& over, Rule::Reduce reduced) {
   const auto dtype = over.self.scalar_type();
   TORCH_CHECK(!at::isIntegralType(dtype, true), "std and var do not support ", dtype);
-  const auto wide = over.self.to(at::toOpMathType(dtype));
+  const auto wide = widened(over.self);
   const auto centre = wide.mean(over.dims, true);
   const double correction = call.has("correction") ? call["correction"].toScalar().toDouble() : 1;
   const auto offsets = wide - centre;
