@@ -47,6 +47,15 @@ bool is_packed(std::string_view bytes) {
   });
 }
 
+bool has_tokenizer(const Path& model) {
+  constexpr std::array kFiles{"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+                              "vocab.json"};
+  std::error_code unreadable;
+  return !model.empty() && std::ranges::any_of(kFiles, [&](const char* name) {
+    return exists(model / name, unreadable);
+  });
+}
+
 }  // namespace
 
 TokenFile::TokenFile(const Path& path) : file_(path) {
@@ -66,7 +75,7 @@ TokenFile::TokenFile(const Path& path) : file_(path) {
   tokens_ = {as_utf8(bytes, converted_, path.string())};
 }
 
-std::vector<std::string> text_oddities(const Path& path) {
+std::vector<std::string> text_oddities(const Path& path, const Path& model) {
   if (is_npy(MappedFile(path).bytes())) {
     return {};
   }
@@ -79,6 +88,7 @@ std::vector<std::string> text_oddities(const Path& path) {
           fmt::format("{} {}. Its bytes are the tokens, as they are.", path.string(), oddity));
     }
   };
+  note(has_tokenizer(model), "is text, and the model's tokenizer is not applied to it");
   note(start.find('\r') != std::string_view::npos, "has CR or CRLF line ends");
   note(start.find('\0') != std::string_view::npos,
        "has zero bytes, as UTF-16 without a byte order mark does");

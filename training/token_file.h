@@ -20,7 +20,7 @@ class TokenFile {
 };
 
 /// A sentence for each thing near the start of a text that makes its bytes differ from those of
-/// the same text in plain UTF-8.
-std::vector<std::string> text_oddities(const Path& path);
+/// the same text in plain UTF-8, and one if the folder of `model` shows that it expects other ids.
+std::vector<std::string> text_oddities(const Path& path, const Path& model = {});
 
 }  // namespace tessera::detail

@@ -123,7 +123,7 @@ class Trainer {
                     world_.backend(), data_.sequences(), options_.sequence_length));
     for (const auto& path : {options_.data, options_.eval_data}) {
       if (!path.empty() && world_.rank() == 0) {
-        for (const auto& oddity : text_oddities(path)) {
+        for (const auto& oddity : text_oddities(path, options_.model)) {
           reporter_.say("Note: " + oddity);
         }
       }

@@ -69,7 +69,7 @@ TEST_CASE("a text gives the same tokens with a byte order mark, and in UTF-16") 
                             "\xFF\xFE\141\0\xE9\0\n\0"s, "\xFE\xFF\0a\0\xE9\0\n"s}) {
     write_file(folder / "a text.txt", saved);
     CHECK(listed(read_tokens(folder / "a text.txt")) == std::vector<int64_t>{97, 195, 169, 10});
-    CHECK(detail::text_oddities(folder / "a text.txt").empty());
+    CHECK(detail::text_oddities(folder / "a text.txt", folder.path).empty());
   }
 }
 
@@ -85,6 +85,17 @@ TEST_CASE("line ends and encodings that change a text's tokens are named") {
     REQUIRE(oddities.size() == 1);
     CHECK(oddities[0].find(cause) != std::string::npos);
   }
+}
+
+TEST_CASE("text for a model that has a tokenizer is noted, and token ids are not") {
+  const TemporaryFolder folder;
+  write_file(folder / "tokenizer.json", "{}");
+  write_file(folder / "text.txt", "words");
+  write_file(folder / "ids.npy", npy_of({5, 6}));
+  const auto oddities = detail::text_oddities(folder / "text.txt", folder.path);
+  REQUIRE(oddities.size() == 1);
+  CHECK(oddities[0].find("tokenizer") != std::string::npos);
+  CHECK(detail::text_oddities(folder / "ids.npy", folder.path).empty());
 }
 
 TEST_CASE("the token -100 reads as 0 and stays as a target to ignore") {
