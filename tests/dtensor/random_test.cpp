@@ -167,6 +167,14 @@ TEST_CASE_RANKS("random integers have random low bits, however large they are", 
   }
 }
 
+TEST_CASE_RANKS("rounding to a narrow type never gives the upper bound", 2) {
+  const auto blank = [&] { return zeros({8192}, line_mesh(world), {Shard(0)}, at::kBFloat16); };
+  CHECK_EQ(blank().uniform_(1, 2).max().item<float>(), 2 - 1.0 / 128);
+  CHECK_EQ(blank().uniform_(-2, -1).max().item<float>(), -1 - 1.0 / 128);
+  CHECK_EQ(blank().uniform_(3, 3).min().item<float>(), 3);
+  CHECK_EQ(at::randint_like(blank(), 1024).max().item<float>(), 1020);
+}
+
 TEST_CASE_RANKS("samplers refuse on every rank what LibTorch refuses", 2) {
   const auto with_last = [&](float value) {
     return distribute_tensor(at::tensor({0.5F, value}), line_mesh(world), {Shard(0)});
@@ -177,6 +185,10 @@ TEST_CASE_RANKS("samplers refuse on every rank what LibTorch refuses", 2) {
   }
   assert_throws([&] { at::randint_like(with_last(0), 300, at::kByte); },
                 {"past the range of Byte"});
+  assert_throws([&] { at::randint_like(with_last(0), -5, 5, at::kByte); },
+                {"past the range of Byte"});
+  assert_throws([&] { at::randint_like(with_last(0), 100000, at::kHalf); },
+                {"past the range of Half"});
 }
 
 TEST_SUITE_END();

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ScalarOps.h>
+#include <c10/util/BFloat16-math.h>
 
 #include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/rules/rule_table.h>
@@ -34,16 +35,41 @@ double probability(const OpCall& call) {
   return chance;
 }
 
+struct Range {
+  int digits;
+  double lowest;
+  double highest;
+};
+
+Range range_of(const OpCall& call) {
+  return AT_DISPATCH_ALL_TYPES_AND3(
+      at::kBool, at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "sampling", [] {
+        using Limits = std::numeric_limits<scalar_t>;
+        return Range{Limits::digits, static_cast<double>(Limits::lowest()),
+                     static_cast<double>(Limits::max())};
+      });
+}
+
+/// Keeps rounding to a floating dtype from reaching `to`, unless the range is empty.
+Quantile below(const OpCall& call, double from, double to, const Quantile& inner) {
+  const double top = AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_", [&] {
+        return static_cast<double>(
+            std::nextafter(static_cast<scalar_t>(to), static_cast<scalar_t>(from)));
+      });
+  return {[=](double level) { return std::min(inner.of_number(level), top); },
+          [=](const at::Tensor& levels) { return inner.of_tensor(levels).clamp_max(top); }};
+}
+
 Quantile uniform(const OpCall& call) {
   const double from = call["from"].toDouble();
   const double to = call["to"].toDouble();
   TESSERA_CHECK(from <= to, "uniform_: from ({}) must not exceed to ({}).", from, to);
-  // Values lie on the dtype's own grid in [0, 1), so that rounding never reaches `to`.
-  const double steps = AT_DISPATCH_FLOATING_TYPES_AND2(
-      at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_",
-      [] { return std::ldexp(1.0, std::numeric_limits<scalar_t>::digits); });
-  return Quantile::of(
-      [=](const auto& level) { return from + (to - from) * floor(level * steps) / steps; });
+  // Levels lie on the dtype's own grid in [0, 1), so that each value is as likely as its neighbour.
+  const double steps = std::ldexp(1.0, range_of(call).digits);
+  return below(call, from, to, Quantile::of([=](const auto& level) {
+                 return from + (to - from) * floor(level * steps) / steps;
+               }));
 }
 
 Quantile normal(const OpCall& call) {
@@ -80,17 +106,19 @@ Quantile bernoulli(const OpCall& call) {
 }
 
 Quantile integers(const OpCall& call) {
-  const int digits =
-      AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, call.tensor().scalar_type(),
-                                 "random_", [] { return std::numeric_limits<scalar_t>::digits; });
+  const auto range = range_of(call);
   const auto from = static_cast<double>(call.has("from") ? call["from"].toInt() : 0);
   const double to = call.has("to") ? static_cast<double>(call["to"].toInt())
-                                   : std::ldexp(1.0, std::min(digits, 52));
+                                   : std::ldexp(1.0, std::min(range.digits, 52));
   TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
-  TESSERA_CHECK(call.tensor().is_floating_point() || to <= std::ldexp(1.0, digits),
-                "random_: to ({}) is past the range of {}.", to,
+  TESSERA_CHECK(from >= range.lowest && to - 1 <= range.highest,
+                "random_: from ({}) or to ({}) is past the range of {}.", from, to,
                 c10::toString(call.tensor().scalar_type()));
-  return Quantile::of([=](const auto& level) { return from + floor(level * (to - from)); });
+  const auto whole =
+      Quantile::of([=](const auto& level) { return from + floor(level * (to - from)); });
+  const bool rounds =
+      call.tensor().is_floating_point() && std::max(-from, to) > std::ldexp(1.0, range.digits);
+  return rounds ? below(call, from, to, whole) : whole;
 }
 
 /// An op that overwrites `self` with samples. Its functional twin does so to a new tensor.
@@ -146,22 +174,24 @@ Tensors large_integers(const OpCall& call) {
   TESSERA_CHECK(from < to, "random_: from ({}) must be below to ({}).", from, to);
   const uint64_t range = static_cast<uint64_t>(to) - static_cast<uint64_t>(from);
   const int64_t block = range > kLargestExact ? 1 << 16 : 1;
-  const auto below = [&](uint64_t limit) {
+  const auto draw = [&](uint64_t limit) {
     return at::empty_like(call.tensor()).random_(static_cast<int64_t>(limit));
   };
-  const auto starts = below(range / block) * block + from;
-  return {starts + below(block)};
+  const auto starts = draw(range / block) * block + from;
+  return {starts + draw(block)};
 }
 
 /// A GPU is spared the wait, and a dry run has no values.
-void check_all(const at::Tensor& holds, std::string_view problem) {
-  TESSERA_CHECK(!holds.is_cpu() || skips_values || holds.all().item<bool>(), "{}", problem);
+void check_between(const at::Tensor& values, double most, std::string_view problem) {
+  TESSERA_CHECK(
+      !values.is_cpu() || skips_values || (values.ge(0) & values.le(most)).all().item<bool>(), "{}",
+      problem);
 }
 
 Tensors bernoulli_of_tensor(const OpCall& call) {
   const auto self = call.tensor();
   const auto chances = call.has("p") ? call.tensor("p") : self;
-  check_all(chances.ge(0) & chances.le(1), "bernoulli: every chance must be between 0 and 1.");
+  check_between(chances, 1, "bernoulli: every chance must be between 0 and 1.");
   // The draw must be distributed even where only the chances are.
   const auto levels = at::empty_like(self + chances, at::kDouble).uniform_();
   return {levels.lt(chances).to(self.scalar_type())};
@@ -173,7 +203,7 @@ Tensors normal_of_tensors(const OpCall& call) {
                                  : at::native::wrapped_scalar_tensor(call[name].toDouble());
   };
   if (const auto spread = operand("std"); !spread.is_complex()) {
-    check_all(spread.ge(0), "normal: no std may be negative or NaN.");
+    check_between(spread, INFINITY, "normal: no std may be negative or NaN.");
   }
   return {at::empty_like(operand("mean") + operand("std")).normal_() * operand("std") +
           operand("mean")};
