@@ -68,6 +68,31 @@ int64_t total_size(const std::vector<Message>& messages) {
   return bytes;
 }
 
+/// A sum in fp16 may overflow where the average does not.
+bool needs_fp32(const Purpose& purpose, const Message& output) {
+  return purpose.op == ReduceOp::Avg && output[0].scalar_type() == at::kHalf;
+}
+
+Message in_fp32(Message message) {
+  std::ranges::transform(message, message.begin(), widened);
+  return message;
+}
+
+/// `reduce` starts a collective that fills an fp32 stand-in for `output`.
+Completion through_fp32(const Message& output,
+                        const std::function<Completion(const Message&)>& reduce) {
+  Message wide;
+  for (const auto& piece : output) {
+    wide.push_back(piece.new_empty(piece.sizes(), at::kFloat));
+  }
+  return [done = reduce(wide), wide, output] {
+    done();
+    for (size_t index = 0; index < wide.size(); ++index) {
+      output[index].copy_(wide[index]);
+    }
+  };
+}
+
 Completion or_nothing(Completion completion) {
   return completion ? std::move(completion) : [] {};
 }
@@ -160,6 +185,10 @@ Completion Group::averaged(const Purpose& purpose, const Message& output, Comple
 }
 
 Completion Group::all_reduce(const Purpose& purpose, Message input, const Message& output) {
+  if (needs_fp32(purpose, output)) {
+    return through_fp32(
+        output, [&](const Message& wide) { return all_reduce(purpose, in_fp32(input), wide); });
+  }
   RECORD_USER_SCOPE("tessera::all_reduce");
   const std::scoped_lock lock(mutex_);
   make_sendable(input);
@@ -183,6 +212,11 @@ Completion Group::all_gather(const Purpose& purpose, Message input,
 
 Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
                                  const Message& output) {
+  if (needs_fp32(purpose, output)) {
+    std::ranges::transform(inputs, inputs.begin(), in_fp32);
+    return through_fp32(output,
+                        [&](const Message& wide) { return reduce_scatter(purpose, inputs, wide); });
+  }
   RECORD_USER_SCOPE("tessera::reduce_scatter");
   const std::scoped_lock lock(mutex_);
   std::ranges::for_each(inputs, make_sendable);

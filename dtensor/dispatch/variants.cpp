@@ -46,6 +46,18 @@ void assign(const OpEntry& entry, const at::Tensor& out, const at::Tensor& resul
   }
 }
 
+/// LibTorch takes these ops' operands straight to the output's dtype, with no rounding between.
+void cast_operands(const std::string& name, Stack& stack, at::ScalarType dtype) {
+  const bool joins = name == "cat" || name == "stack" || name == "_stack";
+  if (joins || name == "var" || name == "std") {
+    transform_operands(stack, [&](size_t /*index*/, const at::Tensor& operand) {
+      const bool casts = joins ? c10::canCast(operand.scalar_type(), dtype)
+                               : operand.is_floating_point() && at::isFloatingType(dtype);
+      return casts ? operand.to(dtype) : operand;
+    });
+  }
+}
+
 void run_out_variant(const OpEntry& entry, Stack& stack) {
   const auto& twin = entry.functional.value();
   const auto inputs = static_cast<int64_t>(twin.schema().arguments().size());
@@ -56,6 +68,9 @@ void run_out_variant(const OpEntry& entry, Stack& stack) {
       dtype && stack[*dtype].isNone() && outs[0].isTensor() &&
       entry.name.find("norm") == std::string::npos) {
     stack[*dtype] = outs[0].toTensor().scalar_type();
+  }
+  if (outs[0].isTensor()) {
+    cast_operands(base_name(twin.schema().name()), stack, outs[0].toTensor().scalar_type());
   }
   twin.callBoxed(&stack);
   Tensors results;

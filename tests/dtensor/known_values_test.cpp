@@ -220,6 +220,33 @@ TEST_CASE_RANKS("totals and mean losses in half precision are rounded once", 2) 
                at::full({}, 9, at::kHalf), kExact);
 }
 
+TEST_CASE_RANKS("an fp16 average is in range though its sum is not", 2) {
+  const auto mean = DistributedTensor::from_local(at::full({4}, 4e4, at::kHalf), line_mesh(world),
+                                                  {Partial(ReduceOp::Avg)});
+  for (const auto& placement : Placements{Replicate(), Shard(0)}) {
+    assert_close(mean.redistribute({placement}), at::full({4}, 4e4, at::kHalf), kExact);
+  }
+}
+
+TEST_CASE_RANKS("an output of a wider type gets the result with no rounding on the way", 2) {
+  const auto halves = at::tensor({-300.F, 5.F, 301.F, 6.F}).view({2, 2}).to(at::kHalf);
+  const auto into_floats = [](const Tensors& x) {
+    Tensors outs{at::empty({0}), at::empty({0}), at::empty({0}), at::empty({0})};
+    at::var_out(outs[0], x[0], at::IntArrayRef{0}, std::optional<at::Scalar>(1));
+    at::std_out(outs[1], x[0], at::IntArrayRef{0}, std::optional<at::Scalar>(1));
+    at::cat_out(outs[2], x);
+    at::stack_out(outs[3], x);
+    return outs;
+  };
+  const Tensors inputs{halves, at::full({2, 2}, 2049)};
+  const auto expected = into_floats(inputs);
+  const auto found = into_floats(
+      {shard_batch(inputs[0], line_mesh(world)), shard_batch(inputs[1], line_mesh(world))});
+  for (size_t index = 0; index < found.size(); ++index) {
+    assert_close(found[index], expected[index]);
+  }
+}
+
 TEST_CASE_RANKS("a tensor and its lazy conjugate do not pass for replicas", 2) {
   const auto values = at::complex(counting({3}), counting({3}));
   assert_throws(
