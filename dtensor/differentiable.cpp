@@ -158,6 +158,9 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_ne
   auto& state = *state_of(tensor);
   if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
     state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
+    if (state.owner().gatherer) {
+      state.owner().gatherer->may_be_stale = true;
+    }
   }
   return shard;
 }

@@ -98,6 +98,7 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
   const auto& spec = *parameter.spec;
   if (spec.marks.storage != 0) {
     const auto whole = gathered_spec(spec);
+    places_[&parameter] = members_.size();
     members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()), identity, whole,
                         plan_move(spec.mesh, spec.layout, whole->layout),
                         parameter.local.scalar_type()});
@@ -107,9 +108,7 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   const std::scoped_lock lock(schedule_->mutex);
-  auto& member = *std::ranges::find(members_, &state, [](const Member& candidate) {
-    return candidate.parameter._unsafe_get_target();
-  });
+  auto& member = members_[places_.at(&state)];
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
@@ -141,11 +140,22 @@ void Unit::reshard() {
   }
 }
 
-bool Unit::is_current() const {
-  return is_gathered_ && std::ranges::all_of(members_, [](const Member& member) {
-           const auto parameter = member.parameter.lock();
-           return !parameter || parameter->changes() == member.changes;
-         });
+bool Unit::is_current() {
+  if (!is_gathered_ || !may_be_stale) {
+    return is_gathered_;
+  }
+  bool may_change = false;
+  for (const auto& member : members_) {
+    if (const auto parameter = member.parameter.lock()) {
+      if (parameter->changes() != member.changes) {
+        return false;
+      }
+      may_change |= parameter->local_writes.may_rise();
+    }
+  }
+  // Or each use of a parameter would look at all the others.
+  may_be_stale = may_change;
+  return true;
 }
 
 void Unit::start() {

@@ -34,7 +34,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   };
   struct Schedule;
 
-  bool is_current() const;
+  bool is_current();
   /// Starts the collective, unless the gathered copies are current.
   void start();
   void finish();
@@ -42,6 +42,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
 
   std::shared_ptr<Schedule> schedule_;
   std::vector<Member> members_;
+  std::unordered_map<const TensorState*, size_t> places_;
   std::optional<Transfer> transfer_;
   bool reshards_after_forward_;
   bool is_gathered_ = false;

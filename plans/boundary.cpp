@@ -118,6 +118,7 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
     return tensor;
   }
   uint64_t signature = mix(MeshState::of(mesh).hash, tracks ? 1 : 0);
+  signature = mix(signature, c10::InferenceMode::is_enabled() ? 1 : 0);
   signature = mix(signature, tensor.is_inference() ? 0 : tensor._version());
   signature = mix(signature, state != nullptr ? state->owner().writes : 0);
   const void* values = state != nullptr ? state : tensor.const_data_ptr();

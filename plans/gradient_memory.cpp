@@ -19,6 +19,11 @@ StatePtr memory_to_return_to(const at::Tensor& gradient, const Spec& home) {
                                                   spec_on(gradient, home.mesh))
                : nullptr;
   }
+  // `zero_grad(false)` replaces a gradient with an alias of all of it.
+  if (const auto& owner = state->owner();
+      owner.displaced && owner.spec->hash == state->spec->hash) {
+    return owner.displaced;
+  }
   if (state->displaced || state->owner().original || !is_laid_out_as(*state->spec, home)) {
     return state->displaced;
   }

@@ -5,6 +5,7 @@
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/dtensor/tensor/watched.h>
 #include <tessera/plans/gradient_memory.h>
 #include <tessera/plans/gradient_sync.h>
 #include <tessera/plans/parameters.h>
@@ -45,7 +46,8 @@ class Reduction {
         const auto shard =
             state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
         items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
-        targets_.push_back({gradient, layout == home->layout ? home : make_spec(home->mesh, layout),
+        targets_.push_back({Watched(gradient),
+                            layout == home->layout ? home : make_spec(home->mesh, layout),
                             slot->has_new_gradient ? nullptr : home});
       }
     }
@@ -56,9 +58,14 @@ class Reduction {
     const at::AutoDispatchBelowADInplaceOrView guard;
     auto shards = transfer_.value().finish();
     for (size_t index = 0; index < shards.size(); ++index) {
+      const auto& [watched, spec, home] = targets_[index];
+      // A hook has written to it since. It is still queued, so the end of the pass reduces it.
+      if (!watched.is_unchanged()) {
+        continue;
+      }
+      const auto& gradient = watched.tensor;
       // A slice of a larger gradient would keep all of it alive.
       const bool is_slice = shards[index].storage().nbytes() > shards[index].nbytes();
-      const auto& [gradient, spec, home] = targets_[index];
       const auto moved = wrap(is_slice ? shards[index].clone() : shards[index], spec);
       home ? relocate_gradient(gradient, moved, *home) : gradient.set_data(moved);
     }
@@ -69,7 +76,7 @@ class Reduction {
 
  private:
   struct Target {
-    at::Tensor gradient;
+    Watched gradient;
     SpecPtr spec;
     /// Null for a new gradient, which may lie in backward's temporaries.
     SpecPtr home;

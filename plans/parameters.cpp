@@ -112,7 +112,7 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   marks.is_weight = true;
   const auto spec = make_spec(mesh, layout, marks);
   const auto placed = placed_on_device(tensor, spec);
-  state_of(placed)->awaits_input_check = true;
+  state_of(placed)->awaits_input_check = std::make_shared<bool>(true);
   tensor.set_data(placed);
   if (tensor.grad().defined()) {
     tensor.mutable_grad() = placed_on_device(tensor.grad(), spec);

@@ -1,35 +1,20 @@
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
-#include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
+#include <tessera/plans/module_snapshot.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/saved_tensors.h>
 
 namespace tessera {
 namespace {
 
-/// LibTorch's optimizers write past the version counter, but not past our count.
-uint64_t version_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.is_inference()) {
-    return 0;
-  }
-  auto* state = detail::state_of(tensor);
-  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
-}
-
-/// A tensor, and its version when it was put aside.
-struct Watched {
-  explicit Watched(at::Tensor value) : tensor(std::move(value)), version(version_of(tensor)) {}
-  bool is_unchanged() const { return version_of(tensor) == version; }
-
-  at::Tensor tensor;
-  uint64_t version;
-};
+using detail::Watched;
 
 uint64_t shape_hash(const at::Tensor& tensor) {
   return detail::mix_all(static_cast<uint64_t>(tensor.scalar_type()), tensor.sizes());
@@ -41,19 +26,22 @@ struct AllSaved {};
 /// One call of a module, with all that is needed to repeat it.
 class Frame {
  public:
-  Frame(ForwardFunction forward, Tensors inputs, const Tensors& parameters, c10::Device device)
+  Frame(ForwardFunction forward, Tensors inputs, torch::nn::Module& module, c10::Device device)
       : forward_(std::move(forward)),
         inputs_(std::move(inputs)),
+        module_(module),
         device_(device),
         dtype_(Autocast::current(device)),
         random_(detail::random_state()),
         generators_(device) {
-    for (const auto* tensors : {&std::as_const(inputs_), &parameters}) {
-      for (const auto& tensor : *tensors) {
+    for (const auto& tensors : {inputs_, module.parameters()}) {
+      for (const auto& tensor : tensors) {
         sources_.emplace_back(tensor);
       }
     }
   }
+
+  void note_end_of_pass() { module_.note_end_of_pass(); }
 
   size_t add_saved(const at::Tensor& tensor) {
     shapes_.push_back(shape_hash(tensor));
@@ -63,7 +51,10 @@ class Frame {
   /// Each tensor is handed over, so that it is freed as backward proceeds.
   at::Tensor take(size_t index) {
     if (index >= saved_.size() || !saved_[index].tensor.defined()) {
-      replay();
+      TESSERA_CHECK(std::ranges::all_of(sources_, &Watched::is_unchanged),
+                    "Recompute: an argument or a parameter was changed in place after the forward "
+                    "pass.");
+      module_.repeat([this] { replay(); });
     }
     TESSERA_CHECK(saved_[index].is_unchanged(),
                   "Recompute: the module changes a tensor in place that its gradient needs.");
@@ -72,30 +63,32 @@ class Frame {
 
  private:
   void replay() {
-    TESSERA_CHECK(std::ranges::all_of(sources_, &Watched::is_unchanged),
-                  "Recompute: an argument or a parameter was changed in place after the forward "
-                  "pass.");
     const auto forget = c10::make_scope_exit(detail::forget_shared_boundary);
     const auto replayed = generators_.replay();
     const detail::ScopedValue random(detail::random_state(), random_);
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
     saved_.clear();
-    const detail::SavedTensorHooks hooks([this](const at::Tensor& tensor) {
-      check_same_path(saved_.size() < shapes_.size() &&
-                      shape_hash(tensor) == shapes_[saved_.size()]);
-      saved_.emplace_back(tensor.detach());
-      if (saved_.size() == shapes_.size()) {
+    const int task = torch::autograd::get_current_graph_task_id();
+    const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+      if (saved_.size() < shapes_.size()) {
+        check_same_path(shape_hash(tensor) == shapes_[saved_.size()]);
+        saved_.emplace_back(tensor.detach());
+      }
+      // The module may itself run a backward pass, which must not be cut short.
+      if (saved_.size() == shapes_.size() && !module_.pass_writes_buffers() &&
+          task == torch::autograd::get_current_graph_task_id()) {
         throw AllSaved();
       }
-      return [] { return at::Tensor(); };
+      // This graph lives on if the module keeps one of its tensors.
+      return [kept = tensor.detach()] { return kept; };
     });
     try {
       forward_(inputs_);
     } catch (const AllSaved&) {
       return;
     }
-    check_same_path(false);
+    check_same_path(saved_.size() == shapes_.size());
   }
 
   void check_same_path(bool is_same) const {
@@ -108,6 +101,7 @@ class Frame {
   ForwardFunction forward_;
   Tensors inputs_;
   std::vector<Watched> sources_;
+  detail::ModuleSnapshot module_;
   c10::Device device_;
   c10::ScalarType dtype_;
   detail::RandomState random_;
@@ -124,11 +118,13 @@ void Recompute::apply(ModulePlan& plan) const {
     if (!at::GradMode::is_enabled()) {
       return call.run(std::move(inputs));
     }
-    const auto frame = std::make_shared<Frame>(call.retain(), inputs, module.parameters(), device);
+    const auto frame = std::make_shared<Frame>(call.retain(), inputs, module, device);
     const detail::SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
       return [frame, index = frame->add_saved(tensor)] { return frame->take(index); };
     });
-    return call.run(std::move(inputs));
+    auto outputs = call.run(std::move(inputs));
+    frame->note_end_of_pass();
+    return outputs;
   });
 }
 

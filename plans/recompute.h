@@ -5,7 +5,7 @@
 namespace tessera {
 
 /// Keeps only a module's arguments for backward, which runs its forward again, with the same random
-/// values and autocast. The module should not change its buffers in forward, as batch norm does.
+/// values, autocast, training mode and buffers. Only buffers of up to 65,536 elements may change.
 class Recompute final : public ParallelStyle {
  public:
   std::string describe() const override { return "Recompute()"; }

@@ -2,6 +2,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/plans/parameters.h>
 #include <tessera/training/optimizers.h>
 
@@ -14,16 +15,6 @@ namespace {
 at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
   const auto* state = state_of(parameter);
   return state != nullptr ? conform(tensor, state->spec, "optimizer") : full_tensor(tensor);
-}
-
-/// Dims of one element do not count, since any stride serves them.
-bool lie_alike(const at::Tensor& left, const at::Tensor& right) {
-  for (int64_t dim = 0; dim < left.dim(); ++dim) {
-    if (left.size(dim) != 1 && left.stride(dim) != right.stride(dim)) {
-      return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace
@@ -117,7 +108,7 @@ void Adam::update(const std::vector<Slot*>& slots) {
     const auto pattern = shard.is_non_overlapping_and_dense() ? shard : at::empty_like(shard);
     const auto in_step = [&](const at::Tensor& tensor, bool is_written) {
       auto values = local_values(tensor);
-      if (lie_alike(values, pattern)) {
+      if (lies_as(values, pattern.strides())) {
         return values;
       }
       auto copy = at::empty_like(pattern).copy_(values);

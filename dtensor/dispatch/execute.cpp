@@ -1,13 +1,12 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/results.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/generators.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
@@ -17,74 +16,12 @@ namespace {
 
 using Mode = Plan::Mode;
 
-constexpr size_t kMostCachedPlans = 16384;
-
-/// Hashes all that a plan depends on.
-uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers) {
-  if (value.isTensor()) {
-    const auto& tensor = value.toTensor();
-    if (!tensor.defined()) {
-      return mix(key, 1);
-    }
-    key = mix(key, static_cast<uint64_t>(tensor.scalar_type()) << 8 |
-                       static_cast<uint64_t>(tensor.device().type()));
-    if (const auto* state = state_of(tensor)) {
-      return mix(key, state->spec->hash);
-    }
-    TESSERA_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
-                  "{}: sparse and nested tensors cannot be combined with distributed ones.",
-                  Recording::op);
-    return mix_all(mix_all(key, tensor.sizes()), tensor.strides());
-  }
-  if (value.isInt() || value.isBool()) {
-    return mix(key, value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool()));
-  }
-  if (value.isList()) {
-    for (const auto& item : value.toListRef()) {
-      key = mix_argument(key, item, reads_numbers);
-    }
-    return mix(key, value.toListRef().size());
-  }
-  if (value.isDouble() && reads_numbers) {
-    return mix(key, std::bit_cast<uint64_t>(value.toDouble()));
-  }
-  if (value.isComplexDouble() && reads_numbers) {
-    const auto number = value.toComplexDouble();
-    return mix_argument(mix_argument(key, number.real(), true), number.imag(), true);
-  }
-  if (value.isString()) {
-    return mix_bytes(key, value.toStringView());
-  }
-  if (value.isDevice()) {
-    return mix(key, std::hash<c10::Device>()(value.toDevice()));
-  }
-  // Unlike any integer.
-  return mix(~key, value.isNone() ? 0 : 1);
-}
-
-size_t weigh(const std::shared_ptr<Plan>& plan) {
-  size_t runs = 0;
-  for (const auto& layout : plan->layouts) {
-    runs += layout.count_runs();
-  }
-  return 1 + (plan->inputs.size() + plan->outputs.size()) / 8 + runs / kRunsPerEntry;
-}
-
-std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
-  thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
-  uint64_t key = entry.id;
-  for (const auto& value : stack) {
-    key = mix_argument(key, value, entry.reads_numbers);
-  }
-  return cache.get(key, [&] { return make_plan(entry, stack); }, weigh);
-}
-
 /// A plain tensor counts as replicated, so the first that meets each parameter is compared.
 void check_plain_inputs(const Plan& plan, const Stack& stack) {
   bool is_first_use = false;
   for_each_operand(stack, [&](const at::Tensor& tensor) {
-    if (auto* state = state_of(tensor)) {
-      is_first_use |= std::exchange(state->owner().awaits_input_check, false);
+    if (auto* state = state_of(tensor); state != nullptr && state->owner().awaits_input_check) {
+      is_first_use |= std::exchange(*state->owner().awaits_input_check, false);
     }
   });
   if (!is_first_use) {
@@ -173,7 +110,11 @@ void finish_mutation(const Mutation& mutation) {
   auto* state = state_of(mutation.tensor);
   if (mutation.input->move_back) {
     const auto& home = state != nullptr ? state->local : mutation.tensor;
-    home.copy_(move_shard(mutation.shard, mutation.input->move_back));
+    // Where a rank holds all of the tensor, both moves may be views.
+    if (const auto moved = move_shard(mutation.shard, mutation.input->move_back);
+        !moved.is_alias_of(home)) {
+      home.copy_(moved);
+    }
   }
   if (state != nullptr) {
     note_write(*state);
@@ -204,6 +145,12 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
       // The op may resize what it is given, which must not change a shard under its spec.
       shard = plan.is_fallback && state != nullptr ? shard.alias() : shard;
       mutations.push_back({tensor, shard, &input});
+    } else if (std::ranges::any_of(mutations, [&](const Mutation& mutation) {
+                 return at::get_overlap_status(mutation.shard, shard) ==
+                        at::MemOverlapStatus::Partial;
+               })) {
+      // LibTorch refuses this of dense tensors alone, and a shard may be dense on one rank.
+      shard = shard.clone();
     }
     return input.stand_in ? shard.new_zeros(*input.stand_in) : shard;
   });
@@ -224,8 +171,42 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
   }
 }
 
+/// What is made of a weight alone, such as a cast, meets the inputs in its place.
+void run_on_weight(const OpEntry& entry, Plan& plan, Stack& stack) {
+  std::shared_ptr<bool> awaits_check;
+  for_each_operand(stack, [&](const at::Tensor& weight) {
+    awaits_check = state_of(weight)->owner().awaits_input_check;
+  });
+  run_local(entry, plan, stack);
+  for_each_operand(stack, [&](const at::Tensor& result) {
+    if (auto* state = state_of(result)) {
+      state->awaits_input_check = awaits_check;
+    }
+  });
+}
+
+/// Returns the base that the views are of. The whole tensor allows them, so a shard can refuse only
+/// for its own strides or offset. Then this rank alone views a copy, which needs no collective.
+at::Tensor view_shard(const OpEntry& entry, const Plan& plan, Stack& stack,
+                      const at::Tensor& base) {
+  const Stack arguments = stack;
+  const auto view_of = [&](const at::Tensor& tensor) {
+    stack[0] = state_of(tensor)->local;
+    call_on_shards(entry, plan, stack);
+    return tensor;
+  };
+  try {
+    return view_of(base);
+  } catch (const c10::Error&) {
+    const auto& spec = *state_of(base)->spec;
+    stack = arguments;
+    return view_of(
+        replacement(Mode::CopyBase, base, make_spec(spec.mesh, spec.layout, spec.marks)));
+  }
+}
+
 void run_view(const OpEntry& entry, Plan& plan, Stack& stack) {
-  const auto base = std::move(stack[0]).toTensor();
+  auto base = std::move(stack[0]).toTensor();
   const auto& shard = current_shard(*state_of(base));
   if (const auto& window = plan.window;
       window && window->keys == shard.key_set() && shard.strides() == window->base_strides) {
@@ -237,8 +218,7 @@ void run_view(const OpEntry& entry, Plan& plan, Stack& stack) {
     stack.resize(1);
     stack[0] = std::move(view);
   } else {
-    stack[0] = shard;
-    call_on_shards(entry, plan, stack);
+    base = view_shard(entry, plan, stack, base);
     if (const auto view = stack[0].isTensor() ? stack[0].toTensor() : at::Tensor();
         view.defined() && view.is_alias_of(shard) && view.key_set() == shard.key_set() &&
         view.dtype() == shard.dtype()) {
@@ -260,6 +240,8 @@ void run_planned(const OpEntry& entry, Plan& plan, Stack& stack) {
   }
   if (plan.mode == Mode::View) {
     run_view(entry, plan, stack);
+  } else if (plan.marks.is_weight) {
+    run_on_weight(entry, plan, stack);
   } else {
     run_local(entry, plan, stack);
   }

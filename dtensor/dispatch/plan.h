@@ -70,5 +70,7 @@ struct Plan {
 };
 
 std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack);
+/// The same, kept for later calls on this thread.
+std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack);
 
 }  // namespace tessera::detail

@@ -71,8 +71,11 @@ class DerivedGatherer final : public Gatherer {
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override {
     const auto own_dtype = state.local.scalar_type();
     if (!entry_.is_view) {
-      const bool is_current = state.changes() == 0 && source_->changes() == source_changes_;
-      return is_current ? gather_storage(*source_, own_dtype).to(dtype) : at::Tensor();
+      // A cast may become the parameter, which must not keep its earlier shards for good.
+      if (source_ && (state.changes() != 0 || source_->changes() != source_changes_)) {
+        source_.reset();
+      }
+      return source_ ? gather_storage(*source_, own_dtype).to(dtype) : at::Tensor();
     }
     Stack stack = arguments_;
     const bool retypes = own_dtype != source_->local.scalar_type();

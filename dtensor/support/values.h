@@ -24,6 +24,16 @@ inline std::string_view bytes_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
+/// Whether the tensor's elements are where `strides` would put them.
+inline bool lies_as(const at::Tensor& tensor, at::IntArrayRef strides) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) != strides[dim] && tensor.size(dim) > 1) {
+      return tensor.numel() == 0;
+    }
+  }
+  return true;
+}
+
 /// LibTorch's kernels compute in fp32 for such a dtype, and round once.
 inline bool is_half_precision(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16;

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 
 #include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
@@ -8,10 +9,44 @@
 namespace tessera::detail {
 namespace {
 
-void copy_values(TensorState& from, TensorState& to) {
+at::Tensor values_for(const TensorState& to, const TensorState& from) {
+  return move_shard(from.local, plan_move(to.spec->mesh, from.spec->layout, to.spec->layout));
+}
+
+void copy_values(const TensorState& from, const TensorState& to) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  to.local.copy_(
-      move_shard(from.local, plan_move(to.spec->mesh, from.spec->layout, to.spec->layout)));
+  to.local.copy_(values_for(to, from));
+}
+
+/// Whether two elements may be one in memory, as after `expand` or `unfold`.
+bool may_overlap(const Spec& spec) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (size_t dim = 0; dim < spec.strides.size(); ++dim) {
+    dims.emplace_back(spec.strides[dim], spec.layout.sizes[dim]);
+  }
+  std::ranges::sort(dims);
+  int64_t reach = 0;
+  for (const auto& [stride, size] : dims) {
+    if (size > 1 && stride <= reach) {
+      return true;
+    }
+    reach += stride * (size - 1);
+  }
+  return false;
+}
+
+/// A copy holds such elements apart. One that was not written must not undo one that was.
+void copy_changes(const TensorState& from, const TensorState& to) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const auto& shard = to.local;
+  const auto values = values_for(to, from).to(shard.device());
+  const auto changed = ~at::isclose(values, shard, 0, 0, /*equal_nan=*/true);
+  const auto span = static_cast<int64_t>(
+      at::detail::computeStorageNbytes(shard.sizes(), shard.strides(), /*itemsize_bytes=*/1));
+  const auto places =
+      at::arange(span, shard.options().dtype(at::kLong)).as_strided(shard.sizes(), shard.strides());
+  shard.as_strided({span}, {1})
+      .index_put_({places.masked_select(changed)}, values.masked_select(changed));
 }
 
 at::Tensor move_within_grid(const at::Tensor& shard, const Spec& spec, const Layout& from,
@@ -58,9 +93,17 @@ at::Tensor shard_on_device(TensorState& state) {
 void note_write(TensorState& state) {
   auto& owner = state.owner();
   ++owner.writes;
-  if (owner.original) {
-    copy_values(owner, *owner.original);
-    note_write(*owner.original);
+  if (owner.gatherer) {
+    owner.gatherer->may_be_stale = true;
+  }
+  if (!owner.original) {
+    return;
+  }
+  const bool overlaps = may_overlap(*owner.original->spec);
+  (overlaps ? copy_changes : copy_values)(owner, *owner.original);
+  note_write(*owner.original);
+  // Otherwise the copy is stale, since the write reached more elements than it did there.
+  if (!overlaps) {
     owner.original_writes = owner.original->owner().writes;
   }
 }

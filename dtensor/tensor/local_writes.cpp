@@ -32,4 +32,8 @@ uint64_t LocalWrites::count() const {
   return total;
 }
 
+bool LocalWrites::may_rise() const {
+  return !std::ranges::all_of(watched_, &c10::VariableVersion::unique, &Watched::version);
+}
+
 }  // namespace tessera::detail

@@ -14,6 +14,8 @@ class LocalWrites {
   void add() { ++retired_; }
   /// It rises with each such write. Ranks may count differently.
   uint64_t count() const;
+  /// Whether any of those tensors is still alive.
+  bool may_rise() const;
 
  private:
   struct Watched {

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera::detail {
@@ -25,16 +26,6 @@ const c10::Storage& shared_storage(c10::Device device) {
   const std::scoped_lock lock(mutex);
   const auto found = others->find(device);
   return found != others->end() ? found->second : (*others)[device] = make(device);
-}
-
-bool has_memory_order(const at::Tensor& local, const Spec& spec) {
-  const auto strides = local.strides();
-  for (size_t dim = 0; dim < strides.size(); ++dim) {
-    if (strides[dim] != spec.local_strides[dim] && spec.local_sizes[dim] > 1) {
-      return local.numel() == 0;
-    }
-  }
-  return true;
 }
 
 }  // namespace
@@ -70,7 +61,7 @@ at::Tensor wrap(at::Tensor local, SpecPtr spec) {
     fail("a shard of shape {} does not fit {}, of which this rank holds {}.", local.sizes().vec(),
          spec->to_string(), spec->local_sizes);
   }
-  if (!has_memory_order(local, *spec) || local._is_zerotensor() ||
+  if (!lies_as(local, spec->local_strides) || local._is_zerotensor() ||
       (spec->marks.is_offloaded && !local.is_cpu())) {
     local = allocate_shard(*spec, local.options()).copy_(local);
   }

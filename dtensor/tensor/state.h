@@ -19,6 +19,9 @@ class Gatherer {
   virtual ~Gatherer() = default;
   /// The gathered tensor in `dtype`, or an undefined one to decline.
   virtual at::Tensor gather(TensorState& state, at::ScalarType dtype) = 0;
+
+  /// Set whenever `changes` rises, or may come to, for a tensor that it gathers.
+  bool may_be_stale = true;
 };
 
 /// What makes an at::Tensor of the global shape a distributed one.
@@ -53,8 +56,8 @@ struct TensorState final : c10::BackendMeta {
   uint64_t original_writes = 0;
   /// Fills a tensor whose construction was put off. Until then `local` holds nothing.
   std::function<void(const at::Tensor&)> initializer;
-  /// A parameter that has not yet met a plain input, which ranks will then compare.
-  bool awaits_input_check = false;
+  /// True until a parameter, or a cast of it, has met a plain input, which ranks then compare.
+  std::shared_ptr<bool> awaits_input_check;
 };
 
 /// Null for a plain tensor.

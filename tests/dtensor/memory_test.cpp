@@ -54,6 +54,63 @@ TEST_CASE_RANKS("views alias their base as in one process", 2) {
   assert_throws([&] { cut.resize_({2, 3}); }, {"cannot be resized"});
 }
 
+TEST_CASE_RANKS("a view is allowed by the whole tensor's strides and not by a shard's", 2) {
+  using View = at::Tensor (*)(const at::Tensor&);
+  const std::vector<std::pair<std::vector<int64_t>, View>> cases{
+      {{10}, [](const at::Tensor& x) { return at::view_as_complex(x.slice(0, 6).view({2, 2})); }},
+      {{10}, [](const at::Tensor& x) { return x.slice(0, 6).view({2, 2}).view(at::kDouble); }},
+      {{3, 10},
+       [](const at::Tensor& x) { return at::view_as_complex(x.slice(1, 0, 4).view({3, 2, 2})); }},
+      {{4, 6}, [](const at::Tensor& x) { return x.slice(1, 1).slice(1, 0, 5, 2).reshape({12}); }},
+  };
+  for (const auto& [sizes, view] : cases) {
+    const auto write_both = [view](const Tensors& x) {
+      const auto seen = view(x[0]);
+      x[0].add_(1);
+      seen.neg_();
+      return Tensors{x[0], seen};
+    };
+    CHECK_EQ(check_rule(write_both, {counting(sizes)}, line_mesh(world)), std::string());
+  }
+
+  // The second rank's rows are unevenly spaced, so its part of a broadcast gradient is dense.
+  const auto joined = [](const Tensors& x) {
+    return Tensors{at::cat(x).view({7, 3, 4}).transpose(1, 2).sum()};
+  };
+  CHECK_EQ(
+      check_rule(joined, {counting({4, 12}).requires_grad_(), counting({3, 12})}, line_mesh(world)),
+      std::string());
+}
+
+TEST_CASE_RANKS("a write is kept where elements or operands share memory", 2) {
+  const std::vector<std::pair<std::vector<int64_t>, void (*)(const at::Tensor&)>> cases{
+      {{4, 6},
+       [](const at::Tensor& x) { x.unfold(1, 2, 1).slice(0, 0, 4, 2).select(2, 0).neg_(); }},
+      {{4, 6},
+       [](const at::Tensor& x) { x.unfold(1, 2, 1).slice(0, 0, 4, 2).select(2, 1).neg_(); }},
+      {{4, 6},
+       [](const at::Tensor& x) {
+         const auto windows = x.unfold(1, 2, 1).slice(0, 0, 4, 2);
+         windows.select(2, 0).add_(100);
+         windows.select(2, 1).mul_(2);
+       }},
+      {{4}, [](const at::Tensor& x) { x.unsqueeze(1).expand({4, 4}).diagonal().fill_(7); }},
+      {{3, 4},
+       [](const at::Tensor& x) { x.index_copy_(1, at::tensor({2L, 3L}), x.narrow(1, 0, 2)); }},
+      {{3, 4}, [](const at::Tensor& x) { x.slice(1, 0, 3).copy_(x.slice(1, 1, 4)); }},
+      {{1, 8}, [](const at::Tensor& x) { x.narrow(1, 0, 2).cumsum_(1); }},
+  };
+  for (size_t index = 0; index < cases.size(); ++index) {
+    INFO("case ", index);
+    const auto written = [&](const Tensors& x) {
+      cases[index].second(x[0]);
+      return x;
+    };
+    CHECK_EQ(check_rule(written, {counting(cases[index].first) + 1}, line_mesh(world)),
+             std::string());
+  }
+}
+
 TEST_CASE_RANKS("an op keeps its writes, with a rule or with the fallback", 2) {
   const auto mesh = line_mesh(world);
   const auto values = counting({3, 4}).sin();

@@ -297,6 +297,20 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     }
   }
 
+  TEST_CASE_RANKS("a hook may write to gradients whose sum is under way", 2) {
+    under_both(world, nullptr, [](const Twins& pair) {
+      pair.train([](Network& network, const at::Tensor& input) {
+        const auto hidden = network.blocks[0]->forward(input);
+        hidden.register_hook([&network](const at::Tensor& /*gradient*/) {
+          for (const auto& parameter : network.blocks[3]->parameters()) {
+            parameter.grad().mul_(0.5);
+          }
+        });
+        return network.blocks[3]->forward(hidden);
+      });
+    });
+  }
+
   TEST_CASE_RANKS("gradients that backward cuts from one tensor are read on one rank alone", 2) {
     const auto mesh = line_mesh(world);
     torch::nn::Module pair;
@@ -314,7 +328,13 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     replicate(*pair.model, pair.mesh);
     const auto buffer = at::zeros({40}, world.device());
     pair.model->blocks[0]->up->weight.mutable_grad() = buffer.narrow(0, 5, 35).view({7, 5});
-    for (const int64_t rows : {3, 4}) {
+    for (const int64_t rows : {3, 4, 5, 6}) {
+      if (rows == 5) {
+        const NoGradientSync later;
+        pair.backward();
+        pair.model->zero_grad(/*set_to_none=*/false);
+        pair.reference->zero_grad();
+      }
       backward_from(pair.model->forward(shard_batch(counting({rows, 5}).sin(), pair.mesh)));
       backward_from(pair.reference->forward(counting({rows, 5}).sin()));
       assert_close(buffer.narrow(0, 5, 35), pair.reference->blocks[0]->up->weight.grad().flatten(),

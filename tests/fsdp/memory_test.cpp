@@ -46,6 +46,24 @@ TEST_SUITE("memory") {
     }
   }
 
+  TEST_CASE_RANKS("a model that is cast and then trained lets go of its earlier shards", 2) {
+    const auto mesh = line_mesh(world);
+    const detail::MemoryMeter all;
+    Network network(2, kWidth, kWidth);
+    shard_blocks(network, mesh);
+    const auto batch = shard_batch(torch::randn({4, kWidth}), mesh);
+    for (int round = 0; round < 2; ++round) {
+      network.to(at::kDouble);
+      network.to(at::kFloat);
+      for (int step = 0; step < 2; ++step) {
+        network.forward(batch).square().mean().backward();
+        optim::SGD(network).step();
+        network.zero_grad();
+      }
+      CHECK(in_units(all.now()) < 1 + kSlack);
+    }
+  }
+
   TEST_CASE_RANKS("each ZeRO stage shards one more kind of state", 4) {
     const auto mesh = line_mesh(world);
     const double share = kUnits / 4.0;

@@ -27,6 +27,27 @@ TEST_SUITE("data-parallel mistakes, on any device") {
     assert_throws([&] { llama(own_batch.to(at::kLong)); }, {"rank 1", "shard_batch"});
   }
 
+  TEST_CASE_RANKS("such a batch is noticed by casts of the parameters too, and only once", 2) {
+    const auto mesh = line_mesh(world);
+    const auto batch = counting({4, 5}).to(world.device());
+    for (const bool shards : {false, true}) {
+      Network mixed(1);
+      Network widened(1);
+      for (auto* network : {&mixed, &widened}) {
+        shards ? void(shard_blocks(*network, mesh)) : replicate(*network, mesh);
+      }
+      widened.to(at::kDouble);
+      assert_throws([&] { widened.forward(batch.to(at::kDouble) + world.rank()); },
+                    {"rank 1", "shard_batch"});
+      const auto under_autocast = [&] {
+        const Autocast narrow(world.device(), at::kBFloat16);
+        mixed.blocks[0]->up(batch + world.rank());
+      };
+      assert_throws(under_autocast, {"rank 1", "shard_batch"});
+      CHECK_NOTHROW(under_autocast());
+    }
+  }
+
   TEST_CASE_RANKS("different seeds and unfit meshes are refused before anything changes", 4) {
     const auto mesh = plane_mesh(world);
     torch::manual_seed(world.rank() / 2);

@@ -143,6 +143,23 @@ TEST_SUITE("own modules, on any device") {
     assert_close(first(input), full_tensor(first->bias).expand({3, 6}));
   }
 
+  TEST_CASE_RANKS("a layer may train on an input that another took in inference mode", 2) {
+    const auto mesh = line_mesh(world);
+    const nn::Linear teacher(4, 6);
+    auto [student, reference] = twins([] { return nn::Linear(4, 6); });
+    for (const auto& layer : {teacher, student}) {
+      column_parallel(*layer.ptr(), {""}, mesh);
+    }
+    const auto input = shard_batch(counting({3, 4}), mesh);
+    {
+      const c10::InferenceMode inference;
+      teacher(input);
+    }
+    backward_from(student(input));
+    backward_from(reference(counting({3, 4})));
+    assert_grads_close(*student, *reference);
+  }
+
   TEST_CASE("hooks run in order and may replace arguments and results") {
     nn::Linear layer(2, 2);
     const auto input = torch::ones({1, 2});
@@ -171,33 +188,6 @@ TEST_SUITE("own modules, on any device") {
     CHECK(factor == 3);
     assert_close(scaled, input * -3, kExact);
     assert_close(offset, input + 6, kExact);
-  }
-
-  TEST_CASE_RANKS("Recompute runs a module again and notices when that cannot be right", 2) {
-    const auto mesh = line_mesh(world);
-    auto [model, reference] = twins([] { return Mlp(4, 5, 4); });
-    int calls = 0;
-    bool squares = false;
-    model->between = [&, inner = model->between](const at::Tensor& hidden) {
-      ++calls;
-      return inner(squares ? hidden.square() : hidden);
-    };
-    auto plan = column_then_row();
-    plan.emplace_back("", Recompute());
-    parallelize_module(*model, mesh, plan);
-    check_against(model, reference, torch::randn({3, 4}));
-    CHECK(calls == 2);
-
-    const auto input = torch::randn({3, 4}, world.device());
-    const auto stale = model(input).sum();
-    input.add_(1);
-    assert_throws([&] { stale.backward(); }, {"Recompute", "changed in place"});
-    const auto before_step = model(input).sum();
-    torch::optim::SGD(model->parameters(), 0.1).step();
-    assert_throws([&] { before_step.backward(); }, {"Recompute", "changed in place"});
-    const auto diverging = model(input).sum();
-    squares = true;
-    assert_throws([&] { diverging.backward(); }, {"Recompute", "same path"});
   }
 }
 

@@ -1,0 +1,75 @@
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/support/bounded_cache.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/tensor/state.h>
+
+namespace tessera::detail {
+namespace {
+
+constexpr size_t kMostCachedPlans = 16384;
+
+/// Hashes all that a plan depends on.
+uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers) {
+  if (value.isTensor()) {
+    const auto& tensor = value.toTensor();
+    if (!tensor.defined()) {
+      return mix(key, 1);
+    }
+    key = mix(key, static_cast<uint64_t>(tensor.scalar_type()) << 8 |
+                       static_cast<uint64_t>(tensor.device().type()));
+    if (const auto* state = state_of(tensor)) {
+      return mix(key, state->spec->hash);
+    }
+    TESSERA_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
+                  "{}: sparse and nested tensors cannot be combined with distributed ones.",
+                  Recording::op);
+    return mix_all(mix_all(key, tensor.sizes()), tensor.strides());
+  }
+  if (value.isInt() || value.isBool()) {
+    return mix(key, value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool()));
+  }
+  if (value.isList()) {
+    for (const auto& item : value.toListRef()) {
+      key = mix_argument(key, item, reads_numbers);
+    }
+    return mix(key, value.toListRef().size());
+  }
+  if (value.isDouble() && reads_numbers) {
+    return mix(key, std::bit_cast<uint64_t>(value.toDouble()));
+  }
+  if (value.isComplexDouble() && reads_numbers) {
+    const auto number = value.toComplexDouble();
+    return mix_argument(mix_argument(key, number.real(), true), number.imag(), true);
+  }
+  if (value.isString()) {
+    return mix_bytes(key, value.toStringView());
+  }
+  if (value.isDevice()) {
+    return mix(key, std::hash<c10::Device>()(value.toDevice()));
+  }
+  // Unlike any integer.
+  return mix(~key, value.isNone() ? 0 : 1);
+}
+
+size_t weigh(const std::shared_ptr<Plan>& plan) {
+  size_t runs = 0;
+  for (const auto& layout : plan->layouts) {
+    runs += layout.count_runs();
+  }
+  return 1 + (plan->inputs.size() + plan->outputs.size()) / 8 + runs / kRunsPerEntry;
+}
+
+}  // namespace
+
+std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
+  thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
+  uint64_t key = entry.id;
+  for (const auto& value : stack) {
+    key = mix_argument(key, value, entry.reads_numbers);
+  }
+  return cache.get(key, [&] { return make_plan(entry, stack); }, weigh);
+}
+
+}  // namespace tessera::detail
