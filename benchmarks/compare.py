@@ -87,17 +87,25 @@ def print_scaling(runner: Runner, rounds: int) -> None:
         )
 
 
-def print_micro(runner: Runner) -> None:
-    ours, theirs = (
-        {
-            name: min(line[name] for line in lines if name in line)
-            for first in lines
-            for name in first
-        }
-        for lines in (
-            runner.on_ranks(2, runner.programs / "bench_micro"),
-            runner.on_ranks(2, sys.executable, HERE / "peer_micro.py"),
+def best_of_run(runner: Runner, *command: object) -> dict[str, float]:
+    lines = runner.on_ranks(2, *command)
+    return {
+        name: min(line[name] for line in lines if name in line) for first in lines for name in first
+    }
+
+
+def print_micro(runner: Runner, rounds: int) -> None:
+    # A run takes seconds, and so may fall wholly into a slow spell of the machine.
+    runs = [
+        (
+            best_of_run(runner, runner.programs / "bench_micro"),
+            best_of_run(runner, sys.executable, HERE / "peer_micro.py"),
         )
+        for _ in range(2 * rounds + 1)
+    ]
+    ours, theirs = (
+        {name: statistics.median(run[name] for run in side) for name in side[0]}
+        for side in zip(*runs, strict=True)
     )
     print_heading("Operation", "Tessera, us", "PyTorch, us")
     for name in (name for name in ours if not name.startswith("plain")):
@@ -150,7 +158,7 @@ def main() -> None:
         if re.search(options.only, "scaling"):
             print_scaling(runner, options.rounds)
         if re.search(options.only, "micro"):
-            print_micro(runner)
+            print_micro(runner, options.rounds)
         if re.search(options.only, "growth"):
             print_growth(runner, options.rounds)
 
