@@ -32,8 +32,11 @@ void run_entry(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
                   stack);
     return;
   }
-  // Without replay, autograd rebuilds views with as_strided. The flag is per thread.
-  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
+  // Both flags are per thread. Without replay, autograd rebuilds views with as_strided. With a
+  // thread for the GPU, timing would decide the order of backward's collectives.
+  auto& autograd = c10::AutogradState::get_tls_state();
+  autograd.set_view_replay_enabled(true);
+  autograd.set_multithreading_enabled(false);
   const at::AutoDispatchBelowADInplaceOrView guard;
   const ScopedValue<std::string_view> op(Recording::op,
                                          Recording::op.empty() ? entry.name : Recording::op);

@@ -4,7 +4,7 @@
 // that Tessera's CUDA path runs unchanged. CPU kernels compute the values, under CUDA's limits:
 //
 // - The host cannot read device memory, and an op cannot mix devices.
-// - Backward runs on a thread for the device.
+// - Backward runs on a thread for the device, unless the caller has turned that off.
 // - Attention and RMS norm go through the ops that only CUDA has.
 // - A collective's results appear only when it is waited for, and its inputs must last until then.
 // - Whatever would make the host wait can be made an error.
