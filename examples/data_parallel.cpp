@@ -10,9 +10,9 @@
 
 int main() {
   return tessera::run_main([] {
+    torch::manual_seed(0);
     const auto world = tessera::World::from_environment();          // added
     const tessera::DeviceMesh mesh(world, {{"dp", world.size()}});  // added
-    torch::manual_seed(0);
     torch::nn::Sequential model(torch::nn::Linear(8, 64), torch::nn::Tanh(),
                                 torch::nn::Linear(64, 1));
     tessera::fully_shard(*model, mesh);  // added; or tessera::replicate

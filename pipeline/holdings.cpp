@@ -1,6 +1,7 @@
 #include <sstream>
 
 #include <fmt/ranges.h>
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 
 #include <tessera/dtensor/comm/world_state.h>
@@ -57,11 +58,40 @@ int64_t values_of(const at::Tensor& tensor) {
              : static_cast<int64_t>(fingerprint(full_tensor(tensor)) | 1);
 }
 
+/// The root of a stage's tensors. The modules that compute are the model's.
+class Stage final : public torch::nn::Module {
+ public:
+  explicit Stage(const torch::nn::Module& model)
+      : Module(model.name()),
+        model_(std::const_pointer_cast<Module>(model.weak_from_this().lock())),
+        parts_(model.children()) {}
+
+  void train(bool on) override {
+    Module::train(on);
+    const auto model = model_.lock();
+    for (const auto& module : model ? std::vector{model} : parts_) {
+      module->train(on);
+    }
+  }
+
+ private:
+  /// Empty if the model is a plain variable.
+  std::weak_ptr<Module> model_;
+  std::vector<std::shared_ptr<Module>> parts_;
+};
+
+/// The weight of a lookup that rescales the rows that it reads, if `module` is one.
+template <typename Lookup>
+at::Tensor rescaled_weight(const torch::nn::Module& module) {
+  const auto* lookup = module.as<Lookup>();
+  return lookup != nullptr && lookup->options.max_norm() ? lookup->weight : at::Tensor();
+}
+
 }  // namespace
 
 Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
                    const std::vector<std::set<size_t>>& meshes_of_segments, Mailbox& mailbox)
-    : mailbox_(mailbox), stage_(std::make_shared<torch::nn::Module>(model.name())) {
+    : mailbox_(mailbox), stage_(std::make_shared<Stage>(model)) {
   const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
     if (tensor.defined() &&
         indices_.emplace(tensor.unsafeGetTensorImpl(), entries_.size()).second) {
@@ -94,8 +124,22 @@ Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
       add_to_stage(entry);
     }
   }
+  refuse_rescaled_copies(model);
   if (mailbox_.meshes().size() > 1 && !is_dry_run(mailbox_.mesh().world())) {
     compare_with_other_holders();
+  }
+}
+
+void Holdings::refuse_rescaled_copies(const torch::nn::Module& model) const {
+  for (const auto& [name, module] : modules_by_name(model)) {
+    for (const auto& weight : {rescaled_weight<torch::nn::Embedding>(*module),
+                               rescaled_weight<torch::nn::EmbeddingBag>(*module)}) {
+      const auto index = indices_.find(weight.unsafeGetTensorImpl());
+      TESSERA_CHECK(index == indices_.end() || entries_[index->second].holders.size() == 1,
+                    "Pipeline: several meshes hold the weight of {}, and its max_norm would change "
+                    "each copy differently. Keep it on one mesh, or drop max_norm.",
+                    name);
+    }
   }
 }
 
@@ -204,7 +248,14 @@ void Holdings::summing_gradients(const std::function<void()>& backward) {
   for (const auto index : shared) {
     earlier[index] = std::exchange(gradient_of(index), {});
   }
-  backward();
+  try {
+    backward();
+  } catch (...) {
+    for (const auto index : shared) {
+      gradient_of(index) = earlier[index];
+    }
+    throw;
+  }
 
   const at::NoGradGuard no_grad;
   const size_t own = mailbox_.own();
@@ -253,7 +304,11 @@ at::Tensor Holdings::gather(const std::string& name) {
   }
   const auto whole =
       mailbox_.own() == writer ? full_tensor(mailbox_.receive(holder, label).tensor) : at::Tensor();
-  return mailbox_.mesh().world().rank() == 0 ? whole : at::Tensor();
+  if (mailbox_.mesh().world().rank() != 0) {
+    return {};
+  }
+  // A plain buffer of this mesh has come without a copy.
+  return is_distributed_tensor(entry->tensor) ? whole : whole.clone();
 }
 
 }  // namespace tessera::detail

@@ -41,6 +41,7 @@ class Holdings {
   bool holds(const Entry& entry) const { return entry.holders.contains(mailbox_.own()); }
   std::vector<size_t> shared_entries() const;
   void add_to_stage(const Entry& entry);
+  void refuse_rescaled_copies(const torch::nn::Module& model) const;
   void compare_with_other_holders();
   void send_gradient(size_t index, size_t to);
   at::Tensor receive_gradient(size_t index, size_t from);

@@ -7,6 +7,7 @@
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/parameters.h>
 
 namespace tessera::detail {
 
@@ -71,6 +72,7 @@ void Interpreter::forward(const Action& action, bool trains, const Tensors& rehe
   const bool defers = trains && stages_.options.recompute;
   if (defers) {
     flight.generators.emplace(mailbox_.mesh().world().device());
+    flight.module.emplace(*stages_.module);
   }
   const at::AutoGradMode records(trains && !defers);
   const auto output = compute(action, flight.input.tensor);
@@ -93,9 +95,9 @@ void Interpreter::backward(const Action& action) {
   const auto& input = flight.input.tensor;
   const bool is_last = action.stage + 1 == stages_.count();
   const at::AutoGradMode records(true);
-  if (flight.generators) {
+  if (flight.generators && flight.module) {
     const auto replayed = flight.generators->replay();
-    flight.output = compute(action, input);
+    flight.module->repeat([&] { flight.output = compute(action, input); });
   }
   const auto seed =
       is_last ? at::Tensor()
@@ -136,6 +138,7 @@ at::Tensor Interpreter::run(bool trains, const Tensors& rehearsed) {
                 "Pipeline: the schedule must be for {} meshes, {} stages and {} micro-batches.",
                 stages_.meshes, stages_.count(), micro_batches_);
   schedule.check();
+  has_begun_ = true;
   const auto& actions = schedule.actions[mailbox_.own() - stages_.first_mesh];
   for (const auto& action : actions) {
     if (action.kind == Action::Kind::Forward) {
@@ -147,6 +150,10 @@ at::Tensor Interpreter::run(bool trains, const Tensors& rehearsed) {
       }
       backward(action);
     }
+  }
+  // The last action ran no backward pass if its stage is frozen.
+  if (trains) {
+    finish_gradient_sync(mailbox_.mesh());
   }
   return total_;
 }

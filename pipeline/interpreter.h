@@ -4,6 +4,7 @@
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/hooks.h>
+#include <tessera/plans/module_snapshot.h>
 
 namespace tessera::detail {
 
@@ -13,6 +14,8 @@ struct Stages {
   size_t mesh_of(int64_t stage) const { return first_mesh + stage % meshes; }
 
   Chain chain;
+  /// This mesh's parameters and buffers.
+  torch::nn::Module* module = nullptr;
   /// The first segment of each stage, and then the number of segments.
   std::vector<size_t> starts;
   /// The place of its first mesh among those of all pipelines, and how many it has.
@@ -35,6 +38,8 @@ class Interpreter {
   Tensors rehearse() const;
   /// The sum of the losses, which is zero except on the last stage.
   at::Tensor run(bool trains, const Tensors& rehearsed);
+  /// Whether `run` got past the checks, which all ranks make alike.
+  bool has_begun() const { return has_begun_; }
 
  private:
   using Action = Schedule::Action;
@@ -43,8 +48,9 @@ class Interpreter {
   struct Flight {
     Parcel input;
     at::Tensor output;
-    /// Set if the forward pass is to be repeated.
+    /// Both are set if the forward pass is to be repeated.
     std::optional<GeneratorStates> generators;
+    std::optional<ModuleSnapshot> module;
   };
 
   int64_t label_of(const Action& action) const;
@@ -64,6 +70,7 @@ class Interpreter {
   uint64_t random_key_;
   std::map<std::pair<int64_t, int64_t>, Flight> flights_;
   at::Tensor total_;
+  bool has_begun_ = false;
 };
 
 }  // namespace tessera::detail

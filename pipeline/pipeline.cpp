@@ -1,4 +1,5 @@
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/comm/world_state.h>
@@ -66,6 +67,7 @@ struct Pipeline::State {
       : mailbox(all_meshes(world, layouts)),
         stages{.chain = std::move(chain), .options = options},
         holdings(model, stages.chain, prepare(model, layouts), mailbox) {
+    stages.module = holdings.stage().get();
     for (const auto& parameter : holdings.stage()->parameters()) {
       stages.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
     }
@@ -104,7 +106,19 @@ struct Pipeline::State {
     return runners;
   }
 
+  /// The other stages are still in that step, so this ends the job even if the caller catches it.
+  void refuse_after_unfinished_step() const {
+    try {
+      TESSERA_CHECK(!unfinished_step, "Pipeline: no step can follow one that a stage has left: {}",
+                    *unfinished_step);
+    } catch (const std::exception& error) {
+      Job::report(error);
+      throw;
+    }
+  }
+
   void check_batch(const at::Tensor& inputs, const at::Tensor& targets) const {
+    refuse_after_unfinished_step();
     TESSERA_CHECK(
         inputs.dim() > 0 && targets.dim() > 0 && inputs.size(0) == targets.size(0) &&
             inputs.size(0) > 0,
@@ -121,28 +135,66 @@ struct Pipeline::State {
     }
   }
 
+  /// `own` is the same on all ranks of a mesh.
+  at::Tensor sum_over_meshes(const at::Tensor& own, std::string_view operation) const {
+    if (mailbox.meshes().size() == 1) {
+      return own;
+    }
+    const ScopedValue op(Recording::op, operation);
+    const auto& mesh = mailbox.mesh();
+    const auto total = own.new_empty(own.sizes());
+    everyone_in(mesh.world())
+        .all_reduce({.axis = "world"}, {mesh.local_rank() == 0 ? own : at::zeros_like(own)},
+                    {total})();
+    return total;
+  }
+
   at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets, const LossFunction& loss,
                  bool trains) {
-    check_batch(inputs, targets);
-    const auto& mesh = mailbox.mesh();
     const int64_t first = inputs.size(0) * share.begin / all_shares;
     const BatchPart rows{first, inputs.size(0) * share.end / all_shares - first};
     Interpreter interpreter(stages, mailbox, inputs, targets, rows, loss);
-    if (is_dry_run(mesh.world()) && rehearsed.empty()) {
+    if (is_dry_run(mailbox.mesh().world()) && rehearsed.empty()) {
       rehearsed = interpreter.rehearse();
       holdings.release_others();
     }
     at::Tensor total;
-    if (trains) {
-      holdings.summing_gradients([&] { total = interpreter.run(trains, rehearsed); });
-    } else {
-      total = interpreter.run(trains, rehearsed);
-      mailbox.flush();
+    try {
+      if (trains) {
+        holdings.summing_gradients([&] { total = interpreter.run(trains, rehearsed); });
+      } else {
+        total = interpreter.run(trains, rehearsed);
+        mailbox.flush();
+      }
+    } catch (const std::exception& error) {
+      if (stages.meshes > 1 && interpreter.has_begun()) {
+        unfinished_step = message_of(error);
+      }
+      throw;
     }
-    if (mailbox.meshes().size() > 1) {
-      const ScopedValue<std::string_view> op(Recording::op, "pipeline loss");
-      const auto own = mesh.local_rank() == 0 ? total.clone() : at::zeros_like(total);
-      everyone_in(mesh.world()).all_reduce({.axis = "world"}, {own}, {total})();
+    return sum_over_meshes(total, "pipeline loss");
+  }
+
+  /// A batch that needs a gradient gets all of it on every rank, in one pass through its graph.
+  at::Tensor train(const Tensors& batch, const LossFunction& loss) {
+    Tensors leaves;
+    for (const auto& part : batch) {
+      leaves.push_back(part.requires_grad() ? part.detach().requires_grad_() : part);
+    }
+    const auto total = run(leaves[0], leaves[1], loss, /*trains=*/true);
+    Tensors roots;
+    Tensors gradients;
+    for (size_t index = 0; index < batch.size(); ++index) {
+      const auto& own = leaves[index].grad();
+      if (batch[index].requires_grad() &&
+          sum_over_meshes(at::full({}, own.defined()), "pipeline batch").item<bool>()) {
+        roots.push_back(batch[index]);
+        gradients.push_back(sum_over_meshes(
+            own.defined() ? full_tensor(own) : at::zeros_like(batch[index]), "pipeline batch"));
+      }
+    }
+    if (!roots.empty()) {
+      torch::autograd::backward(roots, gradients);
     }
     return total;
   }
@@ -154,6 +206,8 @@ struct Pipeline::State {
   int64_t all_shares = 0;
   Holdings holdings;
   Tensors rehearsed;
+  /// The message of the exception that ended it on this rank.
+  std::optional<std::string> unfinished_step;
 };
 
 Pipeline::Pipeline(const World& world, const torch::nn::Module& model, Chain chain,
@@ -174,11 +228,13 @@ const DeviceMesh& Pipeline::mesh() const {
 
 at::Tensor Pipeline::forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
                                       const LossFunction& loss) {
-  return state_->run(inputs, targets, loss, /*trains=*/true);
+  state_->check_batch(inputs, targets);
+  return state_->train({inputs, targets}, loss);
 }
 
 at::Tensor Pipeline::evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss) {
+  state_->check_batch(inputs, targets);
   return state_->run(inputs, targets, loss, /*trains=*/false);
 }
 

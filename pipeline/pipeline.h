@@ -33,7 +33,8 @@ class Pipeline {
   ~Pipeline();
 
   /// This rank's parameters and buffers under their names in the model, for optimizers and
-  /// checkpoints. A weight that is tied across stages is in each, and stays equal.
+  /// checkpoints. A weight that is tied across stages is in each, and stays equal. Its `train` and
+  /// `eval` reach the model.
   torch::nn::Module& stage() const;
   const DeviceMesh& mesh() const;
 
@@ -41,7 +42,7 @@ class Pipeline {
   /// Every rank passes the whole batch, as plain tensors.
   at::Tensor forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss);
-  /// The loss alone.
+  /// The loss alone, with the model in its present mode.
   at::Tensor evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                       const LossFunction& loss);
 

@@ -173,6 +173,12 @@ class GradientSync {
     }
   }
 
+  void finish(const Grid& grid) {
+    const std::scoped_lock lock(mutex_);
+    const ScopedValue op(Recording::op, kOperation);
+    reduce_queued([&](const Grid& other) { return other.id == grid.id; });
+  }
+
   std::vector<void (*)(const IsInPass&)> callbacks;
 
  private:
@@ -190,15 +196,20 @@ class GradientSync {
     for (const auto callback : callbacks) {
       callback(is_in_pass);
     }
-    if (sync_pauses == 0) {
-      Slots slots;
-      for (auto& slot : std::exchange(queued_, {})) {
-        const auto* state = state_of(slot->tensor());
-        slot->is_queued = state != nullptr && !is_in_pass(state->spec->grid());
-        (slot->is_queued ? queued_ : slots).push_back(std::move(slot));
-      }
-      Reduction(slots, ~AxisMask{0}).finish();
+    reduce_queued(is_in_pass);
+  }
+
+  void reduce_queued(const IsInPass& is_in_pass) {
+    if (sync_pauses > 0) {
+      return;
     }
+    Slots slots;
+    for (auto& slot : std::exchange(queued_, {})) {
+      const auto* state = state_of(slot->tensor());
+      slot->is_queued = state != nullptr && !is_in_pass(state->spec->grid());
+      (slot->is_queued ? queued_ : slots).push_back(std::move(slot));
+    }
+    Reduction(slots, ~AxisMask{0}).finish();
   }
 
   void finish_running() {
@@ -246,6 +257,10 @@ void install_gradient_hooks(const at::Tensor& parameter,
   }
   torch::autograd::impl::set_post_acc_grad_hooks(parameter,
                                                  std::make_unique<AfterAccumulation>(slot));
+}
+
+void finish_gradient_sync(const DeviceMesh& mesh) {
+  GradientSync::get().finish(grid_of(mesh));
 }
 
 void after_each_backward(void (*callback)(const IsInPass&)) {

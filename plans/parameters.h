@@ -60,5 +60,7 @@ void install_gradient_hooks(const at::Tensor& parameter,
 using IsInPass = std::function<bool(const Grid& grid)>;
 /// Has `callback` run at the end of each backward pass that reaches a distributed parameter.
 void after_each_backward(void (*callback)(const IsInPass&));
+/// Reduces the gradients on `mesh` that NoGradientSync has put off, unless one still lives.
+void finish_gradient_sync(const DeviceMesh& mesh);
 
 }  // namespace tessera::detail

@@ -5,6 +5,7 @@
 #include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/tensor/watched.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/module_snapshot.h>
@@ -24,7 +25,7 @@ uint64_t shape_hash(const at::Tensor& tensor) {
 struct AllSaved {};
 
 /// One call of a module, with all that is needed to repeat it.
-class Frame {
+class Frame : public std::enable_shared_from_this<Frame> {
  public:
   Frame(ForwardFunction forward, Tensors inputs, torch::nn::Module& module, c10::Device device)
       : forward_(std::move(forward)),
@@ -41,8 +42,6 @@ class Frame {
     }
   }
 
-  void note_end_of_pass() { module_.note_end_of_pass(); }
-
   size_t add_saved(const at::Tensor& tensor) {
     shapes_.push_back(shape_hash(tensor));
     return shapes_.size() - 1;
@@ -52,8 +51,8 @@ class Frame {
   at::Tensor take(size_t index) {
     if (index >= saved_.size() || !saved_[index].tensor.defined()) {
       TESSERA_CHECK(std::ranges::all_of(sources_, &Watched::is_unchanged),
-                    "Recompute: an argument or a parameter was changed in place after the forward "
-                    "pass.");
+                    "Recompute: an argument or a parameter was changed in place, during or after "
+                    "the forward pass.");
       module_.repeat([this] { replay(); });
     }
     TESSERA_CHECK(saved_[index].is_unchanged(),
@@ -69,19 +68,15 @@ class Frame {
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
     saved_.clear();
+    const detail::ScopedValue replaying(is_replaying_, true);
     const int task = torch::autograd::get_current_graph_task_id();
     const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
-      if (saved_.size() < shapes_.size()) {
-        check_same_path(shape_hash(tensor) == shapes_[saved_.size()]);
-        saved_.emplace_back(tensor.detach());
-      }
+      auto unpack = save_again(tensor.detach());
       // The module may itself run a backward pass, which must not be cut short.
-      if (saved_.size() == shapes_.size() && !module_.pass_writes_buffers() &&
-          task == torch::autograd::get_current_graph_task_id()) {
+      if (saved_.size() == shapes_.size() && task == torch::autograd::get_current_graph_task_id()) {
         throw AllSaved();
       }
-      // This graph lives on if the module keeps one of its tensors.
-      return [kept = tensor.detach()] { return kept; };
+      return unpack;
     });
     try {
       forward_(inputs_);
@@ -89,6 +84,25 @@ class Frame {
       return;
     }
     check_same_path(saved_.size() == shapes_.size());
+  }
+
+  /// The replay's graph lives on if the module keeps one of its tensors. It must hold neither the
+  /// activations nor the frame, which holds the module.
+  detail::SavedTensorHooks::Unpack save_again(const at::Tensor& tensor) {
+    const size_t index = saved_.size();
+    if (index == shapes_.size()) {
+      return [tensor] { return tensor; };
+    }
+    check_same_path(shape_hash(tensor) == shapes_[index]);
+    saved_.emplace_back(tensor);
+    return [weak = weak_from_this(), index] {
+      const auto frame = weak.lock();
+      TESSERA_CHECK(
+          frame,
+          "Recompute: a tensor that the module keeps has lost its graph in an earlier "
+          "backward pass. Add the losses up, or keep the first one and retain its graph.");
+      return frame->is_replaying_ ? frame->saved_.at(index).tensor : frame->take(index);
+    };
   }
 
   void check_same_path(bool is_same) const {
@@ -108,6 +122,7 @@ class Frame {
   detail::GeneratorStates generators_;
   std::vector<uint64_t> shapes_;
   std::vector<Watched> saved_;
+  bool is_replaying_ = false;
 };
 
 }  // namespace
@@ -122,9 +137,7 @@ void Recompute::apply(ModulePlan& plan) const {
     const detail::SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
       return [frame, index = frame->add_saved(tensor)] { return frame->take(index); };
     });
-    auto outputs = call.run(std::move(inputs));
-    frame->note_end_of_pass();
-    return outputs;
+    return call.run(std::move(inputs));
   });
 }
 

@@ -20,12 +20,15 @@ Catalogue::Catalogue(const World& world, const StateDict& state) {
     }
   }
   auto& everyone = everyone_in(world);
-  const auto keys = everyone.exchange("list their tensors", std::to_string(key));
+  const auto keys = everyone.exchange("list their tensors",
+                                      fmt::format("{}{}", partners.empty() ? "plain " : "", key));
   leader = std::ranges::find(keys, keys[world.rank()]) - keys.begin();
 
-  // Plain tensors alone are the same everywhere.
-  const auto& expected =
-      partners.empty() ? everyone.ranks() : Ranks(partners.begin(), partners.end());
+  // Plain tensors alone are the same everywhere. Beside distributed ones they are a pipeline's
+  // stage that has no parameters to save.
+  const bool are_all_plain =
+      std::ranges::all_of(keys, [](const std::string& text) { return text.starts_with("plain"); });
+  const auto& expected = are_all_plain ? everyone.ranks() : Ranks(partners.begin(), partners.end());
   const auto stranger = std::ranges::find_if(
       expected, [&](int64_t rank) { return keys[rank] != keys[world.rank()]; });
   auto card = leader == world.rank() ? held : "";

@@ -3,7 +3,7 @@
 #include <tessera/dtensor/dispatch/deferred_init.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/support/random.h>
-#include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/tensor/access.h>
 
 namespace tessera {
 namespace detail {
@@ -17,10 +17,14 @@ bool is_random_initializer(const OpEntry& entry, const Stack& stack) {
   return (entry.name == "uniform_" || entry.name == "normal_") && stack.back().isNone();
 }
 
+bool is_deferred(const at::Tensor& tensor) {
+  return state_of(tensor) != nullptr && state_of(tensor)->initializer;
+}
+
 /// A tensor that nothing else can see yet: a deferred one, or a new one with no views.
 bool can_defer(const at::Tensor& tensor) {
-  if (const auto* state = state_of(tensor)) {
-    return state->initializer != nullptr;
+  if (state_of(tensor) != nullptr) {
+    return is_deferred(tensor);
   }
   return tensor.numel() >= kSmallestDeferred && tensor.is_contiguous() &&
          tensor.storage().use_count() == 1 && tensor.storage().nbytes() == tensor.nbytes();
@@ -64,6 +68,8 @@ void run_deferring(const OpEntry& entry, Stack& stack) {
       is_random_initializer(entry, stack) || entry.name == "fill_.Scalar" || entry.name == "zero_";
   if (initializes && can_defer(stack[0].toTensor())) {
     defer(entry, stack, mesh);
+  } else if (entry.name == "clone" && stack.back().isNone() && is_deferred(stack[0].toTensor())) {
+    stack = {moved_to(stack[0].toTensor(), state_of(stack[0].toTensor())->spec)};
   } else if (has_distributed_operand(stack)) {
     entry.handler(entry, stack);
   } else {

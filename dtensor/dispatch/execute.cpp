@@ -78,11 +78,14 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
 }
 
 /// LibTorch's generators may differ by rank, so a kernel that uses them borrows them for a moment.
-void call_with_shared_seed(const OpEntry& entry, Stack& stack, at::Device device) {
+void call_with_shared_seed(const OpEntry& entry, const Plan& plan, Stack& stack,
+                           at::Device device) {
   refuse_generator(BoundCall(entry.op, stack));
   const auto restore = GeneratorStates::keep(device);
   auto generator = at::globalContext().defaultGenerator(device);
-  generator.set_current_seed(next_random_key());
+  // Micro-batches share their keys, which is right only for a draw from the weights.
+  const int64_t offset = plan.marks.is_weight ? 0 : random_state().part.first_sample;
+  generator.set_current_seed(next_random_key() + offset);
   entry.op.callBoxed(&stack);
 }
 
@@ -94,7 +97,7 @@ void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
   if (plan.kernel) {
     plan.kernel(call);
   } else if (plan.uses_generator) {
-    call_with_shared_seed(entry, stack, operands_of(call)[0].tensor.device());
+    call_with_shared_seed(entry, plan, stack, operands_of(call)[0].tensor.device());
   } else {
     entry.op.callBoxed(&stack);
   }

@@ -1,7 +1,5 @@
-#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/plan.h>
 #include <tessera/dtensor/support/bounded_cache.h>
-#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/state.h>
 
@@ -22,9 +20,6 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
     if (const auto* state = state_of(tensor)) {
       return mix(key, state->spec->hash);
     }
-    TESSERA_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
-                  "{}: sparse and nested tensors cannot be combined with distributed ones.",
-                  Recording::op);
     return mix_all(mix_all(key, tensor.sizes()), tensor.strides());
   }
   if (value.isInt() || value.isBool()) {

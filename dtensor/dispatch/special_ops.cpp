@@ -79,9 +79,12 @@ void resize(const OpEntry& entry, Stack& stack) {
 void set_from_tensor(const OpEntry& entry, Stack& stack) {
   const auto self = stack[0].toTensor();
   const auto source = stack[1].toTensor();
-  if (state_of(source) != nullptr || self.sizes() != source.sizes()) {
+  if (state_of(source) != nullptr) {
     refuse(entry, stack);
   }
+  TESSERA_CHECK(self.sizes() == source.sizes(),
+                "{}: a tensor of shape {} cannot be loaded into a distributed one of shape {}.",
+                entry.name, source.sizes().vec(), self.sizes().vec());
   stack = {self.copy_(source)};
 }
 

@@ -87,8 +87,8 @@ at::Tensor embedding_gradient(const OpCall& call, const at::Tensor& incoming) {
                        : widened(table).index_add(0, indices, widened(rows));
 }
 
-bool is_dense(const OpCall& call, const Layout& /*cuts*/) {
-  return !call.flag("sparse_grad");
+bool always(const OpCall& /*call*/, const Layout& /*cuts*/) {
+  return true;
 }
 
 at::Tensor index_select_gradient(const OpCall& call, const at::Tensor& incoming) {
@@ -116,8 +116,8 @@ constexpr std::array kAdjoints{
     Adjoint{"mean", has_a_cut, mean_gradient},
     Adjoint{"mean.dim", has_a_cut, mean_gradient},
     Adjoint{"embedding", takes_a_cut_vocabulary, embedding_gradient},
-    Adjoint{"index_select", is_dense, index_select_gradient},
-    Adjoint{"gather", is_dense, gather_gradient},
+    Adjoint{"index_select", always, index_select_gradient},
+    Adjoint{"gather", always, gather_gradient},
     Adjoint{"index.Tensor", has_no_mask, index_gradient},
 };
 
@@ -168,9 +168,27 @@ struct CutGradient : torch::autograd::Function<CutGradient> {
   }
 };
 
+/// A sparse tensor cannot be distributed. The dense gradient has the same values.
+void intercept_sparse_gradients() {
+  for (const auto& [op, option] : {std::pair("embedding", "sparse"),
+                                   {"_embedding_bag", "sparse"},
+                                   {"gather", "sparse_grad"}}) {
+    intercept(op, [option](const BoundCall& call) -> Tensors {
+      if (!call.flag(option)) {
+        return {};
+      }
+      Stack arguments = call.arguments();
+      BoundCall dense(call.op(), arguments);
+      dense.set(option, false);
+      return dense.run();
+    });
+  }
+}
+
 }  // namespace
 
 void intercept_cut_gradients() {
+  intercept_sparse_gradients();
   for (const auto& adjoint : kAdjoints) {
     intercept(adjoint.op, [&adjoint](const BoundCall& call) -> Tensors {
       const auto& input = call.arguments()[0].toTensor();

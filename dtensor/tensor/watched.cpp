@@ -1,4 +1,3 @@
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/tensor/watched.h>
 
@@ -11,9 +10,7 @@ uint64_t version_of(const at::Tensor& tensor) {
     return 0;
   }
   auto* state = state_of(tensor);
-  const void* data = tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-  return mix(tensor._version() + (state != nullptr ? state->owner().writes : 0),
-             reinterpret_cast<uintptr_t>(state != nullptr ? state : data));
+  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@ namespace tessera::detail {
 /// A tensor, and its version when it was put aside.
 struct Watched {
   explicit Watched(at::Tensor value);
-  /// Whether it has been neither written nor given other data.
   bool is_unchanged() const;
 
   at::Tensor tensor;

@@ -105,6 +105,13 @@ TEST_CASE("an error ends ranks that are in a collective or busy, and is printed 
   }
 }
 
+TEST_CASE("a stage that tries a failed step again ends the job with the first cause") {
+  Processes job;
+  assert_all_fail(job, job.start_by_hand(2, faulty("retry", -1, "shm")));
+  job.assert_error({rank_here(1) + ": Pipeline: no step can follow", "the disk is on fire"},
+                   {"rank 0"});
+}
+
 TEST_CASE("a mistake that every rank makes before it joins is printed once") {
   Processes by_hand;
   assert_all_fail(by_hand, by_hand.start_by_hand(2, faulty("mistake", -1, "auto")));

@@ -137,6 +137,28 @@ TEST_CASE_RANKS("a table cut by vocabulary is never whole, and nor is its gradie
   }
 }
 
+TEST_CASE_RANKS("a lookup that asks for a sparse gradient gets its values in a dense one", 2) {
+  const auto mesh = line_mesh(world);
+  const auto ids = at::tensor({0, 2, 2, 1}, at::kLong).view({2, 2});
+  const auto look_up = [](const at::Tensor& table, const at::Tensor& rows) {
+    const auto gradient_of = [&](const at::Tensor& found) {
+      return torch::autograd::grad({found}, {table}, {counting(found.sizes())})[0].to_dense();
+    };
+    return at::stack(
+        {gradient_of(F::embedding(rows, table, F::EmbeddingFuncOptions().sparse(true))),
+         gradient_of(F::embedding_bag(rows, table, F::EmbeddingBagFuncOptions().sparse(true))),
+         gradient_of(table.gather(0, rows, /*sparse_grad=*/true))});
+  };
+  const auto expected = look_up(counting({4, 2}).requires_grad_(), ids);
+  for (const auto& placement : Placements{Replicate(), Shard(0), Shard(1)}) {
+    const auto table = distribute_tensor(counting({4, 2}), mesh, {placement}).requires_grad_();
+    assert_close(look_up(table, shard_batch(ids, mesh)), expected);
+  }
+  const auto rows = shard_batch(counting({4, 2}), mesh);
+  assert_close(rows + counting({4, 2}).to_sparse(), counting({4, 2}) * 2, kExact);
+  assert_throws([&] { rows.add_(counting({4, 2}).to_sparse()); }, {"full_tensor"});
+}
+
 TEST_CASE_RANKS("cross entropy over sharded classes equals one process", 2, 4) {
   const auto plane = plane_mesh(world);
   const std::vector<std::pair<DeviceMesh, Placements>> layouts{{line_mesh(world), {Shard(1)}},

@@ -205,6 +205,8 @@ TEST_CASE_RANKS("torch::load fills the shards, and torch::save asks for whole te
   at::Tensor loaded = zeros({5, 4}, mesh, {Shard(1)});
   torch::load(loaded, whole);
   assert_close(loaded, source->weight, kExact);
+  at::Tensor misfit = zeros({6, 4}, mesh, {Shard(1)});
+  assert_throws([&] { torch::load(misfit, whole); }, {"[5, 4] cannot be loaded", "[6, 4]"});
 
   const auto copy = std::dynamic_pointer_cast<torch::nn::LinearImpl>(sharded->clone());
   copy->to(at::kDouble);

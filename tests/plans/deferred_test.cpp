@@ -46,6 +46,24 @@ TEST_SUITE("deferred construction") {
     CHECK_FALSE(weight.equal(full_tensor(sharded->parameters()[2])));
   }
 
+  TEST_CASE_RANKS("the layers that a stock encoder clones are deferred too", 2) {
+    const auto build = [&] {
+      manual_seed(3);
+      const DeferredInit deferred(line_mesh(world));
+      return torch::nn::TransformerEncoder(torch::nn::TransformerEncoderOptions(
+          torch::nn::TransformerEncoderLayerOptions(128, 2).dim_feedforward(128), 6));
+    };
+    const detail::MemoryMeter bytes;
+    const auto encoder = build();
+    CHECK(bytes.now() < 128 * 128 * 4 * 2);
+    fully_shard(*encoder.ptr(), line_mesh(world));
+    const auto weights = encoder->named_parameters();
+    const auto first = full_tensor(weights["layers.0.linear1.weight"]);
+    CHECK(first.std().item<double>() > 0.01);
+    assert_close(weights["layers.5.linear1.weight"], first, kExact);
+    assert_params_equal(*encoder, *build());
+  }
+
   TEST_CASE_RANKS("a later initialiser counts, through data() and after a plan", 2) {
     const auto mesh = line_mesh(world);
     const DeferredInit deferred(mesh);

@@ -1,3 +1,5 @@
+#include <tessera/dtensor/support/memory_meter.h>
+
 #include "plans/networks.h"
 #include "support/common.h"
 
@@ -6,7 +8,7 @@ namespace {
 
 struct StatefulImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& input) {
-    const auto hidden = (norm(up(input)) + shift.sum()).tanh();
+    const auto hidden = norm(up(input)).tanh();
     penalty = hidden.square().mean();
     return down(is_training() ? hidden.sigmoid() : hidden).tanh();
   }
@@ -14,7 +16,6 @@ struct StatefulImpl : torch::nn::Module {
   nn::Linear up = register_module("up", nn::Linear(4, 4));
   torch::nn::BatchNorm1d norm = register_module("norm", torch::nn::BatchNorm1d(4));
   nn::Linear down = register_module("down", nn::Linear(4, 4));
-  at::Tensor shift = register_buffer("shift", torch::zeros({1}));
   at::Tensor penalty;
 };
 TESSERA_MODULE(Stateful);
@@ -23,28 +24,27 @@ TESSERA_MODULE(Stateful);
 struct ForceImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& input) {
     const auto energy = layer(input).tanh().sum();
-    return torch::autograd::grad({energy}, {input}, {}, true, /*create_graph=*/true)[0];
+    const auto force = torch::autograd::grad({energy}, {input}, {}, true, /*create_graph=*/true)[0];
+    return is_squashed ? force.tanh() : force;
   }
 
+  bool is_squashed = false;
   nn::Linear layer = register_module("layer", nn::Linear(4, 4));
 };
 TESSERA_MODULE(Force);
 
-/// Fills a buffer in its first pass, and counts its passes in another.
+/// Fills a buffer again when the number of rows changes.
 struct CachingImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& input) {
-    if (!std::exchange(is_filled, true)) {
-      gains.fill_(0.5);
+    if (std::exchange(rows, input.size(0)) != input.size(0)) {
+      gains.fill_(1.0 / static_cast<double>(rows));
     }
-    const auto hidden = (layer(input) * gains.clone() + passes).tanh();
-    passes.add_(1);
-    return hidden;
+    return (layer(input) * gains.clone()).tanh();
   }
 
   nn::Linear layer = register_module("layer", nn::Linear(4, 4));
   at::Tensor gains = register_buffer("gains", torch::zeros({4}));
-  at::Tensor passes = register_buffer("passes", torch::zeros({4}));
-  bool is_filled = false;
+  int64_t rows = 0;
 };
 TESSERA_MODULE(Caching);
 
@@ -95,18 +95,21 @@ TEST_SUITE("recomputation, on any device") {
     assert_throws([&] { diverging.backward(); }, {"Recompute", "same path"});
   }
 
-  TEST_CASE_RANKS("each pass is run again with the mode and the buffers that it had", 2) {
+  TEST_CASE_RANKS("each pass is run again with the mode and the statistics that it had", 2) {
     check_recomputed<Stateful>(world, [](Stateful& model, const at::Tensor& batch) {
       const auto first = model(batch);
-      model->shift.add_(0.5);
       const auto second = model(batch * 2);
       model->eval();
       backward_from(first + second + model(batch));
       CHECK_FALSE(model->norm->is_training());
     });
+  }
+
+  TEST_CASE_RANKS("a cache stays in step with the member that describes it", 2) {
     check_recomputed<Caching>(world, [](Caching& model, const at::Tensor& batch) {
-      const auto first = model(batch);
-      backward_from(first + model(batch));
+      const auto first = model(batch).sum();
+      (first + model(batch.slice(0, 1)).sum()).backward();
+      backward_from(model(batch));
     });
   }
 
@@ -122,25 +125,28 @@ TEST_SUITE("recomputation, on any device") {
 
   TEST_CASE_RANKS("a recomputed module may keep a loss, or differentiate inside", 2) {
     check_recomputed<Stateful>(world, [](Stateful& model, const at::Tensor& batch) {
-      model(batch).sum().backward({}, /*retain_graph=*/true);
+      const auto loss = model(batch).sum();
+      loss.backward({}, /*retain_graph=*/true);
       model->penalty.backward();
     });
     check_recomputed<Force>(world, [](Force& model, const at::Tensor& batch) {
       backward_from(model(batch.clone().requires_grad_()));
+      model->is_squashed = true;
+      backward_from(model(batch.clone().requires_grad_()));
     });
   }
 
-  TEST_CASE_RANKS("a replaced parameter and a changed large buffer stop backward", 2) {
+  TEST_CASE_RANKS("a loss that the module keeps holds no activations after backward", 1) {
     Stateful model;
-    model->shift.set_data(torch::zeros({1 << 17}));
     parallelize_module(*model, line_mesh(world), {{"", Recompute()}});
-    const auto batch = counting({4, 4}).sin().to(world.device());
-    const auto before_replacement = model(batch).sum();
-    model->up->weight.set_data(model->up->weight.detach() * 2);
-    assert_throws([&] { before_replacement.backward(); }, {"Recompute", "changed in place"});
-    const auto before_write = model(batch).sum();
-    model->shift.add_(1);
-    assert_throws([&] { before_write.backward(); }, {"Recompute", "buffer"});
+    const auto batch = counting({1024, 4}).sin().to(world.device());
+    const detail::MemoryMeter bytes;
+    {
+      const auto output = model(batch);
+      (output.sum() + model->penalty).backward();
+    }
+    CHECK(bytes.now() < static_cast<int64_t>(batch.nbytes()));
+    assert_throws([&] { model->penalty.backward(); }, {"Recompute", "retain its graph"});
   }
 }
 

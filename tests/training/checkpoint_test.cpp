@@ -125,6 +125,22 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
     }
   }
 
+  TEST_CASE_RANKS("a pipeline's stage may have nothing to save", 2) {
+    const TemporaryFolder folder(world);
+    torch::nn::Sequential model(torch::nn::Tanh(), torch::nn::Linear(3, 3));
+    const auto weight = model->parameters()[0].detach().clone();
+    Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"1"}}});
+    const auto state = state_dict(pipeline.stage());
+    Checkpointer checkpointer(world, folder.path);
+    checkpointer.save(state, {.step = 1});
+    for (const auto& [name, tensor] : state) {
+      tensor.detach().zero_();
+    }
+    CHECK(checkpointer.load(state).value().step == 1);
+    CHECK((world.rank() == 0 ? state.empty()
+                             : difference(state.at("1.weight"), weight, kExact).empty()));
+  }
+
   TEST_CASE_RANKS("a lazy conjugate or negation is saved by its values", 2) {
     const TemporaryFolder folder(world);
     const auto values = at::complex(counting({1}) + 1, counting({1}) + 2);

@@ -79,7 +79,8 @@ RuleFunction adding_along(const char* source, bool has_flat_index) {
     const bool is_cut = call.is_cut("self", {dim});
     const auto target = label_dims(ndim, is_cut ? Sizes{} : Sizes{dim});
     auto added = target;
-    added[dim] = {kIndexLabel};
+    // A 0-dim index has no dim to be cut with the source's.
+    added[dim] = call.tensor("index").dim() > 0 ? Label{kIndexLabel} : Label{};
     Rule rule = Rule().input("self", target).input(source, added).output(target);
     rule.input("index", has_flat_index ? Labels{added[dim]} : added).adds("self").linear_in(source);
     if (!is_cut) {

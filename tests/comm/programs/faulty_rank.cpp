@@ -41,6 +41,21 @@ void reduce_along(const DeviceMesh& axis) {
   TESSERA_CHECK(sum.sum().item<int64_t>() == 3 * axis.size(), "a sum is wrong");
 }
 
+/// The last stage's loss throws once, and the program tries again.
+void retry_a_step(const World& world) {
+  torch::nn::Sequential model(torch::nn::Linear(2, 2), torch::nn::Linear(2, 2));
+  Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"1"}}});
+  const auto batch = torch::ones({2, 2});
+  try {
+    pipeline.forward_backward(batch, batch, [](const auto&, const auto&) -> at::Tensor {
+      throw std::runtime_error("the disk is on fire");
+    });
+  } catch (const std::runtime_error&) {
+    pipeline.forward_backward(batch, batch,
+                              [](const auto& output, const auto&) { return output.sum(); });
+  }
+}
+
 void run(const std::string& fault, int64_t victim, const std::string& backend, double timeout) {
   const auto place = tessera::detail::read_rank_variables();
   const bool is_victim = place.rank == victim;
@@ -61,6 +76,10 @@ void run(const std::string& fault, int64_t victim, const std::string& backend, d
                                                           : BackendKind::Auto,
        .device = at::kCPU,
        .timeout = std::chrono::milliseconds(std::llround(1000 * timeout))});
+  if (fault == "retry") {
+    retry_a_step(world);
+    return;
+  }
   const int64_t width = world.size() % 2 == 0 && !suffers("mesh") ? 2 : world.size();
   const DeviceMesh mesh(world, {{"dp", world.size() / width}, {"tp", width}});
   const auto step = [&] {
