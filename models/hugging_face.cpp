@@ -87,12 +87,14 @@ class Weights {
       TESSERA_CHECK(tensors.try_emplace(table, head).first->second.bytes == head.bytes,
                     "{}: {} differs from {}, so tie_word_embeddings must be false.",
                     folder.string(), kHead, table);
+      drop_pages(head);
+      drop_pages(tensors.at(table));
     }
   }
 
-  void drop_pages() const {
+  void drop_pages(const StoredTensor& tensor) const {
     for (const auto& stored : files_) {
-      stored.file.drop_pages();
+      stored.file.drop_pages(tensor.bytes);
     }
   }
 
@@ -189,7 +191,7 @@ void load_weights(LanguageModelImpl& model, const fs::path& folder) {
       return is_transposed(model, name, region.size()) ? stored.read({region[1], region[0]}).t()
                                                        : stored.read(region);
     });
-    weights.drop_pages();
+    weights.drop_pages(weights.tensors.at(name));
   }
 }
 

@@ -145,14 +145,16 @@ void Holdings::refuse_rescaled_copies(const torch::nn::Module& model) const {
 
 void Holdings::add_to_stage(const Entry& entry) {
   auto module = stage_;
-  std::string name = entry.name;
-  for (size_t dot = 0; (dot = name.find('.')) != std::string::npos; name.erase(0, dot + 1)) {
-    const auto children = module->named_children();
-    const auto child = name.substr(0, dot);
-    module = children.contains(child)
-                 ? children[child]
-                 : module->register_module(child, std::make_shared<torch::nn::Module>("Module"));
+  size_t start = 0;
+  for (size_t dot = 0; (dot = entry.name.find('.', start)) != std::string::npos; start = dot + 1) {
+    auto& child = stage_parts_[entry.name.substr(0, dot)];
+    if (!child) {
+      child = module->register_module(entry.name.substr(start, dot - start),
+                                      std::make_shared<torch::nn::Module>("Module"));
+    }
+    module = child;
   }
+  const auto name = entry.name.substr(start);
   if (entry.is_parameter) {
     module->register_parameter(name, entry.tensor, entry.tensor.requires_grad());
   } else {

@@ -51,6 +51,8 @@ class Holdings {
   std::vector<Entry> entries_;
   std::map<const void*, size_t> indices_;
   std::shared_ptr<torch::nn::Module> stage_;
+  /// The modules under it, by dotted name.
+  std::map<std::string, std::shared_ptr<torch::nn::Module>> stage_parts_;
 };
 
 }  // namespace tessera::detail

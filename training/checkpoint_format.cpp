@@ -112,13 +112,21 @@ void CheckpointReader::find(const std::map<std::string, Region>& wanted, int64_t
       missing[name] = {region, elements};
     }
   }
-  if (likely_rank < manifest_.ranks) {
-    search_rank(likely_rank, missing);
-  }
-  for (int64_t rank = 0; rank < manifest_.ranks && !missing.empty(); ++rank) {
-    if (rank != likely_rank) {
+  // What replicas share was saved by the first of them: rank 0, or one a little below this one.
+  const auto visit = [&](int64_t rank) {
+    if (rank < manifest_.ranks && !missing.empty()) {
       search_rank(rank, missing);
     }
+  };
+  visit(likely_rank);
+  if (likely_rank > 0) {
+    visit(0);
+  }
+  for (int64_t rank = likely_rank - 1; rank > 0; --rank) {
+    visit(rank);
+  }
+  for (int64_t rank = likely_rank + 1; rank < manifest_.ranks && !missing.empty(); ++rank) {
+    visit(rank);
   }
   TESSERA_CHECK(missing.empty(), "{}: a part of {} is in no file.", folder_.string(),
                 missing.begin()->first);
@@ -151,7 +159,7 @@ void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
                item.value().at("dtype") == c10::toString(stored->second.dtype));
     TESSERA_CHECK(item.value().at("checksum") == checksum_of(stored->second.bytes),
                   "{}: {} does not match its checksum.", path.string(), name);
-    file->file.drop_pages();
+    file->file.drop_pages(stored->second.bytes);
     pieces_[name].push_back({region, file});
     elements -= shared;
     if (elements == 0) {
@@ -170,10 +178,10 @@ at::Tensor CheckpointReader::read(const std::string& name, const Region& region)
     const auto shared = intersect(piece.region, region);
     PieceWriter writer;
     const auto target = writer.target(values, locate(shared, region));
-    target.copy_(
-        piece.file->tensors.at(name).read(locate(shared, piece.region)).view(target.sizes()));
+    const auto& stored = piece.file->tensors.at(name);
+    target.copy_(stored.read(locate(shared, piece.region)).view(target.sizes()));
     writer.finish();
-    piece.file->file.drop_pages();
+    piece.file->file.drop_pages(stored.bytes);
   }
   return values;
 }

@@ -61,6 +61,8 @@ void PacketSocket::flush() {
     }
     outgoing_.erase(0, sent);
   }
+  // The hub has a socket for each rank, and would keep its largest packet in each.
+  outgoing_.shrink_to_fit();
 }
 
 std::vector<Packet> PacketSocket::pump() {

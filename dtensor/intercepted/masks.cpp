@@ -39,8 +39,12 @@ Layout picked_layout(Layout layout, int64_t masked_dims, const Sizes& counts) {
   for (auto& axis : layout.axes) {
     if (axis.cuts(0)) {
       Owners::Runs runs;
-      for (int64_t row = 0; row < std::ssize(counts); ++row) {
-        runs.push_back({counts[row], axis.owners.owner_of(row)});
+      auto row = counts.begin();
+      for (int64_t repeat = 0; repeat < axis.owners.repeats(); ++repeat) {
+        for (const auto& [length, owner] : axis.owners.pattern()) {
+          runs.push_back({std::reduce(row, row + length), owner});
+          row += length;
+        }
       }
       axis.owners = Owners(runs);
     } else if (axis.is_cut()) {

@@ -29,8 +29,16 @@ MappedFile::~MappedFile() {
   munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-void MappedFile::drop_pages() const {
-  madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+void MappedFile::drop_pages(std::string_view part) const {
+  // A read maps its neighbours too, up to a huge page of them.
+  constexpr size_t kReach = size_t{2} << 20;
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
+  if (offset < bytes_.size()) {
+    const size_t begin = offset / kReach * kReach;
+    const auto around = bytes_.substr(begin, offset - begin + part.size() + kReach);
+    madvise(const_cast<char*>(around.data()), around.size(), MADV_DONTNEED);
+  }
 }
 
 OutputFile::OutputFile(Path path, bool append)

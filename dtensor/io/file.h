@@ -17,8 +17,9 @@ class MappedFile {
   MappedFile& operator=(const MappedFile&) = delete;
 
   std::string_view bytes() const { return bytes_; }
-  /// Stops counting the pages read so far as this process's memory.
-  void drop_pages() const;
+  /// Stops counting the pages around `part` as this process's memory. A part of another file is
+  /// ignored.
+  void drop_pages(std::string_view part) const;
 
  private:
   std::string_view bytes_;
