@@ -43,29 +43,33 @@ struct Redistribute : torch::autograd::Function<Redistribute> {
 };
 
 /// What a part counts for in the value: 1 in a sum, and 1 / n in an average.
-double weight_of_parts(const Spec& spec) {
+double weight_of_parts(const Spec& spec, AxisMask averaged = 0) {
   double weight = 1;
   for (size_t axis = 0; axis < spec.layout.axes.size(); ++axis) {
     const auto& state = spec.layout.axes[axis];
     TESSERA_CHECK(!state.is_partial() || state.is_additive(),
                   "the parts of a Partial({}) tensor have no gradient. Only sum and avg do.",
                   to_string(state.op));
-    if (state == AxisState::partial(ReduceOp::Avg)) {
+    if (state == AxisState::partial(ReduceOp::Avg) || has_axis(averaged, axis)) {
       weight /= static_cast<double>(spec.grid().sizes[axis]);
     }
   }
   return weight;
 }
 
+at::Tensor memory_of(const at::Tensor& tensor) {
+  const auto* state = state_of(tensor);
+  return state != nullptr ? state->local : tensor;
+}
+
 /// A leaf takes for its `grad` any tensor that nothing else holds, even a new alias of a gradient
-/// that another leaf gets too. So it is given a copy.
-TensorFunction unshared_for(const at::Tensor& input, TensorFunction backward) {
-  if (!input.requires_grad() || !input.is_leaf()) {
-    return backward;
-  }
+/// that another leaf gets too. So a copy is passed on in place of such an alias.
+TensorFunction unshared(TensorFunction backward) {
   return [backward = std::move(backward)](const at::Tensor& gradient) {
     const auto result = backward(gradient);
-    return result.is_same(gradient) ? result : result.clone();
+    return !result.is_same(gradient) && memory_of(result).is_alias_of(memory_of(gradient))
+               ? result.clone()
+               : result;
   };
 }
 
@@ -132,7 +136,7 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
     const auto placed = conform(gradient, spec, operation);
     return was_plain && spec->layout.is_replicated() ? unwrap_shard(placed, spec) : placed;
   };
-  return with_gradient(tensor, forward, unshared_for(tensor, backward), {.aliases = stays});
+  return with_gradient(tensor, forward, unshared(backward), {.aliases = stays});
 }
 
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation) {
@@ -150,11 +154,14 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_ne
   };
   const auto backward = [spec = state_of(tensor)->spec,
                          gradient = std::move(gradient)](const at::Tensor& part) {
-    return scaled(wrap_shard(tessera::full_tensor(part), gradient), 1 / weight_of_parts(*spec));
+    // All parts of a sum get the same gradient, and a gradient of that must count once.
+    const AxisMask equal = spec->layout.axes_where(&AxisState::is_partial) &
+                           gradient->layout.axes_where(&AxisState::is_replicated);
+    return scaled(wrap_shard(tessera::full_tensor(part), gradient, equal),
+                  1 / weight_of_parts(*spec));
   };
-  auto shard =
-      with_gradient(tensor, forward, gets_new_memory ? backward : unshared_for(tensor, backward),
-                    {.aliases = true, .differs_by_rank = true});
+  auto shard = with_gradient(tensor, forward, gets_new_memory ? backward : unshared(backward),
+                             {.aliases = true, .differs_by_rank = true});
   auto& state = *state_of(tensor);
   if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
     state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
@@ -165,16 +172,23 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_ne
   return shard;
 }
 
-at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec) {
+at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec, AxisMask averaged) {
   const auto forward = [&](const at::Tensor& input) { return wrap(input.alias(), spec); };
-  const auto backward = [spec](const at::Tensor& gradient) {
+  const auto backward = [spec, averaged](const at::Tensor& gradient) {
     const auto whole = make_spec(spec->mesh, spec->layout.reduced());
     // Each part adds to the value, so a gradient of this gradient is a sum over them.
-    return scaled(
-        unwrap_shard(conform(gradient, whole, "from_local"), make_spec(spec->mesh, spec->layout)),
-        weight_of_parts(*spec));
+    auto second = spec->layout;
+    for (size_t axis = 0; axis < second.axes.size(); ++axis) {
+      if (second.axes[axis].is_partial() ||
+          (has_axis(averaged, axis) && spec->grid().sizes[axis] > 1)) {
+        second.axes[axis] = AxisState::partial();
+      }
+    }
+    return scaled(unwrap_shard(conform(gradient, whole, "from_local"),
+                               make_spec(spec->mesh, std::move(second))),
+                  weight_of_parts(*spec, averaged));
   };
-  return with_gradient(shard, forward, unshared_for(shard, backward), {.aliases = true});
+  return with_gradient(shard, forward, unshared(backward), {.aliases = true});
 }
 
 }  // namespace tessera::detail

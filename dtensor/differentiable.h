@@ -29,10 +29,12 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation);
 
 /// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.
-/// `gets_new_memory` promises that nothing else will see the shard's gradient, which saves a copy.
+/// `gets_new_memory` promises that no two leaves can get that gradient's memory, which saves a
+/// copy.
 at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_new_memory = false);
-/// The inverse, for a contiguous `spec`.
-at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec);
+/// The inverse, for a contiguous `spec`. Replicas along `averaged` share the gradient out, as the
+/// parts of an average do.
+at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec, AxisMask averaged = 0);
 
 /// Makes LibTorch's dispatcher ready for distributed tensors.
 void install();

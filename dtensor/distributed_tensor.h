@@ -41,7 +41,7 @@ class DistributedTensor : public at::Tensor {
   at::Tensor to_local(const std::optional<Placements>& grad_placements = std::nullopt) const;
   /// The whole value, as a plain tensor of its own on every rank. Differentiable.
   at::Tensor full_tensor() const;
-  /// The same value, placed anew. Differentiable.
+  /// The same value, placed anew. Differentiable. Like `to`, it copies only if it has to.
   DistributedTensor redistribute(const Placements& placements) const;
   /// The same on any other mesh of the world. Every rank of either mesh must call it. A rank that
   /// is outside this tensor's mesh can get a handle to call it on from `tessera::empty`.

@@ -1,4 +1,5 @@
 #include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/join_parts.h>
 #include <tessera/dtensor/local_map.h>
 #include <tessera/dtensor/support/error.h>
 
@@ -48,17 +49,13 @@ Tensors local_map(const std::function<Tensors(const Tensors&)>& function, const 
   for (size_t index = 0; index < results.size(); ++index) {
     const auto& placements = output_placements[index];
     // Every rank sends back a replicated result's gradient, and the inputs' sum would count each.
-    double copies = 1;
+    AxisMask averaged = 0;
     for (size_t axis = 0; axis < std::min(placements.size(), diverges.size()); ++axis) {
       if (diverges[axis] && is_replicate(placements[axis])) {
-        copies *= static_cast<double>(mesh.size(mesh.axis_names()[axis]));
+        averaged |= mask_of(mesh[mesh.axis_names()[axis]]);
       }
     }
-    const auto shared = with_gradient(
-        results[index], [](const at::Tensor& result) { return result.alias(); },
-        [copies](const at::Tensor& gradient) { return copies == 1 ? gradient : gradient / copies; },
-        {.aliases = true});
-    results[index] = DistributedTensor::from_local(shared, mesh, placements, {.check = false});
+    results[index] = join_parts(results[index], mesh, placements, {.check = false}, averaged);
   }
   return results;
 }

@@ -73,7 +73,7 @@ bool needs_fp32(const Purpose& purpose, const Message& output) {
   return purpose.op == ReduceOp::Avg && output[0].scalar_type() == at::kHalf;
 }
 
-Message in_fp32(Message message) {
+Message widened_pieces(Message message) {
   std::ranges::transform(message, message.begin(), widened);
   return message;
 }
@@ -186,8 +186,9 @@ Completion Group::averaged(const Purpose& purpose, const Message& output, Comple
 
 Completion Group::all_reduce(const Purpose& purpose, Message input, const Message& output) {
   if (needs_fp32(purpose, output)) {
-    return through_fp32(
-        output, [&](const Message& wide) { return all_reduce(purpose, in_fp32(input), wide); });
+    return through_fp32(output, [&](const Message& wide) {
+      return all_reduce(purpose, widened_pieces(input), wide);
+    });
   }
   RECORD_USER_SCOPE("tessera::all_reduce");
   const std::scoped_lock lock(mutex_);
@@ -213,7 +214,7 @@ Completion Group::all_gather(const Purpose& purpose, Message input,
 Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
                                  const Message& output) {
   if (needs_fp32(purpose, output)) {
-    std::ranges::transform(inputs, inputs.begin(), in_fp32);
+    std::ranges::transform(inputs, inputs.begin(), widened_pieces);
     return through_fp32(output,
                         [&](const Message& wide) { return reduce_scatter(purpose, inputs, wide); });
   }

@@ -121,6 +121,51 @@ TEST_CASE_RANKS("leaves that get one gradient through their parts do not share i
   }
 }
 
+TEST_CASE_RANKS("nor do they where other steps lie between them and their parts", 1, 2) {
+  const auto mesh = line_mesh(world);
+  const auto add = [](const Tensors& x) { return Tensors{x[0] + x[1]}; };
+  for (const auto& placement : Placements{Replicate(), Shard(0)}) {
+    const std::vector<std::function<at::Tensor(const Tensors&)>> sums{
+        [](const Tensors& x) { return full_tensor(x[0]) + full_tensor(x[1]); },
+        [](const Tensors& x) { return local_part(x[0] + 0) + local_part(x[1] + 0); },
+        [&](const Tensors& x) {
+          return local_map(add, x, mesh, {{placement}, {placement}}, {{placement}})[0];
+        }};
+    for (const auto& sum : sums) {
+      const Tensors leaves{ones({4}, mesh, {placement}, at::requires_grad()),
+                           ones({4}, mesh, {placement}, at::requires_grad())};
+      for (int pass = 0; pass < 2; ++pass) {
+        sum(leaves).square().sum().backward();
+      }
+      assert_close(leaves[0].grad(), torch::full({4}, 8.0), kExact);
+    }
+  }
+}
+
+TEST_CASE_RANKS("second derivatives pass through parts of sums, of averages and of replicas", 2) {
+  const auto mesh = line_mesh(world);
+  const auto curvature = [](const at::Tensor& value, const at::Tensor& leaf) {
+    const auto slope = torch::autograd::grad({value.square().sum()}, {leaf}, {}, true, true)[0];
+    return torch::autograd::grad({slope.sum()}, {leaf})[0];
+  };
+  const auto cut = ones({2}, mesh, {Shard(0)}, at::requires_grad());
+  const Placements average{Partial(ReduceOp::Avg)};
+  const auto mean = DistributedTensor::from_local(cut.to_local().mean(), mesh, average);
+  assert_close(curvature(mean, cut), at::ones({2}));
+
+  const auto leaf = torch::ones({2}).requires_grad_();
+  for (const auto& placements : {Placements{Partial()}, average}) {
+    const auto doubled = distribute_tensor(leaf, mesh, placements).to_local() * 2;
+    assert_close(curvature(DistributedTensor::from_local(doubled, mesh, placements), leaf),
+                 at::full({2}, 8.0));
+  }
+
+  const auto mapped =
+      local_map([](const Tensors& x) { return Tensors{x[0] * 2, x[1] + 0}; }, {leaf, cut}, mesh,
+                {{Replicate()}, {Shard(0)}}, {{Replicate()}, {Shard(0)}});
+  assert_close(curvature(mapped[0], leaf), at::full({2}, 8.0));
+}
+
 TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one process", 2, 4) {
   const auto mesh = plane_mesh(world);
   const auto kernel = [](const Tensors& x) {
