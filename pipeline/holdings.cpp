@@ -80,11 +80,13 @@ class Stage final : public torch::nn::Module {
   std::vector<std::shared_ptr<Module>> parts_;
 };
 
-/// The weight of a lookup that rescales the rows that it reads, if `module` is one.
+/// The trained weight of a lookup that rescales the rows that it reads, if `module` is one.
 template <typename Lookup>
 at::Tensor rescaled_weight(const torch::nn::Module& module) {
   const auto* lookup = module.as<Lookup>();
-  return lookup != nullptr && lookup->options.max_norm() ? lookup->weight : at::Tensor();
+  return lookup != nullptr && lookup->options.max_norm() && lookup->weight.requires_grad()
+             ? lookup->weight
+             : at::Tensor();
 }
 
 }  // namespace

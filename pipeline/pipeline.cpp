@@ -179,18 +179,27 @@ struct Pipeline::State {
   at::Tensor train(const Tensors& batch, const LossFunction& loss) {
     Tensors leaves;
     for (const auto& part : batch) {
-      leaves.push_back(part.requires_grad() ? part.detach().requires_grad_() : part);
+      leaves.push_back(part.detach().requires_grad_(part.requires_grad()));
     }
     const auto total = run(leaves[0], leaves[1], loss, /*trains=*/true);
+    std::vector<Sizes> has_gradient{{leaves[0].grad().defined(), leaves[1].grad().defined()}};
+    if (mailbox.meshes().size() > 1) {
+      const ScopedValue<std::string_view> op(Recording::op, "pipeline batch");
+      has_gradient = everyone_in(mailbox.mesh().world()).share(has_gradient[0]);
+    }
     Tensors roots;
     Tensors gradients;
     for (size_t index = 0; index < batch.size(); ++index) {
+      if (std::ranges::none_of(has_gradient,
+                               [&](const Sizes& flags) { return flags[index] != 0; })) {
+        continue;
+      }
       const auto& own = leaves[index].grad();
-      if (batch[index].requires_grad() &&
-          sum_over_meshes(at::full({}, own.defined()), "pipeline batch").item<bool>()) {
+      auto sum = sum_over_meshes(own.defined() ? full_tensor(own) : at::zeros_like(batch[index]),
+                                 "pipeline batch");
+      if (batch[index].requires_grad()) {
         roots.push_back(batch[index]);
-        gradients.push_back(sum_over_meshes(
-            own.defined() ? full_tensor(own) : at::zeros_like(batch[index]), "pipeline batch"));
+        gradients.push_back(std::move(sum));
       }
     }
     if (!roots.empty()) {

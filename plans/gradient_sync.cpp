@@ -5,7 +5,6 @@
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/transfer.h>
-#include <tessera/dtensor/tensor/watched.h>
 #include <tessera/plans/gradient_memory.h>
 #include <tessera/plans/gradient_sync.h>
 #include <tessera/plans/parameters.h>
@@ -21,6 +20,12 @@ using Slots = std::vector<std::shared_ptr<ParameterSlot>>;
 constexpr std::string_view kOperation = "gradient sync";
 
 std::atomic<int> sync_pauses = 0;
+
+/// Not by version where that can be helped, since gradients in one flat buffer share theirs.
+uint64_t count_writes(const at::Tensor& gradient) {
+  auto* state = state_of(gradient);
+  return state != nullptr ? state->owner().writes : gradient._version();
+}
 
 /// One collective move of many gradients towards their parameters' layouts.
 class Reduction {
@@ -46,7 +51,7 @@ class Reduction {
         const auto shard =
             state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
         items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
-        targets_.push_back({Watched(gradient),
+        targets_.push_back({gradient, count_writes(gradient),
                             layout == home->layout ? home : make_spec(home->mesh, layout),
                             slot->has_new_gradient ? nullptr : home});
       }
@@ -58,12 +63,11 @@ class Reduction {
     const at::AutoDispatchBelowADInplaceOrView guard;
     auto shards = transfer_.value().finish();
     for (size_t index = 0; index < shards.size(); ++index) {
-      const auto& [watched, spec, home] = targets_[index];
+      const auto& [gradient, writes, spec, home] = targets_[index];
       // A hook has written to it since. It is still queued, so the end of the pass reduces it.
-      if (!watched.is_unchanged()) {
+      if (count_writes(gradient) != writes) {
         continue;
       }
-      const auto& gradient = watched.tensor;
       // A slice of a larger gradient would keep all of it alive.
       const bool is_slice = shards[index].storage().nbytes() > shards[index].nbytes();
       const auto moved = wrap(is_slice ? shards[index].clone() : shards[index], spec);
@@ -76,7 +80,8 @@ class Reduction {
 
  private:
   struct Target {
-    Watched gradient;
+    at::Tensor gradient;
+    uint64_t writes;
     SpecPtr spec;
     /// Null for a new gradient, which may lie in backward's temporaries.
     SpecPtr home;

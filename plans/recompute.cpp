@@ -5,7 +5,7 @@
 #include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/random.h>
-#include <tessera/dtensor/tensor/watched.h>
+#include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/module_snapshot.h>
@@ -15,7 +15,23 @@
 namespace tessera {
 namespace {
 
-using detail::Watched;
+/// LibTorch's optimizers write past the version counter, but not past our count.
+uint64_t version_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_inference()) {
+    return 0;
+  }
+  auto* state = detail::state_of(tensor);
+  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
+}
+
+/// A tensor, and its version when it was put aside.
+struct Watched {
+  explicit Watched(at::Tensor value) : tensor(std::move(value)), version(version_of(tensor)) {}
+  bool is_unchanged() const { return version_of(tensor) == version; }
+
+  at::Tensor tensor;
+  uint64_t version;
+};
 
 uint64_t shape_hash(const at::Tensor& tensor) {
   return detail::mix_all(static_cast<uint64_t>(tensor.scalar_type()), tensor.sizes());

@@ -46,13 +46,14 @@ void assign(const OpEntry& entry, const at::Tensor& out, const at::Tensor& resul
   }
 }
 
-/// LibTorch takes these ops' operands straight to the output's dtype, with no rounding between.
+/// These ops must not round to their operands' dtype on the way to a wider output.
 void cast_operands(const std::string& name, Stack& stack, at::ScalarType dtype) {
   const bool joins = name == "cat" || name == "stack" || name == "_stack";
   if (joins || name == "var" || name == "std") {
     transform_operands(stack, [&](size_t /*index*/, const at::Tensor& operand) {
       const bool casts = joins ? c10::canCast(operand.scalar_type(), dtype)
-                               : operand.is_floating_point() && at::isFloatingType(dtype);
+                               : operand.is_floating_point() && at::isFloatingType(dtype) &&
+                                     c10::elementSize(dtype) > operand.itemsize();
       return casts ? operand.to(dtype) : operand;
     });
   }

@@ -267,6 +267,11 @@ TEST_CASE_RANKS("an output of a wider type gets the result with no rounding on t
   for (size_t index = 0; index < found.size(); ++index) {
     assert_close(found[index], expected[index]);
   }
+
+  auto narrow = at::empty({0});
+  at::var_out(narrow, shard_batch(counting({4}).to(at::kDouble) + 1e9, line_mesh(world)),
+              at::IntArrayRef{0}, std::optional<at::Scalar>(1));
+  assert_close(narrow, at::full({}, 5.0 / 3));
 }
 
 TEST_CASE_RANKS("a tensor and its lazy conjugate do not pass for replicas", 2) {

@@ -173,6 +173,7 @@ TEST_CASE_RANKS("rounding to a narrow type never gives the upper bound", 2) {
   CHECK_EQ(blank().uniform_(-2, -1).max().item<float>(), -1 - 1.0 / 128);
   CHECK_EQ(blank().uniform_(3, 3).min().item<float>(), 3);
   CHECK_EQ(at::randint_like(blank(), 1024).max().item<float>(), 1020);
+  CHECK_EQ(at::randint_like(blank(), 257).max().item<float>(), 256);
 }
 
 TEST_CASE_RANKS("samplers refuse on every rank what LibTorch refuses", 2) {

@@ -342,6 +342,25 @@ TEST_SUITE("awkward parameters, on any device and over gloo too") {
     }
   }
 
+  TEST_CASE_RANKS("gradients that all lie in one buffer are summed once", 2) {
+    const Twins pair(line_mesh(world));
+    replicate(*pair.model, pair.mesh, {.bucket_bytes = 300});
+    const auto buffer = at::zeros({4 * 82}, world.device());
+    int64_t used = 0;
+    for (const auto& parameter : pair.model->parameters()) {
+      parameter.mutable_grad() = buffer.narrow(0, used, parameter.numel()).view(parameter.sizes());
+      used += parameter.numel();
+    }
+    const CollectiveRecorder recorder;
+    pair.backward();
+    int64_t bytes = 0;
+    for (const auto& record : gradient_sums(recorder)) {
+      bytes += record.bytes;
+    }
+    CHECK(bytes == 4 * used);
+    assert_grads_close(*pair.model, *pair.reference);
+  }
+
   TEST_CASE_RANKS("one rank may train a model of its own, and look at its shards", 2) {
     const Twins pair(line_mesh(world));
     shard_blocks(*pair.model, pair.mesh);

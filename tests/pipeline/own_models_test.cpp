@@ -45,6 +45,16 @@ TEST_SUITE("own models in pipelines, on any device") {
     }
   }
 
+  TEST_CASE_RANKS("the first stage alone may ask for the gradient of the batch", 2) {
+    auto [model, reference] = twins(stack_of_layers);
+    Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"4"}}});
+    const auto ours = counting({5, 6}).sin().requires_grad_(world.rank() == 0);
+    const auto theirs = counting({5, 6}).sin().requires_grad_();
+    pipeline.forward_backward(ours, counting({5, 6}), squared_error);
+    squared_error(reference->forward(theirs), counting({5, 6})).backward();
+    CHECK(difference(ours.grad(), world.rank() == 0 ? theirs.grad() : at::Tensor(), kSums) == "");
+  }
+
   TEST_CASE_RANKS("gradients are reduced though the mesh's first stage is frozen", 2) {
     auto [model, reference] = twins(stack_of_layers);
     for (const auto& parameter : model->ptr(0)->parameters()) {

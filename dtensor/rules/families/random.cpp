@@ -54,8 +54,10 @@ Range range_of(const OpCall& call) {
 Quantile below(const OpCall& call, double from, double to, const Quantile& inner) {
   const double top = AT_DISPATCH_FLOATING_TYPES_AND2(
       at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_", [&] {
-        return static_cast<double>(
-            std::nextafter(static_cast<scalar_t>(to), static_cast<scalar_t>(from)));
+        const auto nearest = static_cast<scalar_t>(to);
+        return static_cast<double>(static_cast<double>(nearest) < to
+                                       ? nearest
+                                       : std::nextafter(nearest, static_cast<scalar_t>(from)));
       });
   return {[=](double level) { return std::min(inner.of_number(level), top); },
           [=](const at::Tensor& levels) { return inner.of_tensor(levels).clamp_max(top); }};
