@@ -1,5 +1,7 @@
 // Stands in for NCCL: Gloo moves copies, and the results appear only at `wait`.
 
+#include <thread>
+
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -37,6 +39,10 @@ class DelayedWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     work_->wait(timeout);
+    // Gloo's thread holds the copies a little longer, and tests that count memory would see them.
+    while (work_.use_count() > 1) {
+      std::this_thread::yield();
+    }
     TORCH_CHECK(bytes_of(seen_from_host(output_)).eq(0xff).all().item<bool>(),
                 "a collective's output was written while it ran.");
     TORCH_CHECK(output_.is_same(input_) || bytes_of(seen_from_host(input_)).equal(bytes_of(sent_)),
