@@ -3,6 +3,7 @@
 // Usage: bench_scaling plain|tp|fsdp|replicate MODEL BATCH LENGTH ROUNDS
 
 #include <chrono>
+#include <random>
 
 #include <fmt/ranges.h>
 #include <torch/torch.h>
@@ -68,14 +69,17 @@ int main(int count, char** arguments) {
     auto steps = lone_steps(source, world);
     manual_seed(0);
     steps[layout] = make_step(source, mesh_of(world, layout));
+    std::vector<std::pair<std::string, Step>> turns(steps.begin(), steps.end());
     const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
                                           models::read_config(source));
     for (int64_t round = 0; round < std::stoll(arguments[5]); ++round) {
       manual_seed(round);
       const auto tokens =
           torch::randint(vocabulary, {std::stoll(arguments[3]), std::stoll(arguments[4]) + 1});
+      // In a fixed order, one layout would always follow the step in which a core idles.
+      std::ranges::shuffle(turns, std::mt19937(round));
       std::vector<std::string> times;
-      for (const auto& [name, step] : steps) {
+      for (const auto& [name, step] : turns) {
         world.barrier();
         const auto start = std::chrono::steady_clock::now();
         step(tokens);

@@ -73,12 +73,12 @@ class Runner:
         return json_lines(metrics.read_text())[shape.warm_up_steps :]
 
     def in_turns(self, workload: str, layout: str, rounds: int, matmul: str = "") -> Lines:
-        """The times of one rank and of the layout, after a round to warm up."""
+        """The times of one rank and of the layout, after the rounds that warm up."""
         shape = WORKLOADS[workload]
-        job = [layout, workload, shape.batch, shape.length, rounds + 1]
+        job = [layout, workload, shape.batch, shape.length, shape.warm_up_steps + rounds]
         ranks = 1 if layout == "plain" else 2
         lines = self.on_ranks(ranks, self.programs / "bench_scaling", *job, TESSERA_MATMUL=matmul)
-        return lines[1:]
+        return lines[shape.warm_up_steps :]
 
     def peer(self, workload: str, mode: str, *flags: str, ranks: int = 2) -> Lines:
         script = [sys.executable, HERE / "peer_train.py", "--device", self.device]
