@@ -18,6 +18,8 @@ def main() -> None:
         axes.barh(places, [float(row[column]) for row in rows], 0.4, label=label)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
     axes.invert_yaxis()
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xlabel("Speed-up over PyTorch, on two ranks")
     axes.legend()
