@@ -33,6 +33,48 @@ struct Watched {
   uint64_t version;
 };
 
+bool have_same_data(const at::Tensor& left, const at::Tensor& right) {
+  return detail::state_of(left) == detail::state_of(right) && left.is_alias_of(right) &&
+         left.storage_offset() == right.storage_offset() && left.sizes() == right.sizes() &&
+         left.strides() == right.strides();
+}
+
+/// A tensor, and data that `set_data` has given it or may take from it.
+struct Binding {
+  at::Tensor tensor;
+  at::Tensor data;
+};
+
+/// While it lives, tensors have the data of `earlier` again.
+class EarlierData {
+ public:
+  explicit EarlierData(const std::vector<Binding>& earlier) {
+    for (const auto& [tensor, data] : earlier) {
+      if (!have_same_data(tensor, data)) {
+        later_.push_back({tensor, tensor.variable_data()});
+        tensor.set_data(data);
+      }
+    }
+  }
+  EarlierData(const EarlierData&) = delete;
+  EarlierData& operator=(const EarlierData&) = delete;
+  ~EarlierData() {
+    for (const auto& [tensor, data] : later_) {
+      tensor.set_data(data);
+    }
+  }
+
+  /// What backward finds if autograd saves `tensor` itself, and not a value made from it.
+  at::Tensor as_saved(const at::Tensor& tensor) const {
+    const auto found = std::ranges::find_if(
+        later_, [&](const Binding& later) { return later.tensor.is_same(tensor); });
+    return found != later_.end() ? found->data : tensor.detach();
+  }
+
+ private:
+  std::vector<Binding> later_;
+};
+
 uint64_t shape_hash(const at::Tensor& tensor) {
   return detail::mix_all(static_cast<uint64_t>(tensor.scalar_type()), tensor.sizes());
 }
@@ -63,13 +105,23 @@ class Frame : public std::enable_shared_from_this<Frame> {
     return shapes_.size() - 1;
   }
 
+  /// Called after the pass, which may itself give a parameter its first data.
+  void keep_data() {
+    for (const auto& source : sources_) {
+      if (source.tensor.defined() && source.tensor.has_storage() && !source.tensor.is_nested()) {
+        data_.push_back({source.tensor, source.tensor.variable_data()});
+      }
+    }
+  }
+
   /// Each tensor is handed over, so that it is freed as backward proceeds.
   at::Tensor take(size_t index) {
     if (index >= saved_.size() || !saved_[index].tensor.defined()) {
+      const EarlierData data(data_);
       TESSERA_CHECK(std::ranges::all_of(sources_, &Watched::is_unchanged),
                     "Recompute: an argument or a parameter was changed in place, during or after "
                     "the forward pass.");
-      module_.repeat([this] { replay(); });
+      module_.repeat([&] { replay(data); });
     }
     TESSERA_CHECK(saved_[index].is_unchanged(),
                   "Recompute: the module changes a tensor in place that its gradient needs.");
@@ -77,7 +129,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
   }
 
  private:
-  void replay() {
+  void replay(const EarlierData& data) {
     const auto forget = c10::make_scope_exit(detail::forget_shared_boundary);
     const auto replayed = generators_.replay();
     const detail::ScopedValue random(detail::random_state(), random_);
@@ -87,7 +139,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
     const detail::ScopedValue replaying(is_replaying_, true);
     const int task = torch::autograd::get_current_graph_task_id();
     const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
-      auto unpack = save_again(tensor.detach());
+      auto unpack = save_again(data.as_saved(tensor));
       // The module may itself run a backward pass, which must not be cut short.
       if (saved_.size() == shapes_.size() && task == torch::autograd::get_current_graph_task_id()) {
         throw AllSaved();
@@ -131,6 +183,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
   ForwardFunction forward_;
   Tensors inputs_;
   std::vector<Watched> sources_;
+  std::vector<Binding> data_;
   detail::ModuleSnapshot module_;
   c10::Device device_;
   c10::ScalarType dtype_;
@@ -153,7 +206,9 @@ void Recompute::apply(ModulePlan& plan) const {
     const detail::SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
       return [frame, index = frame->add_saved(tensor)] { return frame->take(index); };
     });
-    return call.run(std::move(inputs));
+    auto outputs = call.run(std::move(inputs));
+    frame->keep_data();
+    return outputs;
   });
 }
 

@@ -123,6 +123,20 @@ TEST_SUITE("recomputation, on any device") {
     });
   }
 
+  TEST_CASE_RANKS("a pass is run again on the data that set_data has replaced since", 2) {
+    check_recomputed<Stateful>(world, [](Stateful& model, const at::Tensor& batch) {
+      const auto input = batch.clone();
+      const auto output = model(input);
+      const auto& weight = model->down->weight;
+      const auto doubled = weight.detach() * 2;
+      weight.set_data(doubled);
+      input.set_data(input.cos());
+      backward_from(output);
+      assert_close(weight, doubled, kExact);
+      assert_close(input, batch.cos(), kExact);
+    });
+  }
+
   TEST_CASE_RANKS("a recomputed module may keep a loss, or differentiate inside", 2) {
     check_recomputed<Stateful>(world, [](Stateful& model, const at::Tensor& batch) {
       const auto loss = model(batch).sum();
