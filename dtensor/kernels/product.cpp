@@ -37,15 +37,18 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(round_up(count, parts) / parts, unit);
 }
 
-/// Asks for a matrix's memory, a cache line at a time.
+/// Asks for a matrix's memory, a few cache lines at a time.
 class Lookahead {
  public:
   explicit Lookahead(const Matrix& matrix) : left_(matrix.row_stride == 1 ? matrix.t() : matrix) {}
 
+  template <int64_t kLines>
   TESSERA_INLINED void step() {
     if (left_.rows > 0) {
-      __builtin_prefetch(left_.data + column_, /*rw=*/0, /*locality=*/2);
-      column_ += kFloatsPerLine;
+      for (int64_t line = 0; line < kLines; ++line) {
+        __builtin_prefetch(left_.data + column_, /*rw=*/0, /*locality=*/2);
+        column_ += kFloatsPerLine;
+      }
       if (column_ >= left_.columns) {
         column_ = 0;
         left_.data += left_.row_stride;
@@ -59,14 +62,14 @@ class Lookahead {
   int64_t column_ = 0;
 };
 
-template <typename Set, int64_t kVectors>
-using Sums = std::array<std::array<typename Set::Lanes, kVectors>, kTileRows>;
+template <typename Set, int64_t kRows, int64_t kVectors>
+using Sums = std::array<std::array<typename Set::Lanes, kVectors>, kRows>;
 
-template <typename Set, int64_t kVectors>
-TESSERA_INLINED inline void add_terms(Sums<Set, kVectors>& sums, const float* left,
+template <typename Set, int64_t kRows, int64_t kVectors>
+TESSERA_INLINED inline void add_terms(Sums<Set, kRows, kVectors>& sums, const float* left,
                                       const float* right) {
 #pragma GCC unroll 6
-  for (int64_t row = 0; row < kTileRows; ++row) {
+  for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int64_t vector = 0; vector < kVectors; ++vector) {
       typename Set::Lanes values;
@@ -76,31 +79,32 @@ TESSERA_INLINED inline void add_terms(Sums<Set, kVectors>& sums, const float* le
   }
 }
 
-template <typename Set, int64_t kVectors>
+template <typename Set, int64_t kRows, int64_t kVectors>
 TESSERA_INLINED inline void multiply_tile(const Matrix& result, const float* block,
                                           const float* panel, int64_t depth,
                                           const ProductOptions& options, Lookahead& next) {
   constexpr int64_t kTermsPerStep = 8;
-  for (int64_t row = 0; row < kTileRows; ++row) {
+  for (int64_t row = 0; row < kRows; ++row) {
     for (int64_t vector = 0; vector < kVectors; ++vector) {
       __builtin_prefetch(result.at(row) + vector * kLanes<Set>, /*rw=*/1);
     }
   }
-  Sums<Set, kVectors> sums{};
+  Sums<Set, kRows, kVectors> sums{};
   int64_t term = 0;
   for (; term + kTermsPerStep <= depth; term += kTermsPerStep) {
-    next.step();
+    // At this pace, 96 rows of the result take long enough to fetch the next panel.
+    next.step<kLanes<Set> / 8>();
 #pragma GCC unroll 8
     for (int64_t offset = 0; offset < kTermsPerStep; ++offset) {
-      add_terms<Set, kVectors>(sums, block + term + offset,
-                               panel + (term + offset) * kTileColumns<Set>);
+      add_terms<Set, kRows, kVectors>(sums, block + term + offset,
+                                      panel + (term + offset) * kTileColumns<Set>);
     }
   }
   for (; term < depth; ++term) {
-    add_terms<Set, kVectors>(sums, block + term, panel + term * kTileColumns<Set>);
+    add_terms<Set, kRows, kVectors>(sums, block + term, panel + term * kTileColumns<Set>);
   }
 #pragma GCC unroll 6
-  for (int64_t row = 0; row < kTileRows; ++row) {
+  for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int64_t vector = 0; vector < kVectors; ++vector) {
       typename Set::Lanes values{};
@@ -112,16 +116,16 @@ TESSERA_INLINED inline void multiply_tile(const Matrix& result, const float* blo
   }
 }
 
-template <typename Set, int64_t kVectors>
+template <typename Set, int64_t kRows, int64_t kVectors>
 TESSERA_INLINED inline void multiply_tiles(Matrix result, const float* block, const float* panel,
                                            int64_t depth, const ProductOptions& options,
                                            Lookahead& next) {
   constexpr int64_t kAtOnce = std::min(kVectors, kTileColumns<Set> / kLanes<Set>);
-  multiply_tile<Set, kAtOnce>(result, block, panel, depth, options, next);
+  multiply_tile<Set, kRows, kAtOnce>(result, block, panel, depth, options, next);
   if constexpr (kVectors > kAtOnce) {
     result.data += kTileColumns<Set>;
-    multiply_tile<Set, kVectors - kAtOnce>(result, block, panel + kMostDepth * kTileColumns<Set>,
-                                           depth, options, next);
+    multiply_tile<Set, kRows, kVectors - kAtOnce>(
+        result, block, panel + kMostDepth * kTileColumns<Set>, depth, options, next);
   }
 }
 
@@ -141,12 +145,21 @@ void multiply_panel(const Matrix& result, const PackedOperands& packed, int64_t 
     const Matrix spare{room.data(), kTileRows, kVectors * kLanes<Set>, kPanelColumns<Set>};
     for (int64_t row = 0; row < result.rows; row += kTileRows) {
       const auto tile = result.rows_from(row, kTileRows);
-      const bool is_whole = tile.rows == spare.rows && tile.columns == spare.columns;
+      const bool is_whole = tile.rows % 2 == 0 && tile.columns == spare.columns;
       if (!is_whole && options.adds) {
         copy_rows(spare, tile);
       }
-      multiply_tiles<Set, kVectors>(is_whole ? tile : spare, &packed.block[row * kBlockStride],
-                                    packed.panel.data(), depth, options, next);
+      const auto& target = is_whole ? tile : spare;
+      const float* block = &packed.block[row * kBlockStride];
+      const float* panel = packed.panel.data();
+      // Batches of 2^n tokens always leave two or four rows for the last tile.
+      if (tile.rows > 4) {
+        multiply_tiles<Set, kTileRows, kVectors>(target, block, panel, depth, options, next);
+      } else if (tile.rows > 2) {
+        multiply_tiles<Set, 4, kVectors>(target, block, panel, depth, options, next);
+      } else {
+        multiply_tiles<Set, 2, kVectors>(target, block, panel, depth, options, next);
+      }
       if (!is_whole) {
         copy_rows(tile, spare);
       }
