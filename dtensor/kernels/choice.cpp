@@ -1,4 +1,3 @@
-#include <ATen/Context.h>
 #include <ATen/Version.h>
 
 #include <tessera/dtensor/kernels/choice.h>
@@ -25,8 +24,7 @@ CpuKernels CpuKernels::choose() {
     const bool is_own = asked == "tessera";
     return {.own_products = is_own,
             .own_softmax = is_own,
-            .onednn_for_linear = asked == "onednn",
-            .onednn_for_others = asked == "onednn",
+            .onednn_products = asked == "onednn",
             .widens_bf16 = is_own,
             .widens_fp16 = is_own};
   }
@@ -34,14 +32,10 @@ CpuKernels CpuKernels::choose() {
   // MKL is slow on AMD processors. Products in half precision are three to forty times slower than
   // in fp32 where the processor has no instructions for them.
   const bool is_amd = __builtin_cpu_is("amd");
-  const bool has_avx2 = instructions() >= Instructions::Avx2;
-  // The first Zen works on half a vector at a time. oneDNN has been timed there, and ours have not.
-  const bool is_first_zen = __builtin_cpu_is("znver1");
-  const bool prefers_own = is_amd && has_avx2 && !is_first_zen;
+  const bool prefers_own = is_amd && instructions() >= Instructions::Avx2;
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
   return {.own_products = prefers_own,
           .own_softmax = prefers_own || (instructions() == Instructions::Avx512 && !has_bf16),
-          .onednn_for_linear = is_first_zen && has_avx2 && at::hasMKLDNN(),
           .widens_bf16 = !has_bf16,
           .widens_fp16 = is_amd || !has_bf16};
 #else

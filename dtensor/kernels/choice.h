@@ -18,9 +18,8 @@ struct CpuKernels {
   /// This folder's, for fp32 products, and for attention and cross entropy.
   bool own_products = false;
   bool own_softmax = false;
-  /// For fp32 products with a transposed matrix, as in a Linear's forward pass, and for the rest.
-  bool onednn_for_linear = false;
-  bool onednn_for_others = false;
+  /// For fp32 products of two matrices, and only when TESSERA_MATMUL asks for it.
+  bool onednn_products = false;
   /// Whether products in these dtypes are computed as fp32 ones.
   bool widens_bf16 = false;
   bool widens_fp16 = false;

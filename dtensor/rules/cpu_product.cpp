@@ -90,8 +90,7 @@ Product best_in_fp32(const CpuKernels& kernels, const at::Tensor& right) {
   if (right.dim() == 3) {
     return kernels.own_products ? batch_with_own_kernel : with_libtorch;
   }
-  const bool is_linear_layer = right.stride(0) == 1;
-  if (is_linear_layer ? kernels.onednn_for_linear : kernels.onednn_for_others) {
+  if (kernels.onednn_products) {
     return with_onednn;
   }
   return kernels.own_products ? with_own_kernel : with_libtorch;
