@@ -1,6 +1,6 @@
 // Times one model on one rank and under another layout, a step of each in turn, so that a machine
 // whose speed drifts slows both alike. It prints a JSON line of milliseconds for each round.
-// Usage: bench_scaling plain|tp|fsdp|replicate MODEL BATCH LENGTH ROUNDS
+// Usage: bench_scaling plain|tp|fsdp|gathered|replicate MODEL BATCH LENGTH ROUNDS
 
 #include <chrono>
 #include <random>
@@ -17,9 +17,10 @@ namespace {
 using Step = std::function<void(const at::Tensor& tokens)>;
 
 /// Without a mesh, the model stays plain.
-Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh) {
+Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh,
+               const models::PlanOptions& plan = {}) {
   const auto model =
-      mesh ? models::load(source, *mesh) : models::build(models::read_config(source));
+      mesh ? models::load(source, *mesh, plan) : models::build(models::read_config(source));
   const auto optimizer = std::make_shared<optim::AdamW>(*model);
   const auto split = [mesh](const at::Tensor& rows) -> at::Tensor {
     return mesh ? shard_batch(rows, (*mesh)[{"dp_replicate", "dp_shard"}]) : rows;
@@ -53,8 +54,10 @@ std::optional<DeviceMesh> mesh_of(const World& world, const std::string& layout)
   }
   const std::map<std::string, ParallelDims> layouts{{"tp", {.tp = world.size()}},
                                                     {"fsdp", {.dp_shard = world.size()}},
+                                                    {"gathered", {.dp_shard = world.size()}},
                                                     {"replicate", {.dp_replicate = world.size()}}};
-  TORCH_CHECK(layouts.contains(layout), "the layout must be plain, tp, fsdp or replicate");
+  TORCH_CHECK(layouts.contains(layout),
+              "the layout must be plain, tp, fsdp, gathered or replicate");
   return layouts.at(layout).build_mesh(world);
 }
 
@@ -68,7 +71,8 @@ int main(int count, char** arguments) {
     const std::string source = arguments[2];
     auto steps = lone_steps(source, world);
     manual_seed(0);
-    steps[layout] = make_step(source, mesh_of(world, layout));
+    steps[layout] =
+        make_step(source, mesh_of(world, layout), {.reshard_after_forward = layout != "gathered"});
     std::vector<std::pair<std::string, Step>> turns(steps.begin(), steps.end());
     const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
                                           models::read_config(source));

@@ -70,12 +70,12 @@ def spread(ratios: list[float]) -> str:
 
 def print_scaling(runner: Runner, rounds: int) -> None:
     print_heading("One rank", "Time above plain LibTorch")
-    for workload, turns in (("small", 50 * rounds), ("medium", 4 * rounds)):
+    for workload, turns in (("small", 50 * rounds), ("medium", 6 * rounds)):
         lines = runner.in_turns(workload, "plain", turns, matmul="blas")
         print_cells(workload, spread([line["one rank"] / line["plain"] - 1 for line in lines]))
 
     print_heading("Two ranks, medium", "Against one rank alone", "Against one beside another")
-    turns_of = {mode: runner.in_turns("medium", mode, 6 * rounds) for mode in MODES}
+    turns_of = {mode: runner.in_turns("medium", mode, 6 * rounds) for mode in (*MODES, "gathered")}
     turns_of["apart"] = [line for lines in turns_of.values() for line in lines]
     for layout, lines in turns_of.items():
         print_cells(
