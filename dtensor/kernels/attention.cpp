@@ -10,6 +10,8 @@ namespace {
 
 /// Fewer would pack the keys too often, and more would compute too much above the diagonal.
 constexpr int64_t kQueriesAtOnce = 48;
+/// The exponential makes a logit's error the weight's, and a long sum in fp32 loses digits.
+constexpr int64_t kChannelsAtOnce = 32;
 
 /// Some queries of one head, and the keys that any of them sees.
 class QueryBlock {
@@ -36,7 +38,8 @@ class QueryBlock {
     const int64_t columns = seen_by(rows_ - 1);
     room.resize(std::max<size_t>(room.size(), rows_ * columns));
     const Matrix pairs{room.data(), rows_, columns, columns};
-    multiply(pairs, of_queries(queries), of_keys(keys).t(), {.scale = scale});
+    multiply(pairs, of_queries(queries), of_keys(keys).t(),
+             {.scale = scale, .longest_sum = kChannelsAtOnce});
     for (int64_t row = 0; row < rows_; ++row) {
       std::fill(pairs.at(row, seen_by(row)), pairs.at(row, columns), 0);
     }

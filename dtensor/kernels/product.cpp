@@ -37,6 +37,12 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(round_up(count, parts) / parts, unit);
 }
 
+/// Later terms add to what the earlier ones left.
+ProductOptions from_term(ProductOptions options, int64_t term) {
+  options.adds |= term > 0;
+  return options;
+}
+
 /// Asks for a matrix's memory, a few cache lines at a time.
 class Lookahead {
  public:
@@ -150,15 +156,19 @@ void multiply_panel(const Matrix& result, const PackedOperands& packed, int64_t 
         copy_rows(spare, tile);
       }
       const auto& target = is_whole ? tile : spare;
-      const float* block = &packed.block[row * kBlockStride];
-      const float* panel = packed.panel.data();
-      // Batches of 2^n tokens always leave two or four rows for the last tile.
-      if (tile.rows > 4) {
-        multiply_tiles<Set, kTileRows, kVectors>(target, block, panel, depth, options, next);
-      } else if (tile.rows > 2) {
-        multiply_tiles<Set, 4, kVectors>(target, block, panel, depth, options, next);
-      } else {
-        multiply_tiles<Set, 2, kVectors>(target, block, panel, depth, options, next);
+      for (int64_t term = 0; term < depth; term += options.longest_sum) {
+        const float* block = &packed.block[row * kBlockStride + term];
+        const float* panel = &packed.panel[term * kTileColumns<Set>];
+        const int64_t terms = std::min(depth - term, options.longest_sum);
+        const auto part = from_term(options, term);
+        // Batches of 2^n tokens always leave two or four rows for the last tile.
+        if (tile.rows > 4) {
+          multiply_tiles<Set, kTileRows, kVectors>(target, block, panel, terms, part, next);
+        } else if (tile.rows > 2) {
+          multiply_tiles<Set, 4, kVectors>(target, block, panel, terms, part, next);
+        } else {
+          multiply_tiles<Set, 2, kVectors>(target, block, panel, terms, part, next);
+        }
       }
       if (!is_whole) {
         copy_rows(tile, spare);
@@ -201,7 +211,7 @@ void multiply_with(Set /*set*/, const Matrix& result, const Matrix& left, const 
       const int64_t next = term + depth < left.columns ? term + depth : 0;
       multiply_block<Set>(result.rows_from(row, rows),
                           left.rows_from(row, rows).columns_from(term, depth),
-                          right.rows_from(term, depth), {options.scale, options.adds || term > 0},
+                          right.rows_from(term, depth), from_term(options, term),
                           right.rows_from(next, depth).columns_from(0, kPanelColumns<Set>));
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include <tessera/dtensor/kernels/matrix.h>
 
 namespace tessera::detail {
@@ -8,6 +10,8 @@ struct ProductOptions {
   float scale = 1;
   /// Adds to the result, in place of overwriting it.
   bool adds = false;
+  /// The terms that are summed before they join the result. Fewer are slower, and more accurate.
+  int64_t longest_sum = std::numeric_limits<int32_t>::max();
 };
 
 /// `result = left * right`, on this thread. No size may be zero, and a row of `result` is adjacent

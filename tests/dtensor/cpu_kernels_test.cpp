@@ -47,7 +47,8 @@ TEST_CASE_RANKS("our product is exact for any sizes and strides, and writes only
       const auto left = strided_integers(draw, size(), size());
       const auto right = strided_integers(draw, left.size(1), size());
       const detail::ProductOptions options{.scale = draw.one_of({1.0F, -0.5F}),
-                                           .adds = draw.flag()};
+                                           .adds = draw.flag(),
+                                           .longest_sum = draw.one_of<int64_t>({5, 32, 1000})};
       INFO(left.sizes(), left.strides(), right.sizes(), right.strides());
       const auto inside = [](const at::Tensor& all) { return all.slice(0, 1, -1).slice(1, 1, -1); };
       const auto framed = counting({left.size(0) + 2, right.size(1) + 2});
@@ -142,6 +143,21 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
       for (size_t which = 0; which < values.size(); ++which) {
         assert_close(cut[which].grad(), wide[which].grad().to(at::kFloat), {1e-5, 2e-5});
       }
+    }
+  });
+}
+
+TEST_CASE_RANKS("our attention keeps its digits in large heads", 1) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  for_each_version([&] {
+    for (const int64_t size : {80, 128, 256}) {
+      CAPTURE(size);
+      // Few keys, so that no error of a logit is averaged away.
+      const auto all = torch::randn({3, 40, 25, 8, size});
+      const auto wide = all.to(at::kDouble);
+      const auto query = distribute_tensor(all[0], line_mesh(world), {Replicate()});
+      assert_close(at::scaled_dot_product_attention(query, all[1], all[2]),
+                   at::scaled_dot_product_attention(wide[0], wide[1], wide[2]).to(at::kFloat));
     }
   });
 }
