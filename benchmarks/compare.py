@@ -21,6 +21,9 @@ ROWS = [
     *(("medium", mode, "") for mode in MODES),
 ]
 
+# For each workload and mode: our step and the peer's.
+Times = dict[str, dict[str, tuple[float, float]]]
+
 
 def print_cells(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
@@ -42,7 +45,8 @@ def alternate(sides: list[Callable[[], Lines]], rounds: int) -> tuple[list[float
     return times, [max(step["peak_rss_mb"] for step in found) for found in steps]
 
 
-def print_steps(runner: Runner, only: str, rounds: int) -> None:
+def print_steps(runner: Runner, only: str, rounds: int) -> Times:
+    times: Times = {}
     print_heading(
         "Step", "Tessera, ms", "Peer, ms", "Speed-up", "On the peer's BLAS", "Peak MB a rank"
     )
@@ -61,6 +65,31 @@ def print_steps(runner: Runner, only: str, rounds: int) -> None:
             f"{theirs / slow:.2f}x",
             f"{peaks[0]:.0f} / {peaks[2]:.0f}",
         )
+        if mode in MODES and not variant:
+            times.setdefault(workload, {})[mode] = (fast, theirs)
+    return times
+
+
+def print_limits(runner: Runner, times: Times) -> None:
+    peak = max(line["tflops"] for line in runner.on_ranks(2, runner.programs / "bench_peak"))
+    print_heading(
+        f"At {1000 * peak:.1f} GFLOP/s a core",
+        "Products alone, ms",
+        "Tessera's MFU",
+        "Peer's MFU",
+        "Highest possible speed-up",
+    )
+    for workload, by_mode in times.items():
+        step = runner.ours(workload, *MESHES["tp"], "--peak-tflops", peak)[0]
+        least = step["mfu"] * step["step_ms"]
+        for mode, (ours, theirs) in by_mode.items():
+            print_cells(
+                f"{workload} {mode}",
+                f"{least:.0f}",
+                f"{least / ours:.0%}",
+                f"{least / theirs:.0%}",
+                f"{theirs / least:.2f}x",
+            )
 
 
 def spread(ratios: list[float]) -> str:
@@ -154,7 +183,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(options.programs.resolve(), Path(scratch))
-        print_steps(runner, options.only, options.rounds)
+        if times := print_steps(runner, options.only, options.rounds):
+            print_limits(runner, times)
         if re.search(options.only, "scaling"):
             print_scaling(runner, options.rounds)
         if re.search(options.only, "micro"):
