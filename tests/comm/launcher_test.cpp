@@ -136,7 +136,7 @@ TEST_CASE("a script may run one program after another, though rank 0 is slow to 
   launched.run(fmt::format("'{}' run -n 2 {}", kTessera, script));
   Processes by_hand;
   for (const pid_t rank : by_hand.start_by_hand(2, script)) {
-    CHECK(by_hand.wait(rank) == 0);
+    CHECK_MESSAGE(by_hand.wait(rank) == 0, by_hand.log());
   }
   CHECK(count_in(launched.log(), "over gloo") == 4);
   CHECK(count_in(by_hand.log(), "over gloo") == 4);
