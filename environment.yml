@@ -9,6 +9,8 @@ dependencies:
   - cli11=2.7.2
   - doctest=2.5.2
   - nlohmann_json=3.12.0
+  - tomlplusplus=3.3.0
+  - utfcpp=4.09
   - xxhash=0.8.3
   - clangxx=22.1.0
   - lld=22.1.6

@@ -9,9 +9,14 @@ find_package(nlohmann_json 3.11 QUIET)
 find_package(CLI11 2.1 QUIET)
 find_package(doctest 2.4 QUIET)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
+# Their CMake packages differ by distribution, and Debian's toml++ would link a shared library.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp)
 
-set(found nlohmann_json_FOUND CLI11_FOUND doctest_FOUND XXHASH_INCLUDE_DIR)
-set(packages nlohmann-json3-dev libcli11-dev doctest-dev libxxhash-dev)
+set(found nlohmann_json_FOUND CLI11_FOUND doctest_FOUND XXHASH_INCLUDE_DIR
+  TOMLPLUSPLUS_INCLUDE_DIR UTFCPP_INCLUDE_DIR)
+set(packages nlohmann-json3-dev libcli11-dev doctest-dev libxxhash-dev
+  libtomlplusplus-dev libutfcpp-dev)
 set(missing)
 foreach(variable package IN ZIP_LISTS found packages)
   if(NOT ${variable})

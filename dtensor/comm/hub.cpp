@@ -12,6 +12,9 @@ namespace {
 
 /// A member that has missed this many milliseconds of heartbeats is not taken at its last word.
 constexpr std::chrono::milliseconds kStale{1000};
+/// How long a connection has to show the token, and how many may be waiting to, beside members.
+constexpr std::chrono::milliseconds kTimeToIntroduce{3000};
+constexpr int64_t kMostStrangers = 4;
 
 }  // namespace
 
@@ -63,14 +66,28 @@ void Hub::serve() {
     }
     connections_.remove_if(
         [](auto& entry) { return entry.is_rejected || !entry.socket.is_open(); });
+    drop_strangers();
     while (Descriptor socket{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-      connections_.push_back({PacketSocket(std::move(socket))});
+      connections_.push_back({PacketSocket(std::move(socket)), now_});
+      drop_strangers();
     }
     if (now_ >= next_beat) {
       next_beat = now_ + kHeartbeat;
       beat();
     }
   }
+}
+
+// Each one takes a descriptor that this process may need for a checkpoint.
+void Hub::drop_strangers() {
+  // A member that is starting a program may be slow to speak, and knocks before it says hello.
+  const int64_t absent = identity_.count - std::ranges::count(roster_.presence, Presence::Present);
+  const Time allowed = absent > 0 ? identity_.patience() : kTimeToIntroduce;
+  int64_t surplus = std::ranges::count(connections_, false, &Connection::has_shown_token) -
+                    2 * absent - kMostStrangers;
+  connections_.remove_if([&](const Connection& connection) {
+    return !connection.has_shown_token && (surplus-- > 0 || now_ - connection.accepted > allowed);
+  });
 }
 
 void Hub::receive(Connection& connection) {
@@ -101,6 +118,7 @@ void Hub::admit(Connection& connection, const Packet& hello) {
   if ((hello[0] != "hello" && hello[0] != "knock") || hello.at(1) != token_) {
     return;
   }
+  connection.has_shown_token = true;
   const int64_t member = std::stoll(hello.at(2));
   // The next program of a member that has left is told so, and then waits for this hub to end.
   if (hello[0] == "knock") {

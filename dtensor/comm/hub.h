@@ -54,7 +54,9 @@ class Hub {
 
   struct Connection {
     PacketSocket socket;
+    Time accepted;
     int64_t member = -1;
+    bool has_shown_token = false;
     bool is_rejected = false;
   };
   struct Gathering {
@@ -72,6 +74,7 @@ class Hub {
   };
 
   void serve();
+  void drop_strangers();
   void receive(Connection& connection);
   void admit(Connection& connection, const Packet& hello);
   void handle(int64_t member, const Packet& packet);

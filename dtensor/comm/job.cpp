@@ -9,6 +9,7 @@
 #include <tessera/dtensor/comm/lifeline.h>
 #include <tessera/dtensor/comm/rank_variables.h>
 #include <tessera/dtensor/comm/rendezvous.h>
+#include <tessera/dtensor/comm/terminal.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/signal_block.h>
 
@@ -34,7 +35,7 @@ std::atomic<bool> has_tried_to_connect = false;
 std::terminate_handler previous_terminate = nullptr;
 
 void print_cause(const std::string& cause) {
-  std::fputs(fmt::format("error: {}\n", cause).c_str(), stderr);
+  tell_user("error: " + cause);
 }
 
 [[noreturn]] void end_process() {
@@ -172,6 +173,8 @@ Job::Job(std::chrono::milliseconds timeout) : connections_(std::make_unique<Conn
     store = c10::make_intrusive<c10d::HashStore>();
     return;
   }
+  // Rank 0's hub has a socket for each rank, and so has a store.
+  reserve_open_files(rank == 0 ? size * (variables.has_store ? 1 : 3) : 0, size);
   if (rank == 0 && !variables.has_store) {
     connections_->server.emplace(variables.master);
   }

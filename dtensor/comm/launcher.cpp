@@ -3,6 +3,8 @@
 #include <tessera/dtensor/comm/launcher.h>
 #include <tessera/dtensor/comm/local_ranks.h>
 #include <tessera/dtensor/comm/rendezvous.h>
+#include <tessera/dtensor/comm/stop_signals.h>
+#include <tessera/dtensor/comm/terminal.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/openmp.h>
 
@@ -16,24 +18,9 @@ using Strings = std::vector<std::string>;
 constexpr auto kTimeToSettle = 500ms;
 const char* const kSignalled = "signalled";
 
-std::atomic<int> received_signal = 0;
-std::atomic<bool> was_signalled = false;
-
-/// Catches a signal while it lives, so that the launcher can pass it on and keep waiting.
-class SignalTrap {
- public:
-  explicit SignalTrap(int number) : number_(number), previous_(std::signal(number, note)) {}
-  ~SignalTrap() { std::signal(number_, previous_); }
-
- private:
-  static void note(int number) {
-    received_signal = number;
-    was_signalled = true;
-  }
-
-  int number_;
-  void (*previous_)(int);
-};
+bool was_signalled() {
+  return StopSignals::last() != 0;
+}
 
 /// The launchers of all nodes during one attempt. They share failures, those of programs that never
 /// join a World too, and end together. Ranks start without waiting for them to meet.
@@ -91,7 +78,7 @@ class Nodes {
     if (!watch_) {
       return identity_.count == 1;
     }
-    auto reply = gather("ended", "to end", was_signalled ? kSignalled : "");
+    auto reply = gather("ended", "to end", was_signalled() ? kSignalled : "");
     for (RunningClock clock; reply.wait_for(kWaitTick) != std::future_status::ready;) {
       const bool is_overdue = clock.elapsed() > identity_.timeout;
       if (give_up() || (is_overdue && failure())) {
@@ -163,7 +150,7 @@ Strings variables_of(const LaunchOptions& options, int local, int attempt) {
 
 std::optional<LaunchFailure> supervise(LocalRanks& ranks, Nodes& nodes) {
   while (ranks.any_running() && !ranks.failure() && !nodes.failure()) {
-    if (const int number = received_signal.exchange(0)) {
+    if (const int number = StopSignals::take()) {
       ranks.signal_all(number);
     }
     ranks.poll();
@@ -204,15 +191,16 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
                 options.node_rank, options.nodes);
   TESSERA_CHECK(options.nodes == 1 || options.master_port != 0,
                 "several nodes need --master-addr and --master-port, the same on all of them.");
+  // Node 0's store has two sockets for each rank while they connect.
+  const int64_t all_ranks = int64_t{options.nodes} * options.ranks;
+  reserve_open_files(options.node_rank == 0 ? 2 * all_ranks + 3 * int64_t{options.nodes - 1} : 0,
+                     all_ranks);
   std::optional<StoreServer> server;
   if (options.node_rank == 0) {
     options.master_port = server.emplace(Endpoint{options.master_addr, options.master_port}).port;
   }
   start_openmp();
-  received_signal = 0;
-  was_signalled = false;
-  const SignalTrap interrupt(SIGINT);
-  const SignalTrap terminate(SIGTERM);
+  const StopSignals signals(/*speaks=*/true);
   for (int attempt = 0;; ++attempt) {
     Nodes nodes(options, attempt);
     auto failure = run_ranks(command, options, attempt, nodes);
@@ -221,7 +209,7 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
     const bool are_all_ready = nodes.end_together([&] {
       // Nodes that are only a little late still get to hear the cause.
       const bool is_over = (nodes.failure() || failure) && !may_restart;
-      return clock.elapsed() > 2s ? is_over || was_signalled : is_over && nodes.have_met();
+      return clock.elapsed() > 2s ? is_over || was_signalled() : is_over && nodes.have_met();
     });
     // A rank knows the operation, and a signal is known only on its node.
     if (const auto shared = nodes.failure(); shared && (!failure || shared->starts_with("rank"))) {
@@ -229,11 +217,11 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
         failure = LaunchFailure{failure ? failure->status : 1, *shared};
       }
     }
-    if (!failure || !may_restart || !are_all_ready || was_signalled) {
+    if (!failure || !may_restart || !are_all_ready || was_signalled()) {
       return failure;
     }
-    fmt::print(stderr, "Restart {} of {}, after {}\n", attempt + 1, options.max_restarts,
-               failure->cause);
+    tell_user(fmt::format("Restart {} of {}, after {}", attempt + 1, options.max_restarts,
+                          failure->cause));
   }
 }
 

@@ -1,5 +1,7 @@
+#include <filesystem>
 #include <sstream>
 
+#include <sys/resource.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/version.h>
@@ -15,6 +17,25 @@ using namespace std::chrono_literals;
 
 std::string library_versions() {
   return fmt::format("Tessera {} with LibTorch {}", kVersion, TORCH_VERSION);
+}
+
+void reserve_open_files(int64_t sockets, int64_t ranks) {
+  // For the store's event loop, listeners, shared memory, and the files of the program itself.
+  constexpr int64_t kOthers = 24;
+  std::error_code unknown;
+  const int64_t open =
+      std::distance(std::filesystem::directory_iterator("/proc/self/fd", unknown), {});
+  const auto needed = static_cast<rlim_t>(open + sockets + kOthers);
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  TESSERA_CHECK(limit.rlim_max >= needed,
+                "a job of {} ranks needs {} open files in one process, but the limit is {}. Raise "
+                "it with `ulimit -n`.",
+                ranks, needed, limit.rlim_max);
+  if (limit.rlim_cur < 2 * needed) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
 // TCPStore would listen on every interface, so it is handed a socket that is already bound.

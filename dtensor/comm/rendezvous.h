@@ -7,6 +7,10 @@ namespace tessera::detail {
 /// Tessera's version and LibTorch's.
 std::string library_versions();
 
+/// Throws unless this process of a job of `ranks` may open that many more sockets, since c10d's
+/// store would abort or wait for ever. A soft limit that is nearly reached is raised.
+void reserve_open_files(int64_t sockets, int64_t ranks);
+
 /// c10d's store, served by this process.
 struct StoreServer {
   /// Listens on that address alone. Port 0 picks a free one.

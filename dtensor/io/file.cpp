@@ -1,9 +1,12 @@
+#include <algorithm>
 #include <cstring>
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <utf8.h>
 
 #include <tessera/dtensor/io/file.h>
 #include <tessera/dtensor/support/error.h>
@@ -62,8 +65,19 @@ void OutputFile::write(std::string_view bytes) {
 }
 
 void OutputFile::sync() {
-  TESSERA_CHECK(fsync(descriptor_) == 0, "cannot write {}: {}.", path_.string(),
+  // A pipe or a device has nothing to sync.
+  TESSERA_CHECK(fsync(descriptor_) == 0 || errno == EINVAL, "cannot write {}: {}.", path_.string(),
                 std::strerror(errno));
+}
+
+bool OutputFile::try_lock() {
+  // Some file systems have no locks, and that is no reason to refuse them.
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+bool OutputFile::is_removed() const {
+  struct stat status{};
+  return fstat(descriptor_, &status) == 0 && status.st_nlink == 0;
 }
 
 void write_synced(const Path& path, std::string_view bytes) {
@@ -88,27 +102,23 @@ void sync_folder(const Path& path) {
   TESSERA_CHECK(synced, "cannot sync {}: {}.", path.string(), std::strerror(error));
 }
 
-std::string_view as_utf8(std::string_view bytes, std::string& converted, std::string_view source) {
-  using namespace std::string_view_literals;
-  TESSERA_CHECK(!bytes.starts_with("\xFF\xFE\0\0"sv) && !bytes.starts_with("\0\0\xFE\xFF"sv),
-                "{} is UTF-32. Save it as UTF-8.", source);
-  const bool is_little = bytes.starts_with("\xFF\xFE");
-  if (!is_little && !bytes.starts_with("\xFE\xFF")) {
-    return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+std::string_view utf8_text(const MappedFile& file, const Path& path) {
+  // In parts, so that a large text never counts as this process's memory.
+  constexpr size_t kPartBytes = size_t{4} << 20;
+  const auto bytes = file.bytes();
+  for (size_t checked = 0; checked < bytes.size();) {
+    const auto part = bytes.substr(checked, kPartBytes);
+    const size_t valid = std::min<size_t>(
+        utf8::find_invalid(part.begin(), part.end()) - part.begin(), part.find('\0'));
+    // A character that the part's end has cut in two is the start of the next part.
+    TESSERA_CHECK(valid > 0,
+                  "{}: line {} is not UTF-8 text. Save the file as UTF-8, or convert it with "
+                  "`iconv -f ENCODING -t UTF-8`.",
+                  path.string(), std::ranges::count(bytes.substr(0, checked), '\n') + 1);
+    file.drop_pages(part);
+    checked += valid;
   }
-  std::u16string units;
-  for (size_t next = 2; next + 1 < bytes.size(); next += 2) {
-    const auto low = static_cast<uint8_t>(bytes[next + (is_little ? 0 : 1)]);
-    units +=
-        static_cast<char16_t>(static_cast<uint8_t>(bytes[next + (is_little ? 1 : 0)]) << 8 | low);
-  }
-  try {
-    // The one conversion to UTF-8 that the standard library has not deprecated.
-    converted = Path(units).string();
-  } catch (const std::filesystem::filesystem_error&) {
-    fail("{} starts as UTF-16, but is not valid. Save it as UTF-8.", source);
-  }
-  return converted;
+  return bytes.substr(utf8::starts_with_bom(bytes.begin(), bytes.end()) ? sizeof(utf8::bom) : 0);
 }
 
 }  // namespace tessera::detail

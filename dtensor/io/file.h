@@ -37,6 +37,10 @@ class OutputFile {
   void write(std::string_view bytes);
   /// Returns once the contents are on disk.
   void sync();
+  /// Holds the file while it is open. False if another process holds it.
+  bool try_lock();
+  /// Whether the file has lost its name since it was opened.
+  bool is_removed() const;
 
  private:
   Path path_;
@@ -49,8 +53,7 @@ void make_folder(const Path& path);
 /// Makes a folder's entries durable.
 void sync_folder(const Path& path);
 
-/// UTF-8 without a byte order mark, from that or from UTF-16 with one, as Windows saves text. The
-/// result views `bytes`, or else `converted`. Errors start with `source`.
-std::string_view as_utf8(std::string_view bytes, std::string& converted, std::string_view source);
+/// The file's text, without any byte order mark. Throws unless it is UTF-8 with no zero byte.
+std::string_view utf8_text(const MappedFile& file, const Path& path);
 
 }  // namespace tessera::detail

@@ -64,8 +64,7 @@ nlohmann::json read_json(const Path& path) {
   const MappedFile file(path);
   TESSERA_CHECK(file.bytes().size() <= kLargestJson, "{}: a JSON file may have {} bytes at most.",
                 path.string(), kLargestJson);
-  std::string converted;
-  auto value = parse_json(as_utf8(file.bytes(), converted, path.string()), path.string());
+  auto value = parse_json(utf8_text(file, path), path.string());
   TESSERA_CHECK(value.is_object(), "{}: expected a JSON object.", path.string());
   return value;
 }

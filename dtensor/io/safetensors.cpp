@@ -121,9 +121,11 @@ std::map<std::string, StoredTensor> parse_safetensors(std::string_view file,
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries)
+SafetensorsWriter::SafetensorsWriter(const Path& path, const std::vector<Entry>& entries,
+                                     const std::map<std::string, std::string>& metadata)
     : file_(path) {
-  Json header{{"__metadata__", {{"format", "pt"}}}};
+  Json header{{"__metadata__", metadata}};
+  header["__metadata__"]["format"] = "pt";
   int64_t offset = 0;
   for (const auto& [name, dtype, sizes] : entries) {
     const auto* known = std::ranges::find(kDtypes, dtype, &Dtype::second);

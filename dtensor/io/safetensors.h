@@ -41,7 +41,8 @@ class SafetensorsWriter {
     Sizes sizes;
   };
 
-  SafetensorsWriter(const Path& path, const std::vector<Entry>& entries);
+  SafetensorsWriter(const Path& path, const std::vector<Entry>& entries,
+                    const std::map<std::string, std::string>& metadata = {});
   /// Takes the tensor of each entry in turn.
   void write(const at::Tensor& tensor);
   void sync() { file_.sync(); }

@@ -10,6 +10,7 @@ function(tessera_fuzzer name)
   target_compile_options(${name}_fuzzer PRIVATE -O1 -gline-tables-only ${sanitizers})
   target_link_options(${name}_fuzzer PRIVATE ${sanitizers})
   target_link_libraries(${name}_fuzzer PRIVATE nlohmann_json::nlohmann_json)
+  target_include_directories(${name}_fuzzer SYSTEM PRIVATE "${UTFCPP_INCLUDE_DIR}")
 endfunction()
 
 tessera_fuzzer(npy io/npy.cpp support/error.cpp)
