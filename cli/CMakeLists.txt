@@ -1,4 +1,5 @@
-tessera_program(tessera_cli SOURCES main.cpp train_flags.cpp USES CLI11::CLI11)
+tessera_program(tessera_cli SOURCES config_file.cpp main.cpp train_flags.cpp USES CLI11::CLI11)
+target_include_directories(tessera_cli SYSTEM PRIVATE "${TOMLPLUSPLUS_INCLUDE_DIR}")
 add_executable(tessera::cli ALIAS tessera_cli)
 set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)
 target_compile_definitions(tessera_cli PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")

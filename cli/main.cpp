@@ -1,10 +1,14 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <tessera/dtensor/comm/job.h>
 #include <tessera/dtensor/comm/launcher.h>
+#include <tessera/dtensor/comm/terminal.h>
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/training/explain.h>
-#include <tessera/training/flags.h>
 #include <tessera/training/proposal.h>
+#include <tessera/training/run_inputs.h>
 #include <tessera/training/stages.h>
 
 #include "train_flags.h"
@@ -20,7 +24,7 @@ constexpr int kMostLocalRanks = 1024;
 int launch_and_report(const Strings& command, const detail::LaunchOptions& options) {
   const auto failure = detail::launch(command, options);
   if (failure) {
-    fmt::print(stderr, "error: {}\n", failure->cause);
+    detail::tell_user("error: " + failure->cause);
   }
   return failure ? failure->status : 0;
 }
@@ -72,7 +76,9 @@ int run_training(TrainFlags& flags, Strings arguments) {
   }
   TESSERA_CHECK(ranks <= kMostLocalRanks, "the mesh has {} ranks, but one host starts {} at most.",
                 ranks, kMostLocalRanks);
+  // The ranks check these too, but take long to start.
   detail::check_options(flags.train);
+  std::ignore = detail::RunInputs(flags.train);
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch_and_report(arguments, {.ranks = static_cast<int>(ranks)});
 }
@@ -177,6 +183,12 @@ int dispatch(int count, char** arguments) {
 }  // namespace tessera::cli
 
 int main(int count, char** arguments) {
+  // A file that took the number of a closed standard stream would be written to as that stream.
+  while (fcntl(STDERR_FILENO, F_GETFD) < 0 || fcntl(STDOUT_FILENO, F_GETFD) < 0) {
+    if (open("/dev/null", O_RDWR) < 0) {
+      return 1;
+    }
+  }
   int status = 0;
   const int failure = tessera::run_main([&] { status = tessera::cli::dispatch(count, arguments); });
   return failure != 0 ? failure : status;

@@ -1,14 +1,19 @@
 #include "train_flags.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/training/resumption.h>
+
+#include "config_file.h"
 
 namespace tessera::cli {
 namespace {
 
 constexpr int64_t kLargestCount = int64_t{1} << 40;
 constexpr int64_t kLargestDegree = 1 << 16;
-constexpr size_t kLargestConfig = 1 << 20;
 
 CLI::Validator between(double least, double most, bool whole) {
   return {[=](std::string& text) -> std::string {
@@ -37,25 +42,81 @@ bool is_counts(const nlohmann::json& value) {
   }
 }
 
+/// Expands a leading ~ or ~user, which no shell does in a config or after an equals sign.
+std::filesystem::path to_path(const std::string& text, const char* flag) {
+  // Most often a variable of the shell was not set.
+  TESSERA_CHECK(!text.empty(), "{}: the path is empty.", flag);
+  TESSERA_CHECK(text.find('\0') == std::string::npos, "{}: the path has a zero byte.", flag);
+  if (!text.starts_with('~')) {
+    return text;
+  }
+  const size_t end = std::min(text.find('/'), text.size());
+  const auto user = text.substr(1, end - 1);
+  const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
+  const char* home = user.empty() ? std::getenv("HOME") : nullptr;
+  if (home == nullptr || *home == '\0') {
+    home = account != nullptr ? account->pw_dir : nullptr;
+  }
+  return home != nullptr ? home + text.substr(end) : text;
+}
+
+/// A config's value as words of the command line. Throws unless it has the flag's type.
+std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind) {
+  const auto& value = entry.value;
+  const auto expect = [&](bool holds, const char* type) {
+    TESSERA_CHECK(holds, "\"{}\" must be {}, not {:.60}.", entry.key, type, value.dump());
+  };
+  if (kind == FlagKind::Lists) {
+    expect(value.is_array() || value.is_string(), "an array");
+    return {value.is_array() ? value.dump() : value.get<std::string>()};
+  }
+  const bool takes_many = kind == FlagKind::Texts || kind == FlagKind::Numbers;
+  expect(!value.is_array() || (takes_many && !value.empty()),
+         takes_many ? "one value or more" : "one value");
+  std::vector<std::string> words;
+  for (const auto& element : value.is_array() ? value : nlohmann::json::array({value})) {
+    if (kind == FlagKind::Switch) {
+      expect(element.is_boolean(), "true or false");
+    } else if (kind == FlagKind::Number || kind == FlagKind::Numbers) {
+      expect(element.is_number(), "a number");
+    } else {
+      expect(element.is_string(), "a string");
+    }
+    words.push_back(element.is_string()         ? element.get<std::string>()
+                    : element.is_number_float() ? fmt::to_string(element.get<double>())
+                                                : element.dump());
+  }
+  return words;
+}
+
 /// Adds the flags of one heading of --help.
 struct Section {
   void count(const char* name, int64_t& value, int64_t least, const char* help,
              int64_t most = kLargestCount) const {
-    add(command.add_option(name, value, help), "N")
+    add(command.add_option(name, value, help), "N", FlagKind::Number)
         ->capture_default_str()
         ->transform(between(static_cast<double>(least), static_cast<double>(most), true));
   }
   void number(const char* name, double& value, const char* help, double least = 0) const {
-    add(command.add_option(name, value, help), "X")
+    add(command.add_option(name, value, help), "X", FlagKind::Number)
         ->capture_default_str()
         ->check(between(least, 1e9, false));
   }
   void path(const char* name, std::filesystem::path& value, const char* kind,
             const char* help) const {
     add(command.add_option_function<std::string>(
-            name, [&value](const auto& text) { value = text; }, help),
-        kind)
+            name, [=, &value](const auto& text) { value = to_path(text, name); }, help),
+        kind, FlagKind::Text)
         ->default_str(value.string());
+  }
+  void files(const char* name, DataFiles& value, const char* help) const {
+    const auto set = [=, &value](const std::vector<std::string>& texts) {
+      for (const auto& text : texts) {
+        value.push_back(to_path(text, name));
+      }
+    };
+    add(command.add_option_function<std::vector<std::string>>(name, set, help), "FILE",
+        FlagKind::Texts);
   }
   template <typename Lists>
   void json(const char* name, Lists& value, const char* example, const char* help) const {
@@ -67,12 +128,15 @@ struct Section {
     };
     add(command.add_option_function<std::string>(name, set,
                                                  fmt::format("{}, as {}", help, example)),
-        "JSON");
+        "JSON", FlagKind::Lists);
   }
 
-  void off(const char* name, bool& value, const char* help) const {
-    command.add_flag_function(
-               name, [&value](int64_t given) { value = given <= 0; }, help)
+  /// Giving the flag makes `value` the opposite of its default.
+  void toggle(const char* name, bool& value, const char* help) const {
+    kinds[name] = FlagKind::Switch;
+    command
+        .add_flag_function(
+            name, [&value, usual = value](int64_t given) { value = usual != (given > 0); }, help)
         ->group(heading);
   }
   template <typename Value, typename Target>
@@ -84,37 +148,44 @@ struct Section {
     const auto set = [&value, choices, names](const std::string& text) {
       value = choices[std::ranges::find(names, text) - names.begin()].second;
     };
-    add(command.add_option_function<std::string>(name, set, help), "")->check(CLI::IsMember(names));
+    add(command.add_option_function<std::string>(name, set, help), "", FlagKind::Text)
+        ->check(CLI::IsMember(names));
   }
-  CLI::Option* add(CLI::Option* option, const char* kind) const {
-    return option->group(heading)->type_name(kind)->multi_option_policy(
-        CLI::MultiOptionPolicy::TakeLast);
+  CLI::Option* add(CLI::Option* option, const char* type_name, FlagKind kind) const {
+    kinds[option->get_name()] = kind;
+    // `check_repeats` refuses a second value in better words than CLI11's.
+    const bool takes_many = kind == FlagKind::Texts || kind == FlagKind::Numbers;
+    return option->group(heading)->type_name(type_name)->multi_option_policy(
+        takes_many ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::TakeLast);
   }
 
   CLI::App& command;
+  std::map<std::string, FlagKind>& kinds;
   const char* heading;
 };
 
 }  // namespace
 
 TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
-  const Section job{command, "Model and data"};
-  job.path("--config", config_, "FILE", "These flags in TOML. The command line overrides it");
+  const Section job{command, kinds_, "Model and data"};
+  job.path("--config", train.config_file, "FILE",
+           "These flags in TOML. The command line overrides it");
   job.path(
       "--model", train.model, "X",
       "A Hugging Face folder, a config.json for new weights, or a preset: tiny, small, medium, "
       "llama3-1b, llama3-8b, llama3-70b, llama3-405b");
-  job.path("--data", train.data, "FILE",
-           "Token ids in a 1-D .npy file, or text that is read as bytes");
+  job.files("--data", train.data,
+            "Token ids in 1-D .npy files, or UTF-8 text that is read as bytes");
   job.count("--steps", train.steps, 0, "The step to stop after");
   job.count("--batch", train.batch, 1, "Sequences a step, over all ranks");
   job.count("--seq", train.sequence_length, 1, "Tokens a sequence");
-  job.off("--no-shuffle", train.shuffle, "Take sequences in file order");
-  job.add(command.add_option("--seed", train.seed, "Of new weights, dropout and data order"), "N")
+  job.toggle("--no-shuffle", train.shuffle, "Take sequences in file order");
+  job.add(command.add_option("--seed", train.seed, "Of new weights, dropout and data order"), "N",
+          FlagKind::Number)
       ->capture_default_str()
       ->check(between(0, 0x1p64, false));
 
-  const Section mesh{command, "Mesh"};
+  const Section mesh{command, kinds_, "Mesh"};
   mesh.count("--dp-replicate", train.dims.dp_replicate, 1, "Data-parallel replicas",
              kLargestDegree);
   mesh.count("--dp-shard", train.dims.dp_shard, 1,
@@ -122,21 +193,19 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   mesh.count("--tp", train.dims.tp, 1, "Tensor-parallel ranks", kLargestDegree);
   mesh.count("--micro-batches", train.micro_batches, 1,
              "Parts of a batch, which are accumulated or pipelined");
-  mesh.off("--no-sequence-parallel", train.plan.sequence_parallel,
-           "Replicate activations between TP layers");
-  mesh.off("--no-reshard-after-forward", train.plan.reshard_after_forward,
-           "Keep FSDP's weights gathered until backward ends");
-  command
-      .add_flag("--offload", train.plan.offload,
-                "Keep FSDP's shards and optimizer in the host's memory")
-      ->group(mesh.heading);
+  mesh.toggle("--no-sequence-parallel", train.plan.sequence_parallel,
+              "Replicate activations between TP layers");
+  mesh.toggle("--no-reshard-after-forward", train.plan.reshard_after_forward,
+              "Keep FSDP's weights gathered until backward ends");
+  mesh.toggle("--offload", train.plan.offload,
+              "Keep FSDP's shards and optimizer in the host's memory");
   using Recompute = models::RecomputeMode;
   mesh.choice<Recompute>(
       "--recompute", train.plan.recompute,
       {{"none", Recompute::None}, {"gather", Recompute::Gather}, {"block", Recompute::Block}},
       "Keep only sequence shards, or only each block's input, for backward (default none)");
 
-  const Section pipeline{command, "Pipeline"};
+  const Section pipeline{command, kinds_, "Pipeline"};
   auto& stages = train.stages;
   pipeline.count("--pp", stages.pp, 1, "Pipeline-parallel ranks", kLargestDegree);
   pipeline.choice<ScheduleKind>("--schedule", stages.schedule,
@@ -146,10 +215,8 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
                                 "Default 1f1b");
   pipeline.count("--virtual-stages", stages.virtual_stages, 1,
                  "Stages of each rank when interleaved", kLargestDegree);
-  command
-      .add_flag("--recompute-stage-output", stages.recompute_output,
-                "Keep only a stage's input, and run the stage again for backward")
-      ->group(pipeline.heading);
+  pipeline.toggle("--recompute-stage-output", stages.recompute_output,
+                  "Keep only a stage's input, and run the stage again for backward");
   pipeline.json("--hetero-configs", stages.tp, "[[2,1],[1]]",
                 "The TP degree of each stage of each pipeline");
   pipeline.json("--layer-partitions", stages.blocks, "[[3,1],[4]]", "The blocks of each stage");
@@ -158,14 +225,19 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   pipeline.json("--pipeline-micro-batches", stages.micro_batches, "[4,1]",
                 "The micro-batches of each pipeline");
 
-  const Section optimizer{command, "Optimizer"};
+  const Section optimizer{command, kinds_, "Optimizer"};
   optimizer.choice<OptimizerKind>("--optimizer", train.optimizer,
                                   {{"adamw", OptimizerKind::AdamW},
                                    {"adam", OptimizerKind::Adam},
                                    {"sgd", OptimizerKind::Sgd},
                                    {"muon", OptimizerKind::Muon}},
                                   "Default adamw, with betas 0.9 and 0.95 and eps 1e-8");
-  optimizer.number("--lr", train.learning_rate.peak, "The peak learning rate");
+  optimizer
+      .add(command.add_option("--lr", train.learning_rate.peak,
+                              "The peak learning rate (default 2e-5 for a folder's weights, and "
+                              "1e-3 for new ones)"),
+           "X", FlagKind::Number)
+      ->check(between(0, 1e9, false));
   optimizer.count("--warmup", train.learning_rate.warmup, 0, "Steps of linear warm-up");
   using Decay = LearningRateSchedule::Decay;
   optimizer.choice<Decay>(
@@ -176,7 +248,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   optimizer.number("--clip", train.clip, "The largest gradient norm; 0 is off");
   optimizer.number("--qk-clip", train.qk_clip, "With muon, the largest attention logit; 0 is off");
 
-  const Section machine{command, "Machine"};
+  const Section machine{command, kinds_, "Machine"};
   machine.choice<c10::ScalarType>(
       "--dtype", train.dtype, {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}},
       "The compute type; master weights stay fp32 (default fp32)");
@@ -192,68 +264,80 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   machine
       .add(command.add_option("--threads", world.threads,
                               "Of each rank (default cores / local ranks)"),
-           "N")
+           "N", FlagKind::Number)
       ->transform(between(1, 4096, true));
   machine.number("--timeout", timeout_seconds_, "Seconds that a collective may wait", 0.001);
 
-  const Section output{command, "Output"};
+  const Section output{command, kinds_, "Output"};
   output.path("--checkpoint", train.checkpoint, "DIR",
               "Save there at the end, and resume from its newest checkpoint");
   output.count("--save-every", train.save_every, 0, "Also save after every N steps");
+  output.number("--save-minutes", train.save_minutes,
+                "Also save when this long has passed since the last save; 0 is off");
   output.count("--keep", train.keep, 0, "Checkpoints to keep; 0 keeps all");
+  output.toggle("--allow-new-data", train.allows_new_data,
+                "Resume though the data, --seq, --seed or --no-shuffle has changed");
   output.path("--export", train.export_folder, "DIR",
               "At the end, write a folder that transformers loads");
-  output.path("--eval-data", train.eval_data, "FILE", "Held-out data, evaluated at the end");
+  output.toggle("--overwrite", train.overwrites,
+                "Let --export replace a model that another run wrote");
+  output.files("--eval-data", train.eval_data, "Held-out data, evaluated at the end");
   output.count("--eval-every", train.eval_every, 0, "Also evaluate after every N steps");
-  output.count("--eval-batches", train.eval_batches, 1, "Batches of it to use, at most", 1 << 20);
+  output.count("--eval-batches", train.eval_batches, 0, "Batches of it to use, at most; 0 uses all",
+               1 << 20);
   output.path("--metrics", train.metrics, "FILE", "Append a JSON line for each step");
   output.number("--peak-tflops", train.peak_tflops,
                 "One device's peak, which adds mfu to the metrics");
   output.path("--tensorboard", train.tensorboard, "DIR", "Write an event file there");
   output.path("--trace", train.trace, "FILE", "Write a Chrome trace of all ranks");
-  command.add_option("--trace-steps", train.trace_steps, "The steps to trace")
-      ->group(output.heading)
-      ->type_name("N")
+  output
+      .add(command.add_option("--trace-steps", train.trace_steps, "The steps to trace"), "N",
+           FlagKind::Numbers)
       ->delimiter(',')
       ->capture_default_str();
 }
 
-void TrainFlags::finish() {
-  if (!config_.empty()) {
-    const detail::MappedFile file(config_);
-    TESSERA_CHECK(file.bytes().size() <= kLargestConfig, "{}: a config may have {} bytes at most.",
-                  config_.string(), kLargestConfig);
-    std::string converted;
-    std::string lines(detail::as_utf8(file.bytes(), converted, config_.string()));
-    std::ranges::replace(lines, '\r', '\n');
-    std::istringstream text(lines);
-    std::set<std::string> seen;
+void TrainFlags::check_repeats() const {
+  for (const auto& [flag, kind] : kinds_) {
+    const auto& given = command_.get_option(flag)->results();
+    const auto first = std::ranges::adjacent_find(given, std::not_equal_to());
+    TESSERA_CHECK(first == given.end() || kind == FlagKind::Texts || kind == FlagKind::Numbers,
+                  "{} is given twice, as {} and as {}. It takes one value.", flag, first[0],
+                  first[1]);
+  }
+}
+
+void TrainFlags::apply_config() {
+  const auto path = train.config_file;
+  std::set<std::string> seen;
+  for (const auto& entry : read_config_file(path)) {
     try {
-      for (const auto& item : CLI::ConfigTOML().from_config(text)) {
-        // These two mark where a table begins and ends. Tables only group keys.
-        if (item.name == "++" || item.name == "--") {
-          continue;
-        }
-        auto flag = "--" + item.name;
-        std::ranges::replace(flag, '_', '-');
-        auto* option = command_.get_option_no_throw(flag);
-        TESSERA_CHECK(option != nullptr && flag != "--config" && flag != "--help",
-                      "{}: unknown key \"{}\". The keys are the flags of `tessera train --help`.",
-                      config_.string(), item.fullname());
-        TESSERA_CHECK(seen.insert(flag).second, "{}: \"{}\" appears twice.", config_.string(),
-                      item.name);
-        if (option->empty()) {
-          TESSERA_CHECK(item.inputs.size() == 1 || flag == "--trace-steps",
-                        "{}: \"{}\" takes one value.", config_.string(), item.fullname());
-          option->add_result(item.inputs)->run_callback();
-        }
+      TESSERA_CHECK(kinds_.contains(entry.flag) && entry.flag != "--config",
+                    "unknown key \"{}\". The keys are the flags of `tessera train --help`.",
+                    entry.key);
+      TESSERA_CHECK(seen.insert(entry.flag).second, "\"{}\" appears twice.", entry.flag.substr(2));
+      const auto words = as_words(entry, kinds_.at(entry.flag));
+      if (auto* option = command_.get_option(entry.flag); option->empty()) {
+        option->add_result(words)->run_callback();
       }
-    } catch (const CLI::Error& error) {
-      detail::fail("{}: {}", config_.string(), error.what());
+    } catch (const std::exception& error) {
+      detail::fail("{}: {}", path.string(), detail::message_of(error));
     }
   }
-  if (const auto& batches = train.stages.batches;
-      !batches.empty() && command_.count("--batch") == 0) {
+}
+
+void TrainFlags::finish() {
+  check_repeats();
+  if (!train.config_file.empty()) {
+    apply_config();
+  }
+  const bool has_batch = command_.count("--batch") > 0;
+  for (const auto& [flag, value] : detail::saved_flags(train.checkpoint)) {
+    if (auto* option = command_.get_option("--" + flag); option->empty()) {
+      option->add_result(value)->run_callback();
+    }
+  }
+  if (const auto& batches = train.stages.batches; !batches.empty() && !has_batch) {
     train.batch = std::reduce(batches.begin(), batches.end());
   }
   world.timeout = std::chrono::milliseconds(std::llround(1000 * timeout_seconds_));

@@ -6,20 +6,27 @@
 
 namespace tessera::cli {
 
+/// What a flag takes.
+enum class FlagKind : uint8_t { Switch, Number, Text, Texts, Numbers, Lists };
+
 /// The flags of `tessera train`.
 class TrainFlags {
  public:
   explicit TrainFlags(CLI::App& command);
 
-  /// Call it after parsing. It fills in, from --config, what the command line left out.
+  /// Call it after parsing. What the command line left out comes from --config, and what that
+  /// leaves out from the checkpoint that the run goes on from.
   void finish();
 
   TrainOptions train;
   WorldOptions world;
 
  private:
+  void check_repeats() const;
+  void apply_config();
+
   CLI::App& command_;
-  std::filesystem::path config_;
+  std::map<std::string, FlagKind> kinds_;
   double timeout_seconds_ = 300;
 };
 

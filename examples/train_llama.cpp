@@ -23,10 +23,11 @@ void train_llama(const std::string& data_file, const std::string& source, int64_
   // Applies tensor parallelism and FSDP. Each rank makes, or reads, only its own shards.
   manual_seed(kSeed);
   auto model = models::load(source, mesh);
-  optim::AdamW optimizer(*model, {.lr = 1e-3});
-  const TokenData data(
-      data_file,
-      {.sequence_length = kLength, .vocab_size = model->vocab_size(), .shuffle_seed = kSeed});
+  optim::AdamW optimizer(*model, {.lr = default_learning_rate(source)});
+  const TokenData data(data_file, {.sequence_length = kLength,
+                                   .vocab_size = model->vocab_size(),
+                                   .shuffle_seed = kSeed,
+                                   .model = source});
 
   for (int64_t step = 1; step <= steps; ++step) {
     const RandomStream dropout("step", step);

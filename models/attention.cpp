@@ -7,8 +7,9 @@
 namespace tessera::models {
 namespace {
 
-at::Tensor earlier_or_same(int64_t length, at::Device device) {
-  return at::ones({length, length}, at::dtype(at::kBool).device(device)).tril();
+/// For the last `queries` of `length` positions, which positions each may see.
+at::Tensor earlier_or_same(int64_t queries, int64_t length, at::Device device) {
+  return at::ones({queries, length}, at::dtype(at::kBool).device(device)).tril(length - queries);
 }
 
 bool has_cut_heads(const at::Tensor& tensor) {
@@ -42,7 +43,8 @@ at::Tensor scaled_logits(const at::Tensor& query, const at::Tensor& key, const a
   const auto keys = for_each_query(key, query);
   // Scaled first, or the products might be past the range of fp16.
   const auto logits = at::matmul(query.transpose(1, 2) * scale, keys.permute({0, 2, 3, 1}));
-  const auto visible = mask.defined() ? mask : earlier_or_same(query.size(1), query.device());
+  const auto visible =
+      mask.defined() ? mask : earlier_or_same(query.size(1), key.size(1), query.device());
   return visible.is_floating_point() ? logits + visible : logits.masked_fill(~visible, -INFINITY);
 }
 
@@ -56,7 +58,7 @@ at::Tensor causal_mask(const at::Tensor& padding) {
   if (!padding.defined()) {
     return padding;
   }
-  const auto causal = earlier_or_same(padding.size(1), padding.device());
+  const auto causal = earlier_or_same(padding.size(1), padding.size(1), padding.device());
   return (padding.ne(0).unsqueeze(1).unsqueeze(1) & causal) | causal.triu();
 }
 
@@ -82,7 +84,21 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
 
 at::Tensor largest_logits(const at::Tensor& query, const at::Tensor& key, const at::Tensor& mask) {
   const at::NoGradGuard no_grad;
-  return scaled_logits(query, key, mask, default_scale(query)).to(at::kFloat).amax({0, 2, 3});
+  // A few queries at a time, or memory would grow with the square of the length. The last come
+  // first, so that the memory of their logits serves all the others.
+  constexpr int64_t kQueries = 128;
+  const auto keys = for_each_query(key, query);
+  at::Tensor largest;
+  for (int64_t end = query.size(1); end > 0; end -= kQueries) {
+    const int64_t begin = std::max<int64_t>(end - kQueries, 0);
+    const bool has_rows = mask.defined() && mask.dim() > 1 && mask.size(-2) > 1;
+    const auto logits =
+        scaled_logits(query.slice(1, begin, end), mask.defined() ? keys : keys.slice(1, 0, end),
+                      has_rows ? mask.slice(-2, begin, end) : mask, default_scale(query));
+    const auto own = logits.amax({2, 3});
+    largest = largest.defined() ? at::maximum(largest, own) : own;
+  }
+  return largest.to(at::kFloat).amax(0);
 }
 
 }  // namespace tessera::models

@@ -91,6 +91,12 @@ namespace tessera::detail {
 /// A folder hides the preset of its name only if it has a config, so a run may save in one.
 bool is_preset(const std::filesystem::path& source);
 
+/// Whether `source` is a folder, whose weights `load` reads.
+bool has_weights(const std::filesystem::path& source);
+
+/// The config in the text of a config.json. Errors start with `source`.
+models::ModelConfig parse_config(std::string_view text, std::string_view source);
+
 /// Throws an error that names the key whose value cannot work.
 void validate(const models::ModelConfig& config);
 

@@ -231,6 +231,16 @@ std::vector<std::pair<std::string, LlamaConfig>> presets() {
           {"llama3-405b", sized(128256, 16384, 53248, 126, 128, 8)}};
 }
 
+ModelConfig parse_checked(const Json& json, std::string_view source) {
+  try {
+    auto config = parse({json});
+    detail::validate(config);
+    return config;
+  } catch (const c10::Error& error) {
+    fail("{}: {}", source, detail::message_of(error));
+  }
+}
+
 std::filesystem::path config_file(const std::filesystem::path& source) {
   return is_directory(source) ? source / "config.json" : source;
 }
@@ -238,6 +248,13 @@ std::filesystem::path config_file(const std::filesystem::path& source) {
 void write_decoder(Json& json, LlamaConfig config) {
   // Both the old and the new spelling, for either version of `transformers`.
   Json rope;
+  if (config.rope.rope_type == "yarn") {
+    // `transformers` works out a null factor in this way, but refuses one that is absent.
+    const auto context = static_cast<double>(config.max_position_embeddings);
+    config.rope.factor = config.rope.factor.value_or(
+        context / static_cast<double>(config.rope.original_max_position_embeddings.value_or(
+                      config.max_position_embeddings)));
+  }
   const Writer write_rope{rope};
   for_each_field(config.rope, write_rope);
   json["rope_parameters"] = rope;
@@ -263,14 +280,7 @@ ModelConfig read_config(const std::filesystem::path& source) {
     fail("the model \"{}\" is not a folder, a file or a preset ({}).", source.string(),
          fmt::join(names, ", "));
   }
-  const auto json = detail::read_json(config_file(source));
-  try {
-    auto config = parse({json});
-    detail::validate(config);
-    return config;
-  } catch (const c10::Error& error) {
-    fail("{}: {}", config_file(source).string(), detail::message_of(error));
-  }
+  return parse_checked(detail::read_json(config_file(source)), config_file(source).string());
 }
 
 std::string config_json(const ModelConfig& config, const std::filesystem::path& original) {
@@ -285,14 +295,16 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
   std::visit([&](auto copy) { for_each_field(copy, write); }, config);
   if (const auto* llama = std::get_if<LlamaConfig>(&config)) {
     name("llama", "LlamaForCausalLM");
+    json["hidden_act"] = "silu";
     write_decoder(json, *llama);
   } else if (const auto* motif = std::get_if<MotifConfig>(&config)) {
     name("Motif", "MotifForCausalLM");
     json["hidden_act"] = "poly_norm";
     write_decoder(json, *motif);
   } else {
-    const bool rotates = std::get<Gpt2Config>(config).rotary_emb_fraction > 0;
-    name(rotates ? kRotaryGpt2 : "gpt2", "GPT2LMHeadModel");
+    const auto& gpt2 = std::get<Gpt2Config>(config);
+    const bool is_plain = gpt2.rotary_emb_fraction == 0 && gpt2.n_positions > 0;
+    name(is_plain ? "gpt2" : kRotaryGpt2, "GPT2LMHeadModel");
     for (const auto& [alias, field] : kGpt2Aliases) {
       json.erase(alias);
     }
@@ -305,8 +317,20 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
 
 }  // namespace tessera::models
 
-bool tessera::detail::is_preset(const std::filesystem::path& source) {
+namespace tessera::detail {
+
+bool is_preset(const Path& source) {
   return !exists(models::config_file(source)) &&
          std::ranges::any_of(models::presets(),
                              [&](const auto& preset) { return source == preset.first; });
 }
+
+bool has_weights(const Path& source) {
+  return is_directory(source) && !is_preset(source);
+}
+
+models::ModelConfig parse_config(std::string_view text, std::string_view source) {
+  return models::parse_checked(parse_json(text, source), source);
+}
+
+}  // namespace tessera::detail

@@ -1,9 +1,10 @@
+#include <tessera/dtensor/comm/together.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/models/hugging_face.h>
+#include <tessera/models/model_folder.h>
 #include <tessera/plans/state_dict.h>
 
 namespace tessera::models {
@@ -13,8 +14,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-const char* const kWeights = "model.safetensors";
-const char* const kIndex = "model.safetensors.index.json";
 const char* const kHead = "lm_head.weight";
 
 bool is_gpt2(const LanguageModelImpl& model) {
@@ -37,30 +36,6 @@ Sizes stored_sizes(const LanguageModelImpl& model, const std::string& name, Size
 bool is_derived(const std::string& name) {
   return name.ends_with(".rotary_emb.inv_freq") || name.ends_with(".attn.bias") ||
          name.ends_with(".attn.masked_bias");
-}
-
-std::vector<fs::path> weight_files(const fs::path& folder) {
-  if (exists(folder / kWeights)) {
-    return {folder / kWeights};
-  }
-  TESSERA_CHECK(exists(folder / kIndex), "{} has neither {} nor {}. {}", folder.string(), kWeights,
-                kIndex,
-                exists(folder / "pytorch_model.bin")
-                    ? "Pickled weights are not read: save the model again with `transformers`."
-                    : "For new weights, name its config.json instead.");
-  const auto index = read_json(folder / kIndex);
-  const auto where = (folder / kIndex).string();
-  TESSERA_CHECK(index.contains("weight_map") && index["weight_map"].is_object(),
-                "{} has no \"weight_map\".", where);
-  std::set<fs::path> files;
-  for (const auto& [name, file] : index["weight_map"].items()) {
-    const fs::path path = file.is_string() ? file.get<std::string>() : "";
-    TESSERA_CHECK(!path.empty() && path.is_relative() && std::ranges::count(path, "..") == 0,
-                  "{}: the file of {} must be inside the folder, but is {}.", where, name,
-                  file.dump());
-    files.insert(folder / path);
-  }
-  return {files.begin(), files.end()};
 }
 
 /// A folder's tensors under the model's own names.
@@ -104,71 +79,50 @@ class Weights {
   std::list<SafetensorsFile> files_;
 };
 
-/// The tokenizer's files, and the code of a model that `transformers` itself lacks.
-bool is_carried_over(const std::string& name) {
-  constexpr std::array kStarts{"tokenizer",           "vocab.",        "merges.",
-                               "special_tokens_map.", "added_tokens.", "chat_template.",
-                               "generation_config."};
-  constexpr std::array kEnds{".py", ".model", ".spm", ".tiktoken", ".codes", ".jinja"};
-  return std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); }) ||
-         std::ranges::any_of(kEnds, [&](const char* end) { return name.ends_with(end); });
-}
-
-/// Files appear under their names only when they are whole.
-fs::path unfinished(const fs::path& path) {
-  return fs::path(path) += ".partial";
-}
-
-void replace_file(const fs::path& path, std::string_view bytes) {
-  write_synced(unfinished(path), bytes);
-  rename(unfinished(path), path);
-}
-
-void carry_over(const fs::path& original, const fs::path& folder) {
-  if (!is_directory(original)) {
-    return;
-  }
-  make_folder(folder);
-  for (const auto& entry : fs::directory_iterator(original)) {
-    if (entry.is_regular_file() && is_carried_over(entry.path().filename()) &&
-        !equivalent(original, folder)) {
-      replace_file(folder / entry.path().filename(), MappedFile(entry).bytes());
-    }
-  }
-}
-
-void write_folder(const LanguageModelImpl& model, const World& world, const fs::path& folder,
-                  const fs::path& original,
+void write_folder(const LanguageModelImpl& model, const World& world, const ExportPlan& plan,
                   const std::function<at::Tensor(const std::string&)>& gather) {
   const at::NoGradGuard no_grad;
   const auto state = state_dict(model);
+  std::optional<UnfinishedExport> unfinished;
   std::optional<SafetensorsWriter> writer;
-  if (world.rank() == 0) {
+  on_first_rank(world, "start an export", [&] {
     std::vector<SafetensorsWriter::Entry> entries;
     for (const auto& [name, tensor] : state) {
       entries.push_back(
           {name, tensor.scalar_type(), stored_sizes(model, name, tensor.sizes().vec())});
     }
-    make_folder(folder);
-    writer.emplace(unfinished(folder / kWeights), entries);
-  }
+    writer.emplace(unfinished.emplace(plan).weights(), entries);
+  });
+  // After a failed write, rank 0 still takes part in each gather, or the others would wait.
+  std::string failure;
   for (const auto& [name, tensor] : state) {
     const auto whole = gather(name);
-    if (writer) {
-      writer->write(is_transposed(model, name, whole.dim()) ? whole.t() : whole);
+    if (writer && failure.empty()) {
+      const bool transposes = is_transposed(model, name, whole.dim());
+      failure = failure_of([&] { writer->write(transposes ? whole.t() : whole); });
     }
   }
-  if (writer) {
-    writer->sync();
-    rename(unfinished(folder / kWeights), folder / kWeights);
-    replace_file(folder / "config.json", config_json(model.config(), original));
-    if (!original.empty()) {
-      carry_over(original, folder);
-      carry_over(original / "additional_chat_templates", folder / "additional_chat_templates");
+  on_first_rank(world, "finish an export", [&] {
+    if (failure.empty()) {
+      failure = failure_of([&] {
+        writer->sync();
+        unfinished->publish();
+      });
     }
-    sync_folder(folder);
-  }
-  world.barrier();
+    // Once the others have heard of a failure, this process may be ended at any time.
+    unfinished.reset();
+    TESSERA_CHECK(failure.empty(), "the model was not exported: {}", failure);
+  });
+}
+
+ExportPlan plan_export(const LanguageModelImpl& model, const World& world, const fs::path& folder,
+                       const fs::path& original) {
+  ExportPlan plan{folder};
+  on_first_rank(world, "plan an export", [&] {
+    check_spares_source(folder, original);
+    plan.companions = read_companions(model.config(), original);
+  });
+  return plan;
 }
 
 }  // namespace
@@ -198,13 +152,18 @@ void load_weights(LanguageModelImpl& model, const fs::path& folder) {
 void export_model(const LanguageModelImpl& model, const World& world, const fs::path& folder,
                   const fs::path& original) {
   write_folder(
-      model, world, folder, original,
+      model, world, plan_export(model, world, folder, original),
       [state = state_dict(model)](const std::string& name) { return full_tensor(state.at(name)); });
 }
 
 void export_model(PipelinedModel& pipelined, const fs::path& folder, const fs::path& original) {
-  write_folder(*pipelined.model, pipelined.pipeline.mesh().world(), folder, original,
-               [&](const std::string& name) { return pipelined.pipeline.gather(name); });
+  write_export(pipelined,
+               plan_export(*pipelined.model, pipelined.pipeline.mesh().world(), folder, original));
 }
 
 }  // namespace tessera::models
+
+void tessera::detail::write_export(models::PipelinedModel& pipelined, const ExportPlan& plan) {
+  models::write_folder(*pipelined.model, pipelined.pipeline.mesh().world(), plan,
+                       [&](const std::string& name) { return pipelined.pipeline.gather(name); });
+}

@@ -20,7 +20,7 @@ LanguageModel build_on(const DeviceMesh& mesh, const std::filesystem::path& sour
 /// A dry run reads none, so it needs only the folder's config.
 void load_any_weights(LanguageModelImpl& model, const std::filesystem::path& source,
                       const World& world) {
-  if (is_directory(source) && !detail::is_preset(source) && !detail::is_dry_run(world)) {
+  if (detail::has_weights(source) && !detail::is_dry_run(world)) {
     load_weights(model, source);
   }
 }

@@ -4,36 +4,26 @@
     tokenize_text.py MODEL first.txt second.txt --output ids.npy
     tokenize_text.py MODEL --decode 504 3108 314
 
-Each file is one document and must fit in memory. The end-of-text token goes between documents.
+Each file is one document in UTF-8, and must fit in memory. The end-of-text token goes between them.
 """
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 
 import numpy as np
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
 
-
-def read_text(path: Path, encoding: str) -> str:
-    """With "\\n" for every kind of line end. A byte order mark overrides `encoding`."""
-    content = path.read_bytes()
-    marked = (name for name, marks in BYTE_ORDER_MARKS.items() if content.startswith(marks))
-    encoding = next(marked, encoding)
+def read_text(path: Path) -> str:
+    """With "\\n" for every kind of line end."""
+    advice = "Save it as UTF-8, or convert it with `iconv -f ENCODING -t UTF-8`."
     try:
-        text = content.decode(encoding)
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        sys.exit(f"error: {path} is not {encoding} at byte {error.start}. Name its --encoding.")
+        sys.exit(f"error: {str(path)!r} is not UTF-8 text at byte {error.start}. {advice}")
     if "\0" in text:
-        sys.exit(f"error: {path} has zero bytes. If it is text, name its --encoding.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        sys.exit(f"error: {str(path)!r} has zero bytes, so it is not UTF-8 text. {advice}")
+    return text
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,13 +32,15 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("model", help="a Hugging Face folder, or a model's name on the hub")
     parser.add_argument("files", nargs="*", type=Path)
-    parser.add_argument("--encoding", default="utf-8", help="of the files (default utf-8)")
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("-o", "--output", type=Path, help="the .npy file to write")
     action.add_argument("--decode", nargs="+", type=int, metavar="ID", help="print these as text")
     arguments = parser.parse_args()
     if bool(arguments.files) != bool(arguments.output):
         parser.error("text files and --output go together")
+    output = arguments.output
+    if output and output.exists() and any(output.samefile(path) for path in arguments.files):
+        parser.error("--output is one of the text files")
     return arguments
 
 
@@ -65,7 +57,7 @@ def main() -> None:
     end = tokenizer.eos_token_id
     documents = []
     for number, path in enumerate(arguments.files, 1):
-        ids = tokenizer.encode(read_text(path, arguments.encoding), verbose=False)
+        ids = tokenizer.encode(read_text(path), verbose=False)
         if number < len(arguments.files) and end is not None and ids[-1:] != [end]:
             ids.append(end)
         documents.append(np.array(ids, dtype))

@@ -1,9 +1,9 @@
-#include <charconv>
+#include <random>
 
 #include <ATen/Context.h>
-#include <fcntl.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <tessera/dtensor/comm/together.h>
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
@@ -11,64 +11,20 @@
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/training/catalogue.h>
 #include <tessera/training/checkpoint.h>
-#include <tessera/training/checkpoint_format.h>
+#include <tessera/training/checkpoint_folder.h>
+#include <tessera/training/replicas.h>
 
 namespace tessera {
 
 using namespace detail;
-namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view kWhole = "step-";
-constexpr std::string_view kUnfinished = ".unfinished-step-";
-/// LibTorch's CPU generator, which serves plain tensors.
-const char* const kGenerator = "random.cpu_generator";
-
-Path step_folder(const Path& folder, std::string_view prefix, int64_t step) {
-  return folder / fmt::format("{}{:08}", prefix, step);
-}
-
-/// The folders that `step_folder` names, oldest first. A "step-100" beside them is the user's.
-std::map<int64_t, Path> list_steps(const Path& folder, std::string_view prefix) {
-  std::map<int64_t, Path> steps;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    if (name.starts_with(prefix)) {
-      std::from_chars(&name[prefix.size()], name.data() + name.size(), step);
-      if (name == step_folder(folder, prefix, step).filename()) {
-        steps[step] = entry.path();
-      }
-    }
-  }
-  return steps;
-}
-
-void remove_unfinished(const Path& folder) {
-  for (const auto& [step, path] : list_steps(folder, kUnfinished)) {
-    remove_all(path);
-  }
-}
-
-/// Runs `action`, and throws on every rank if it threw on any. Returns rank 0's result.
-std::string together(const World& world, std::string_view purpose,
-                     const std::function<std::string()>& action) {
-  std::string outcome;
-  try {
-    outcome = "+" + action();
-  } catch (const std::exception& error) {
-    outcome = "-" + message_of(error);
-  }
-  const auto outcomes = everyone_in(world).exchange(purpose, outcome);
-  for (const auto& other : outcomes) {
-    TESSERA_CHECK(other.starts_with('+'), "{}", other.substr(1));
-  }
-  for (size_t rank = 0; rank < outcomes.size(); ++rank) {
-    TESSERA_CHECK(outcomes[rank] == outcomes[0], "cannot {}: rank 0 has {}, but rank {} has {}.",
-                  purpose, outcomes[0].substr(1), rank, outcomes[rank].substr(1));
-  }
-  return outcomes[0].substr(1);
+/// Random, and the same on every rank.
+std::string new_id(const World& world) {
+  std::random_device random;
+  return everyone_in(world).exchange("save a checkpoint",
+                                     fmt::format("{:08x}{:08x}", random(), random()))[0];
 }
 
 Region region_on_this_rank(const at::Tensor& tensor) {
@@ -76,68 +32,102 @@ Region region_on_this_rank(const at::Tensor& tensor) {
   return state != nullptr ? state->spec->region() : whole_region(tensor.sizes().vec());
 }
 
-/// Of the replicas of a piece, the first saves it.
-std::optional<Piece> owned_piece(at::Tensor tensor, bool is_leader, bool copies) {
-  bool is_first = is_leader;
+/// This rank's part of the tensor's true values, on the host. It may alias the tensor.
+Piece held_piece(at::Tensor tensor) {
   if (const auto* state = state_of(tensor)) {
     const auto spec = state->spec;
     if (spec->layout != spec->layout.reduced()) {
       tensor = moved_to(tensor, make_spec(spec->mesh, spec->layout.reduced()));
     }
-    const auto& grid = spec->grid();
-    is_first =
-        grid.line(grid.all_axes() & ~spec->layout.axes_where(&AxisState::is_cut)).group->index() ==
-        0;
   }
-  const auto values = local_values(tensor);
-  if (!is_first || values.numel() == 0) {
-    return std::nullopt;
-  }
-  return Piece{region_on_this_rank(tensor),
-               dense_on_host(values.to(values.options().device(at::kCPU), false, copies))};
+  return {region_on_this_rank(tensor), dense_on_host(local_values(tensor))};
 }
 
-/// Gives a finished checkpoint its name in one step, and only then removes older ones.
-void publish(const Path& folder, int64_t step, int64_t keep) {
-  const auto unfinished = step_folder(folder, kUnfinished, step);
-  const auto whole = step_folder(folder, kWhole, step);
-  sync_folder(unfinished);
-  const int status = exists(whole) ? renameat2(AT_FDCWD, unfinished.c_str(), AT_FDCWD,
-                                               whole.c_str(), RENAME_EXCHANGE)
-                                   : std::rename(unfinished.c_str(), whole.c_str());
-  TESSERA_CHECK(status == 0, "cannot write {}: {}.", whole.string(), std::strerror(errno));
-  sync_folder(folder);
-  remove_all(unfinished);
-  auto steps = list_steps(folder, kWhole);
-  for (auto oldest = steps.begin(); keep > 0 && std::ssize(steps) > keep && oldest->first != step;
-       oldest = steps.erase(oldest)) {
-    // Renamed first, so that a half-removed one never passes for a checkpoint.
-    rename(oldest->second, unfinished);
-    remove_all(unfinished);
+/// Of the replicas of a piece, the first saves it.
+bool is_first_replica(const at::Tensor& tensor, bool is_leader) {
+  const auto* state = state_of(tensor);
+  if (state == nullptr) {
+    return is_leader;
+  }
+  const auto& grid = state->spec->grid();
+  const AxisMask cut = state->spec->layout.axes_where(&AxisState::is_cut);
+  return grid.line(grid.all_axes() & ~cut).group->index() == 0;
+}
+
+/// The pieces that this rank is to write, once all replicas are known to be equal.
+std::map<std::string, Piece> pieces_to_save(const World& world, const StateDict& state,
+                                            const Catalogue& catalogue, bool copies) {
+  std::map<std::string, Piece> pieces;
+  std::map<std::string, PieceSums> sums;
+  for (const auto& [name, tensor] : state) {
+    auto piece = held_piece(tensor);
+    if (world.size() > 1) {
+      sums[name] = PieceSums::of(piece);
+    }
+    if (catalogue.own.contains(name) && piece.values.numel() > 0 &&
+        is_first_replica(tensor, world.rank() == catalogue.leader)) {
+      if (copies && piece.values.is_alias_of(local_values(tensor))) {
+        piece.values = piece.values.clone();
+      }
+      pieces.emplace(name, std::move(piece));
+    }
+  }
+  check_replicas_agree(world, catalogue.shapes, sums);
+  return pieces;
+}
+
+/// The rank that finishes last publishes. They count through the store, which any thread may use.
+void write_part(const Path& folder, const Manifest& manifest, int64_t rank,
+                const std::map<std::string, Piece>& pieces) {
+  const auto unfinished = unfinished_folder(folder, manifest.info.step);
+  write_pieces(unfinished, rank, manifest.id, pieces);
+  if (rank == 0) {
+    write_manifest(unfinished, manifest);
+  }
+  if (Job::get().store->add("saved/" + manifest.id, 1) == manifest.ranks) {
+    publish(folder, manifest.info.step);
+    if (!manifest.info.is_suspect) {
+      prune(folder, manifest);
+    }
   }
 }
 
-/// Waits for the save. Empty if it succeeded.
-std::string failure_of(std::future<void>& writing) {
-  try {
-    writing.get();
-    return {};
-  } catch (const std::exception& error) {
-    return "the checkpoint was not saved: " + message_of(error);
+bool fits_in(const at::Tensor& values, at::ScalarType dtype) {
+  const auto equal = [](const at::Tensor& first, const at::Tensor& second) {
+    return (first.eq(second) | (first.ne(first) & second.ne(second))).all().item<bool>();
+  };
+  // The way back misses a change of sign, and a double misses the last bits of a long integer.
+  const auto converted = values.to(dtype);
+  return equal(converted.to(values.scalar_type()), values) &&
+         equal(converted.to(at::kComplexDouble), values.to(at::kComplexDouble));
+}
+
+void check_nothing_narrows(const CheckpointReader& reader, const StateDict& state) {
+  for (const auto& [name, tensor] : state) {
+    const auto region = region_on_this_rank(tensor);
+    const auto dtype = tensor.scalar_type();
+    TESSERA_CHECK(product(sizes_of(region)) == 0 || reader.dtype(name) == dtype ||
+                      fits_in(reader.read(name, region), dtype),
+                  "cannot load {}: it was saved as {}, with values that {} cannot hold. Load it "
+                  "into that dtype, or set CheckpointOptions::allows_narrowing.",
+                  name, c10::toString(reader.dtype(name)), c10::toString(dtype));
   }
 }
 
 }  // namespace
 
-Checkpointer::Checkpointer(World world, fs::path folder, const CheckpointOptions& options)
+Checkpointer::Checkpointer(World world, Path folder, const CheckpointOptions& options)
     : world_(std::move(world)), folder_(std::move(folder)), options_(options) {
+  TESSERA_CHECK(!folder_.empty(), "Checkpointer: the folder's path is empty.");
+  TESSERA_CHECK(options.keep >= 0, "Checkpointer: keep must not be negative, but is {}.",
+                options.keep);
+  check_not_a_step(folder_);
   make_folder(folder_);
 }
 
 Checkpointer::~Checkpointer() noexcept(false) {
   if (std::uncaught_exceptions() == 0 && writing_.valid()) {
-    const auto failure = failure_of(writing_);
-    TESSERA_CHECK(failure.empty(), "{}", failure);
+    TESSERA_CHECK(writing_.get().empty(), "the checkpoint was not saved: {}", writing_.get());
   }
 }
 
@@ -147,59 +137,47 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   TESSERA_CHECK(info.step >= 0, "Checkpointer: the step must not be negative, but is {}.",
                 info.step);
   auto all = state;
-  all[kGenerator] = at::detail::getDefaultCPUGenerator().get_state();
+  all[kGeneratorName] = at::detail::getDefaultCPUGenerator().get_state();
 
-  const auto unfinished = step_folder(folder_, kUnfinished, info.step);
   together(world_, "save a checkpoint", [&] { return fmt::format("step {}", info.step); });
-  together(world_, "make a checkpoint's folder", [&] {
-    if (world_.rank() == 0) {
-      remove_unfinished(folder_);
-      make_folder(unfinished);
-    }
-    return "";
-  });
+  const auto id = new_id(world_);
+  run_ = run_.empty() ? id : run_;
   const Catalogue catalogue(world_, all);
-  const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes};
-  std::map<std::string, Piece> pieces;
-  for (const auto& name : catalogue.own) {
-    if (auto piece =
-            owned_piece(all[name], world_.rank() == catalogue.leader, options_.background)) {
-      pieces.emplace(name, std::move(*piece));
-    }
-  }
-  static int64_t saves = 0;
-  // The rank that finishes last publishes. They count through the store, which any thread may use.
-  writing_ = std::async(std::launch::async,
-                        [manifest, unfinished, pieces = std::move(pieces), rank = world_.rank(),
-                         keep = options_.keep, key = fmt::format("saved/{}", saves++)] {
-                          write_pieces(unfinished, rank, pieces);
-                          if (rank == 0) {
-                            write_manifest(unfinished, manifest);
-                          }
-                          if (Job::get().store->add(key, 1) == manifest.ranks) {
-                            publish(unfinished.parent_path(), manifest.info.step, keep);
-                          }
-                        });
+  const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes,
+                          id,   run_,          options_.keep};
+  auto pieces = pieces_to_save(world_, all, catalogue, options_.background);
+  on_first_rank(world_, "make a checkpoint's folder", [&] {
+    check_place_for(manifest, folder_, loaded_step_);
+    remove_unfinished(folder_);
+    make_folder(unfinished_folder(folder_, info.step));
+  });
+  writing_ = std::async(std::launch::async, [folder = folder_, manifest, rank = world_.rank(),
+                                             pieces = std::move(pieces)]() mutable {
+    // The future would keep the copies until the next save.
+    const auto own = std::move(pieces);
+    return failure_of([&] { write_part(folder, manifest, rank, own); });
+  });
   if (!options_.background) {
     wait();
   }
+}
+
+bool Checkpointer::has_failed() const {
+  return writing_.valid() &&
+         writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready &&
+         !writing_.get().empty();
 }
 
 void Checkpointer::wait() {
   if (!writing_.valid()) {
     return;
   }
-  const auto failure = failure_of(writing_);
+  const std::string failure = std::exchange(writing_, {}).get();
   for (const auto& reported : everyone_in(world_).exchange("finish a checkpoint", failure)) {
     if (!reported.empty()) {
       // Every rank has stopped writing. On a full disk, the user needs that space back.
-      together(world_, "remove a failed checkpoint", [&] {
-        if (world_.rank() == 0) {
-          remove_unfinished(folder_);
-        }
-        return "";
-      });
-      fail("{}", reported);
+      on_first_rank(world_, "remove a failed checkpoint", [&] { remove_unfinished(folder_); });
+      fail_everywhere("the checkpoint was not saved: " + reported);
     }
   }
 }
@@ -208,46 +186,45 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
   wait();
   auto all = state;
   auto generator = at::detail::getDefaultCPUGenerator();
-  all[kGenerator] = generator.get_state();
-  const Path newest = together(world_, "find the newest checkpoint", [&] {
-    const auto steps = list_steps(folder_, kWhole);
-    return steps.empty() ? "none" : steps.rbegin()->second.filename().string();
+  all[kGeneratorName] = generator.get_state();
+  const Path found = together(world_, "find the newest checkpoint", [&] {
+    const auto step = newest_step(folder_);
+    return step ? step_folder({}, *step).string() : "none";
   });
-  if (newest == "none") {
+  if (found == "none") {
     return std::nullopt;
   }
+  const auto newest = folder_ / found;
   const Catalogue catalogue(world_, all);
   std::optional<CheckpointReader> reader;
   together(world_, "check a checkpoint", [&] {
-    const auto damaged = [&](const std::exception& error) {
-      fail(
-          "the newest checkpoint is damaged: {}\nRestore it, or remove {} to go on from an earlier "
-          "one.",
-          message_of(error), (folder_ / newest).string());
+    const auto check_undamaged = [&](const std::function<void()>& read) {
+      const auto damage = failure_of(read);
+      TESSERA_CHECK(damage.empty(),
+                    "the newest checkpoint is damaged: {}\nRestore it, or remove {} to go on from "
+                    "an earlier one.",
+                    damage, newest.string());
     };
-    try {
-      reader.emplace(folder_ / newest);
-    } catch (const std::exception& error) {
-      damaged(error);
-    }
-    check_shapes(catalogue.shapes, reader->manifest().shapes, (folder_ / newest).string());
+    check_undamaged([&] { reader.emplace(newest); });
+    check_shapes(catalogue.shapes, reader->manifest().shapes, newest.string());
     std::map<std::string, Region> wanted;
     for (const auto& [name, tensor] : all) {
       wanted[name] = region_on_this_rank(tensor);
     }
-    try {
-      reader->find(wanted, world_.rank());
-    } catch (const std::exception& error) {
-      damaged(error);
+    check_undamaged([&] { reader->find(wanted, world_.rank()); });
+    if (!options_.allows_narrowing) {
+      check_nothing_narrows(*reader, all);
     }
-    return "";
+    return fmt::format("the save \"{}\"", reader->manifest().id);
   });
   const auto& checked = reader.value();
   for (const auto& [name, tensor] : all) {
     overwrite(tensor, [&](const Region& region) { return checked.read(name, region); });
   }
-  generator.set_state(all[kGenerator]);
+  generator.set_state(all[kGeneratorName]);
   random_state() = checked.manifest().random;
+  run_ = checked.manifest().run;
+  loaded_step_ = checked.manifest().info.step;
   return checked.manifest().info;
 }
 

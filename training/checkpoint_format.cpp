@@ -1,44 +1,47 @@
+#include <set>
 
 #include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/pieces.h>
 #include <tessera/training/checkpoint_format.h>
-
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include <tessera/training/fingerprint.h>
 
 namespace tessera::detail {
 namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 const char* const kManifest = "checkpoint.json";
 
-std::string checksum_of(std::string_view bytes) {
-  return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
+std::string hex_checksum(std::string_view bytes) {
+  return in_hex(checksum_of(bytes));
 }
 
 Path rank_file(const Path& folder, int64_t rank, const char* extension) {
   return folder / fmt::format("rank-{:05}.{}", rank, extension);
 }
 
-void write_document(const Path& path, const Json& content) {
+void write_document(const Path& path, const std::string& id, const Json& content) {
   const Json document{{"format_version", kFormatVersion},
-                      {"checksum", checksum_of(content.dump())},
+                      {"id", id},
+                      {"checksum", hex_checksum(id + content.dump())},
                       {"content", content}};
   write_synced(path, document.dump() + "\n");
 }
 
-Json read_document(const Path& path) {
+/// The id of its save, and its content.
+std::pair<std::string, Json> read_document(const Path& path) {
   auto document = read_json(path);
-  TESSERA_CHECK(document["format_version"] == kFormatVersion,
-                "{}: the format version is {}, but this Tessera reads version {}.", path.string(),
-                document["format_version"].dump(), kFormatVersion);
-  TESSERA_CHECK(document["checksum"] == checksum_of(document["content"].dump()),
+  const auto version = document["format_version"];
+  TESSERA_CHECK(version == 1 || version == kFormatVersion,
+                "{}: the format version is {}, but this Tessera reads versions 1 to {}.",
+                path.string(), version.dump(), kFormatVersion);
+  const auto id = document["id"].is_string() ? document["id"].get<std::string>() : "";
+  TESSERA_CHECK(document["checksum"] == hex_checksum(id + document["content"].dump()),
                 "{} does not match its checksum.", path.string());
-  return document["content"];
+  return {id, std::move(document["content"])};
 }
 
 Json to_json(const Region& region) {
@@ -68,42 +71,60 @@ Region region_from(const Json& dims) {
 
 }  // namespace
 
+Manifest read_manifest(const Path& folder) {
+  const auto [id, content] = read_document(folder / kManifest);
+  const auto& random = content.at("random");
+  return {{content.at("step"), content.at("notes")},
+          content.at("ranks"),
+          {random.at("seed"), random.at("stream"), random.at("calls")},
+          content.at("shapes"),
+          id,
+          content.value("run", ""),
+          content.value("keep", int64_t{0})};
+}
+
 void write_manifest(const Path& folder, const Manifest& manifest) {
   const auto& random = manifest.random;
   write_document(
-      folder / kManifest,
+      folder / kManifest, manifest.id,
       {{"step", manifest.info.step},
+       {"run", manifest.run},
+       {"keep", manifest.keep},
        {"notes", manifest.info.notes},
        {"ranks", manifest.ranks},
        {"random", {{"seed", random.seed}, {"stream", random.stream}, {"calls", random.calls}}},
        {"shapes", manifest.shapes}});
 }
 
-void write_pieces(const Path& folder, int64_t rank, const std::map<std::string, Piece>& pieces) {
+void write_pieces(const Path& folder, int64_t rank, const std::string& id,
+                  const std::map<std::string, Piece>& pieces) {
   std::vector<SafetensorsWriter::Entry> entries;
   auto index = Json::object();
   for (const auto& [name, piece] : pieces) {
     entries.push_back({name, piece.values.scalar_type(), piece.values.sizes().vec()});
     index[name] = {{"region", to_json(piece.region)},
                    {"dtype", c10::toString(piece.values.scalar_type())},
-                   {"checksum", checksum_of(bytes_of(piece.values))}};
+                   {"checksum", hex_checksum(bytes_of(piece.values))}};
   }
-  SafetensorsWriter writer(rank_file(folder, rank, "safetensors"), entries);
+  SafetensorsWriter writer(rank_file(folder, rank, "safetensors"), entries, {{"id", id}});
   for (const auto& [name, piece] : pieces) {
     writer.write(piece.values);
   }
   writer.sync();
-  write_document(rank_file(folder, rank, "json"), index);
+  write_document(rank_file(folder, rank, "json"), id, index);
 }
 
-CheckpointReader::CheckpointReader(Path folder) : folder_(std::move(folder)) {
-  const auto content = read_document(folder_ / kManifest);
-  const auto& random = content.at("random");
-  manifest_ = {{content.at("step"), content.at("notes")},
-               content.at("ranks"),
-               {random.at("seed"), random.at("stream"), random.at("calls")},
-               content.at("shapes")};
+bool has_only_its_files(const Path& folder, const Manifest& manifest) {
+  std::set<Path> own{folder / kManifest};
+  for (int64_t rank = 0; rank < manifest.ranks; ++rank) {
+    own.insert({rank_file(folder, rank, "json"), rank_file(folder, rank, "safetensors")});
+  }
+  return std::ranges::all_of(std::filesystem::directory_iterator(folder),
+                             [&](const auto& entry) { return own.contains(entry.path()); });
 }
+
+CheckpointReader::CheckpointReader(Path folder)
+    : folder_(std::move(folder)), manifest_(read_manifest(folder_)) {}
 
 void CheckpointReader::find(const std::map<std::string, Region>& wanted, int64_t likely_rank) {
   Missing missing;
@@ -133,7 +154,9 @@ void CheckpointReader::find(const std::map<std::string, Region>& wanted, int64_t
 }
 
 void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
-  const auto index = read_document(rank_file(folder_, rank, "json"));
+  const auto [id, index] = read_document(rank_file(folder_, rank, "json"));
+  TESSERA_CHECK(id == manifest_.id, "{} is from another save than the {} beside it.",
+                rank_file(folder_, rank, "json").string(), kManifest);
   const auto path = rank_file(folder_, rank, "safetensors");
   const SafetensorsFile* file = nullptr;
   for (const auto& item : index.items()) {
@@ -157,7 +180,7 @@ void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
     const auto stored = file->tensors.find(name);
     check_fits(stored != file->tensors.end() && stored->second.sizes == sizes_of(region) &&
                item.value().at("dtype") == c10::toString(stored->second.dtype));
-    TESSERA_CHECK(item.value().at("checksum") == checksum_of(stored->second.bytes),
+    TESSERA_CHECK(item.value().at("checksum") == hex_checksum(stored->second.bytes),
                   "{}: {} does not match its checksum.", path.string(), name);
     file->file.drop_pages(stored->second.bytes);
     pieces_[name].push_back({region, file});
@@ -168,13 +191,16 @@ void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
   }
 }
 
+at::ScalarType CheckpointReader::dtype(const std::string& name) const {
+  return pieces_.at(name)[0].file->tensors.at(name).dtype;
+}
+
 at::Tensor CheckpointReader::read(const std::string& name, const Region& region) const {
   if (product(sizes_of(region)) == 0) {
     return at::empty({0});
   }
-  const auto& pieces = pieces_.at(name);
-  auto values = at::empty(sizes_of(region), pieces[0].file->tensors.at(name).dtype);
-  for (const auto& piece : pieces) {
+  auto values = at::empty(sizes_of(region), dtype(name));
+  for (const auto& piece : pieces_.at(name)) {
     const auto shared = intersect(piece.region, region);
     PieceWriter writer;
     const auto target = writer.target(values, locate(shared, region));

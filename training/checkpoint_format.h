@@ -8,6 +8,9 @@
 // The files of one checkpoint, as docs/checkpoints.md describes them.
 namespace tessera::detail {
 
+/// LibTorch's CPU generator, which serves plain tensors.
+inline constexpr const char* kGeneratorName = "random.cpu_generator";
+
 /// What one rank saves of one tensor.
 struct Piece {
   Region region;
@@ -19,10 +22,20 @@ struct Manifest {
   int64_t ranks = 0;
   RandomState random;
   Shapes shapes;
+  /// Every file of one save has the same. It and `run` are empty in version 1.
+  std::string id;
+  /// A save has the `run` of the checkpoint that it went on from.
+  std::string run;
+  /// It stays while the folder has fewer later ones than this, or for ever if this is zero.
+  int64_t keep = 0;
 };
 
+Manifest read_manifest(const Path& folder);
 void write_manifest(const Path& folder, const Manifest& manifest);
-void write_pieces(const Path& folder, int64_t rank, const std::map<std::string, Piece>& pieces);
+void write_pieces(const Path& folder, int64_t rank, const std::string& id,
+                  const std::map<std::string, Piece>& pieces);
+/// Whether nothing has been added to the checkpoint's folder.
+bool has_only_its_files(const Path& folder, const Manifest& manifest);
 
 /// Opens a checkpoint. Errors name the file and the tensor.
 class CheckpointReader {
@@ -33,6 +46,8 @@ class CheckpointReader {
   /// Finds the pieces that cover these regions, whose shapes the manifest must have, and checks
   /// them. It starts at the files of `likely_rank`, and opens no more than it needs.
   void find(const std::map<std::string, Region>& wanted, int64_t likely_rank);
+  /// Of a tensor of which `find` was asked for some elements.
+  at::ScalarType dtype(const std::string& name) const;
   /// For a region that `find` was given.
   at::Tensor read(const std::string& name, const Region& region) const;
 

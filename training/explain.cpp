@@ -55,7 +55,7 @@ StepBuilder detail::step_of(const TrainOptions& options) {
         at::zeros({1, options.sequence_length}, at::kLong).expand({options.batch, -1});
     return {learner->pipelined.pipeline.stage().shared_from_this(), [=, &options] {
               learner->differentiate({tokens, tokens}, /*step=*/1);
-              learner->update(options.learning_rate.peak);
+              learner->update(options.learning_rate.at(/*step=*/1, /*last_step=*/1));
             }};
   };
 }

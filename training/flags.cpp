@@ -1,18 +1,10 @@
-#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/training/flags.h>
 #include <tessera/training/stages.h>
 
 namespace tessera::detail {
 
-TokenData open_data(const std::filesystem::path& path, const TrainOptions& options,
-                    int64_t vocab_size, bool shuffles) {
-  return {
-      path,
-      {options.sequence_length, vocab_size, shuffles ? std::optional(options.seed) : std::nullopt}};
-}
-
-std::map<std::string, std::string> settings(const TrainOptions& options) {
+NamedTexts settings(const TrainOptions& options) {
   const auto& schedule = options.learning_rate;
   constexpr std::array kOptimizers{"adamw", "adam", "sgd", "muon"};
   constexpr std::array kDecays{"constant", "cosine", "linear"};
@@ -21,32 +13,24 @@ std::map<std::string, std::string> settings(const TrainOptions& options) {
           {"no-shuffle", fmt::to_string(!options.shuffle)},
           {"seed", fmt::to_string(options.seed)},
           {"optimizer", kOptimizers.at(static_cast<size_t>(options.optimizer))},
-          {"lr", fmt::to_string(schedule.peak)},
+          {"lr", fmt::to_string(schedule.peak.value_or(default_learning_rate(options.model)))},
           {"warmup", fmt::to_string(schedule.warmup)},
           {"lr-schedule", kDecays.at(static_cast<size_t>(schedule.decay))},
-          {"steps", schedule.decay == LearningRateSchedule::Decay::Constant
-                        ? "any"
-                        : fmt::to_string(options.steps)},
+          {"steps", fmt::to_string(options.steps)},
           {"weight-decay", fmt::to_string(options.weight_decay)},
           {"clip", fmt::to_string(options.clip)},
           {"qk-clip", fmt::to_string(options.qk_clip)},
-          {"dtype", c10::toString(options.dtype)}};
+          {"dtype", options.dtype == at::kFloat      ? "fp32"
+                    : options.dtype == at::kBFloat16 ? "bf16"
+                    : options.dtype == at::kHalf     ? "fp16"
+                                                     : c10::toString(options.dtype)}};
 }
 
-std::map<std::string, std::string> checkpoint_notes(const TrainOptions& options) {
-  auto notes = settings(options);
-  // Escaped, since a path need not be valid UTF-8.
-  notes["model"] = fmt::format("{:?}", options.model.string());
-  notes["data"] = fmt::format("{:?}", options.data.string());
-  return notes;
-}
-
-void for_each_eval_batch(const TokenData& data, const TrainOptions& options,
-                         const std::function<void(const TokenBatch&)>& visit) {
-  const int64_t sequences = std::min(data.sequences(), options.eval_batches * options.batch);
-  for (int64_t first = 0; first < sequences; first += options.batch) {
-    visit(data.batch(first, std::min(options.batch, sequences - first)));
-  }
+std::string name_files(const DataFiles& files) {
+  constexpr size_t kMostNamed = 3;
+  const std::vector<std::string> names(
+      files.begin(), files.size() > kMostNamed ? files.begin() + kMostNamed : files.end());
+  return fmt::format("{}{}", fmt::join(names, ", "), files.size() > kMostNamed ? ", ..." : "");
 }
 
 void check_options(const TrainOptions& options) {
@@ -66,29 +50,18 @@ void check_options(const TrainOptions& options) {
                 "--data is required: a text file, or token ids in a .npy file.");
   const auto config = models::read_config(options.model);
   lay_out(options, config);
-  const int64_t vocab_size = std::visit([](const auto& known) { return known.vocab_size; }, config);
   if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);
       gpt2 != nullptr && gpt2->n_positions > 0) {
     TESSERA_CHECK(options.sequence_length <= gpt2->n_positions,
                   "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
                   gpt2->n_positions);
   }
-  open_data(options.data, options, vocab_size, /*shuffles=*/false).batch(0, 1);
-  if (!options.eval_data.empty()) {
-    for_each_eval_batch(open_data(options.eval_data, options, vocab_size, /*shuffles=*/false),
-                        options, [](const TokenBatch&) {});
-  }
-}
-
-void check_same_flags(const World& world, const TrainOptions& options) {
-  const auto own = fmt::format("{} --steps {} --micro-batches {} --save-every {} --eval-every {}",
-                               settings(options), options.steps, options.micro_batches,
-                               options.save_every, options.eval_every);
-  const auto all = everyone_in(world).exchange("start training", own);
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    TESSERA_CHECK(all[rank] == all[0],
-                  "ranks were given different flags:\n  rank 0: {}\n  rank {}: {}", all[0], rank,
-                  all[rank]);
+  if (const auto* llama = std::get_if<models::LlamaConfig>(&config)) {
+    TESSERA_CHECK(
+        options.export_folder.empty() || llama->hidden_size % llama->num_attention_heads == 0,
+        "--export: `transformers` loads no Llama whose hidden_size ({}) is not a multiple of its "
+        "num_attention_heads ({}).",
+        llama->hidden_size, llama->num_attention_heads);
   }
 }
 

@@ -57,6 +57,11 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
   auto& pipeline = pipelined.pipeline;
   const auto targets = static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
   Gradient result{};
+  const auto scaler_state = scaler_.state_dict();
+  auto before = scaler_state;
+  for (auto& [name, tensor] : before) {
+    tensor = tensor.clone();
+  }
   do {
     const RandomStream stream("step", step);
     const double scale = scaler_.scale();
@@ -67,6 +72,12 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     const auto norm = clip_grad_norm(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
     result = {loss.item<double>() / scale, norm.item<double>()};
   } while (std::isfinite(result.loss) && scaler_.overflowed(result.norm));
+  // The steps before this one may yet be saved, and must not keep the scale that it has run down.
+  if (!std::isfinite(result.loss) || !std::isfinite(result.norm)) {
+    for (const auto& [name, tensor] : scaler_state) {
+      tensor.copy_(before.at(name));
+    }
+  }
   return result;
 }
 

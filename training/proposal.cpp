@@ -176,17 +176,23 @@ Cluster read_cluster(const std::filesystem::path& path) {
                   object.dump().substr(0, 200));
     return object[key].get<double>();
   };
-  for (const auto& [key, value] : file.items()) {
-    TESSERA_CHECK(key == "devices" || key == "link_gb_per_s",
-                  "{}: unknown key \"{}\". The keys are devices and link_gb_per_s.", path.string(),
-                  key);
-  }
+  const auto check_keys = [&](const nlohmann::json& object, const char* first, const char* second) {
+    for (const auto& item : object.items()) {
+      TESSERA_CHECK(item.key() == first || item.key() == second,
+                    "{}: unknown key \"{}\". The keys are {} and {}.", path.string(), item.key(),
+                    first, second);
+    }
+  };
+  check_keys(file, "devices", "link_gb_per_s");
   const auto devices = file.value("devices", nlohmann::json());
   TESSERA_CHECK(devices.is_array() && !devices.empty() && devices.size() <= kMostDevices,
                 "{}: \"devices\" must list 1 to {} devices, each with a speed and a memory_gb.",
                 path.string(), kMostDevices);
   Cluster cluster;
   for (const auto& device : devices) {
+    if (device.is_object()) {
+      check_keys(device, "speed", "memory_gb");
+    }
     cluster.devices.push_back({positive(device, "speed"), positive(device, "memory_gb")});
   }
   if (file.contains("link_gb_per_s")) {

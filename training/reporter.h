@@ -1,7 +1,8 @@
 #pragma once
 
+#include <tessera/training/metrics_file.h>
 #include <tessera/training/tensorboard.h>
-#include <tessera/training/trainer.h>
+#include <tessera/training/troubles.h>
 
 namespace tessera::detail {
 
@@ -19,24 +20,41 @@ struct StepMetrics {
 };
 
 /// Tells the user about a run: on the terminal, in the metrics file and in TensorBoard.
-/// On ranks other than 0 it does nothing.
+/// On ranks other than 0 it does nothing. A log that fails is dropped, and `troubles` hears why.
 class Reporter {
  public:
-  Reporter(const TrainOptions& options, int64_t rank);
+  Reporter(const TrainOptions& options, int64_t rank, Troubles& troubles);
   ~Reporter();
 
+  /// Throws if one cannot be opened. Returns where this run's lines begin in any metrics file.
+  std::optional<int64_t> open_logs(const LogPosition& position);
+  void close_logs();
+  /// The newest step's line of metrics.
+  const std::string& last_line() const { return last_line_; }
+
   void say(std::string_view line);
+  /// On standard error.
+  void note(std::string_view text);
   void report(const StepMetrics& metrics);
+  /// For a step that was taken before this run started.
+  void report_evaluation(int64_t step, double loss);
 
  private:
+  void print(const std::string& text);
   void end_progress_line();
+  void show_progress(const StepMetrics& metrics);
+  template <typename Log, typename Write>
+  void write_to(std::optional<Log>& log, Write write);
 
+  const TrainOptions& options_;
+  Troubles& troubles_;
   bool is_active_;
+  bool can_print_;
   bool is_terminal_;
   bool is_line_open_ = false;
-  int64_t last_step_;
+  std::string last_line_;
   std::optional<double> smoothed_ms_;
-  std::optional<OutputFile> metrics_;
+  std::optional<MetricsFile> metrics_;
   std::optional<TensorBoardWriter> tensorboard_;
 };
 

@@ -5,7 +5,7 @@
 
 #include <tessera/training/tensorboard.h>
 
-// An event file is a series of TFRecords, each an Event message. The five Protobuf fields that
+// An event file is a series of TFRecords, each an Event message. The few Protobuf fields that
 // scalars need are encoded here, which spares users a Protobuf that must match LibTorch's.
 namespace tessera::detail {
 namespace {
@@ -53,8 +53,12 @@ Path new_event_file(const Path& folder) {
 
 }  // namespace
 
-TensorBoardWriter::TensorBoardWriter(const Path& folder) : file_(new_event_file(folder)) {
+TensorBoardWriter::TensorBoardWriter(const Path& folder, int64_t first_step)
+    : file_(new_event_file(folder)) {
   write_event(field(3, kDelimited, "brain.Event:2"));
+  // A SessionLog whose status is START.
+  write_event(field(2, kVarint, varint(first_step)) +
+              field(7, kDelimited, field(1, kVarint, varint(1))));
 }
 
 void TensorBoardWriter::add_scalar(std::string_view tag, double value, int64_t step) {

@@ -4,6 +4,7 @@
 
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/models/model_folder.h>
 #include <tessera/training/token_data.h>
 #include <tessera/training/token_file.h>
 
@@ -33,24 +34,32 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
 
 at::Tensor read_tokens(const std::filesystem::path& path) {
   const TokenFile file(path);
-  const auto& tokens = file.tokens();
-  TESSERA_CHECK(tokens.size() > 0, "{} has no tokens.", path.string());
-  auto result = at::empty({tokens.size()}, at::kLong);
-  std::generate_n(result.data_ptr<int64_t>(), tokens.size(),
-                  [&, index = int64_t{0}]() mutable { return tokens[index++]; });
+  TESSERA_CHECK(file.size() > 0, "{} has no tokens.", path.string());
+  auto result = at::empty({file.size()}, at::kLong);
+  file.read(file.open(), 0, std::span(result.data_ptr<int64_t>(), file.size()));
   return result;
 }
 
-TokenData::TokenData(const std::filesystem::path& path, const TokenDataOptions& options)
-    : name_(path.string()), options_(options), file_(std::make_shared<TokenFile>(path)) {
-  TESSERA_CHECK(options.sequence_length > 0, "TokenData: the sequence length must be positive.");
-  TESSERA_CHECK(file_->tokens().size() > options.sequence_length,
-                "{} has {} tokens, but one sequence of {} needs {}.", name_, file_->tokens().size(),
-                options.sequence_length, options.sequence_length + 1);
+TokenData::TokenData(const DataFiles& paths, const TokenDataOptions& options) : options_(options) {
+  const int64_t length = options.sequence_length;
+  TESSERA_CHECK(length > 0, "TokenData: the sequence length must be positive.");
+  TESSERA_CHECK(!paths.empty(), "TokenData: no file was given.");
+  const bool needs_ids = has_tokenizer(options.model);
+  const int64_t least = options.pads_last_sequence ? 1 : length;
+  for (const auto& path : paths) {
+    const auto& file = *files_.emplace_back(std::make_shared<TokenFile>(path));
+    TESSERA_CHECK(!file.is_text() || !needs_ids,
+                  "{} is text, but {} comes with a tokenizer, and bytes are not its tokens. Make "
+                  "token ids with scripts/tokenize_text.py.",
+                  file.name(), options.model.string());
+    TESSERA_CHECK(file.size() > least, "{} has {} tokens, but one sequence of {} needs {}.",
+                  file.name(), file.size(), least, least + 1);
+    starts_.push_back(starts_.back() + (file.size() - 1 + length - least) / length);
+  }
 }
 
 int64_t TokenData::sequences() const {
-  return (file_->tokens().size() - 1) / options_.sequence_length;
+  return starts_.back();
 }
 
 int64_t TokenData::sequence_at(int64_t position) const {
@@ -62,22 +71,44 @@ int64_t TokenData::sequence_at(int64_t position) const {
       permuted(index, sequences(), mix(mix(0, *options_.shuffle_seed), position / sequences())));
 }
 
+void TokenData::check_row(const TokenFile& file, int64_t start,
+                          std::span<const int64_t> row) const {
+  for (int64_t index = 0; index < std::ssize(row); ++index) {
+    const int64_t token = row[index];
+    if (token == kPadding && file.is_signed()) {
+      continue;
+    }
+    TESSERA_CHECK(token >= 0 && token < options_.vocab_size,
+                  "{}: token {} at position {} is outside the model's vocabulary of {}.",
+                  file.name(), token, start + index, options_.vocab_size);
+    TESSERA_CHECK(index == 0 || index == options_.sequence_length || row[index - 1] != kPadding,
+                  "{}: the -100 at position {} has real tokens after it in its sequence, which "
+                  "would be trained on without the token that it stands for. Give the input ids "
+                  "and not the labels, and pad only the end of a sequence.",
+                  file.name(), start + index - 1);
+  }
+}
+
 TokenBatch TokenData::batch(int64_t position, int64_t count) const {
   TESSERA_CHECK(position >= 0 && count >= 0,
                 "TokenData: the position ({}) and the count ({}) must not be negative.", position,
                 count);
   const int64_t length = options_.sequence_length;
-  const auto tokens = at::empty({count, length + 1}, at::kLong);
-  auto* next = tokens.data_ptr<int64_t>();
+  const auto tokens = at::full({count, length + 1}, kPadding, at::kLong);
+  const TokenFile* last_file = nullptr;
+  Descriptor opened;
   for (int64_t row = 0; row < count; ++row) {
-    const int64_t start = sequence_at(position + row) * length;
-    for (int64_t index = start; index <= start + length; ++index) {
-      const int64_t token = *next++ = file_->tokens()[index];
-      TESSERA_CHECK((token >= 0 && token < options_.vocab_size) ||
-                        (token == kPadding && file_->tokens().is_signed),
-                    "{}: token {} at position {} is outside the model's vocabulary of {}.", name_,
-                    token, index, options_.vocab_size);
+    const int64_t sequence = sequence_at(position + row);
+    const auto index = std::ranges::upper_bound(starts_, sequence) - starts_.begin() - 1;
+    const auto& file = *files_[index];
+    if (std::exchange(last_file, &file) != &file) {
+      opened = file.open();
     }
+    const int64_t start = (sequence - starts_[index]) * length;
+    const std::span values(tokens.data_ptr<int64_t>() + row * (length + 1),
+                           std::min(length + 1, file.size() - start));
+    file.read(opened, start, values);
+    check_row(file, start, values);
   }
   return {tokens.narrow(1, 0, length).clamp_min(0), tokens.narrow(1, 1, length).contiguous()};
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -10,12 +12,25 @@ namespace detail {
 class TokenFile;
 }
 
+/// One path, or a list of them.
+struct DataFiles : std::vector<std::filesystem::path> {
+  DataFiles() = default;
+  DataFiles(std::initializer_list<std::filesystem::path> paths) : vector(paths) {}
+  /// An empty path makes an empty list.
+  template <std::convertible_to<std::filesystem::path> One>
+  DataFiles(const One& path) : vector(std::filesystem::path(path).empty() ? 0 : 1, path) {}
+};
+
 struct TokenDataOptions {
   int64_t sequence_length = 128;
   /// A token outside it is an error.
   int64_t vocab_size = INT64_MAX;
   /// Each pass over the data has an order of its own, set by this alone. Without it, file order.
   std::optional<uint64_t> shuffle_seed;
+  /// The source of the model that the data is for. Text is refused if that has a tokenizer.
+  std::filesystem::path model;
+  /// The tokens after a file's last whole sequence make one more, and are not left out.
+  bool pads_last_sequence = false;
 };
 
 struct TokenBatch {
@@ -24,23 +39,27 @@ struct TokenBatch {
   at::Tensor targets;
 };
 
-/// Training sequences from a memory-mapped file: a 1-D .npy of integers, or the bytes of a text.
-/// Sequence i is tokens i * length to (i + 1) * length, the last being only a target.
-/// The token -100 is padding: it is never a target, and as an input it reads as 0.
+/// Training sequences from files: each a 1-D .npy of integers, or the bytes of a UTF-8 text.
+/// Sequence i of a file is its tokens i * length to (i + 1) * length, the last being only a target.
+/// The token -100 is padding: it is never a target, and as an input it reads as 0. No real token
+/// may follow it among a sequence's inputs.
 class TokenData {
  public:
-  TokenData(const std::filesystem::path& path, const TokenDataOptions& options);
+  TokenData(const DataFiles& paths, const TokenDataOptions& options);
 
   int64_t sequences() const;
   /// `count` sequences from place `position` of the endless order. It is the same on every rank.
+  /// Throws if a file that it reads has changed.
   TokenBatch batch(int64_t position, int64_t count) const;
 
  private:
   int64_t sequence_at(int64_t position) const;
+  void check_row(const detail::TokenFile& file, int64_t start, std::span<const int64_t> row) const;
 
-  std::string name_;
   TokenDataOptions options_;
-  std::shared_ptr<const detail::TokenFile> file_;
+  std::vector<std::shared_ptr<const detail::TokenFile>> files_;
+  /// The number of each file's first sequence, and then the count of all.
+  std::vector<int64_t> starts_{0};
 };
 
 /// All the tokens of such a file, such as a prompt, as a 1-D tensor.

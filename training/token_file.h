@@ -1,26 +1,43 @@
 #pragma once
 
+#include <array>
+#include <span>
+
+#include <tessera/dtensor/comm/sockets.h>
 #include <tessera/dtensor/io/file.h>
 #include <tessera/dtensor/io/npy.h>
 
 namespace tessera::detail {
 
-/// The token ids of a .npy file, or the bytes of a text. A byte order mark is not part of the text,
-/// and UTF-16 is read into memory as UTF-8. All else stays mapped.
+/// The token ids of a .npy file, or the bytes of a UTF-8 text after any byte order mark. It is read
+/// and not mapped, since a mapped file that shrinks kills its reader.
 class TokenFile {
  public:
   explicit TokenFile(const Path& path);
 
-  const IntegerArray& tokens() const { return tokens_; }
+  const std::string& name() const { return name_; }
+  int64_t size() const { return size_; }
+  bool is_text() const { return is_text_; }
+  bool is_signed() const { return format_.is_signed; }
+
+  /// For `read`. None is kept, since a run may have more files than a process may open.
+  Descriptor open() const;
+  /// Fills `tokens` from token `first` on. Throws if the file has changed since it was first seen.
+  void read(const Descriptor& opened, int64_t first, std::span<int64_t> tokens) const;
 
  private:
-  MappedFile file_;
-  std::string converted_;
-  IntegerArray tokens_;
-};
+  /// The size in bytes, and the time of the last change in seconds and nanoseconds.
+  using Stamp = std::array<int64_t, 3>;
+  static Stamp stamp_of(const Descriptor& opened);
 
-/// A sentence for each thing near the start of a text that makes its bytes differ from those of
-/// the same text in plain UTF-8, and one if the folder of `model` shows that it expects other ids.
-std::vector<std::string> text_oddities(const Path& path, const Path& model = {});
+  std::string name_;
+  Path path_;
+  Stamp stamp_{};
+  /// Without its bytes.
+  IntegerArray format_;
+  int64_t offset_ = 0;
+  int64_t size_ = 0;
+  bool is_text_ = false;
+};
 
 }  // namespace tessera::detail

@@ -1,6 +1,7 @@
 #include <ATen/record_function.h>
 #include <nlohmann/json.hpp>
 
+#include <tessera/dtensor/comm/together.h>
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/io/file.h>
 #include <tessera/dtensor/support/error.h>
@@ -110,9 +111,9 @@ void Trace::write(const World& world, const std::filesystem::path& path) {
                         .dump();
   }
   text = gather_text(detail::everyone_in(world), std::move(text));
-  if (world.rank() == 0) {
+  detail::on_first_rank(world, "write a trace", [&] {
     detail::write_synced(path, "{\"traceEvents\": [\n" + text + "\n]}\n");
-  }
+  });
 }
 
 }  // namespace tessera

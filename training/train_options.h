@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tessera/models/plans.h>
+#include <tessera/training/token_data.h>
 
 namespace tessera {
 
@@ -25,6 +26,9 @@ struct StageOptions {
 
 enum class OptimizerKind : uint8_t { AdamW, Adam, Sgd, Muon };
 
+/// 2e-5 for the weights in a folder, which a higher rate would ruin, and 1e-3 for new ones.
+double default_learning_rate(const std::filesystem::path& model);
+
 struct LearningRateSchedule {
   enum class Decay : uint8_t { Constant, Cosine, Linear };
 
@@ -33,7 +37,8 @@ struct LearningRateSchedule {
   /// have.
   double at(int64_t step, int64_t last_step) const;
 
-  double peak = 1e-3;
+  /// `train` fills in the default for its model.
+  std::optional<double> peak;
   int64_t warmup = 0;
   Decay decay = Decay::Constant;
 };
@@ -42,7 +47,7 @@ struct LearningRateSchedule {
 /// off.
 struct TrainOptions {
   std::filesystem::path model = "tiny";
-  std::filesystem::path data;
+  DataFiles data;
   int64_t steps = 100;
   int64_t batch = 8;
   int64_t sequence_length = 128;
@@ -66,15 +71,25 @@ struct TrainOptions {
   int64_t keep = 3;
   std::filesystem::path export_folder;
 
-  std::filesystem::path eval_data;
+  DataFiles eval_data;
   int64_t eval_every = 0;
-  int64_t eval_batches = 8;
+  /// Zero evaluates all the data.
+  int64_t eval_batches = 0;
   std::filesystem::path metrics;
   /// Of one device. Zero leaves MFU out of the metrics.
   double peak_tflops = 0;
   std::filesystem::path tensorboard;
   std::filesystem::path trace;
   std::vector<int64_t> trace_steps{2};
+
+  /// A save follows the first step that ends this long after the last save. Zero turns that off.
+  double save_minutes = 15;
+  /// A resumed run may have other data, or another order of it.
+  bool allows_new_data = false;
+  /// The export may replace a model that this run did not write.
+  bool overwrites = false;
+  /// The file that these options came from, if any. It is not read, but no output may replace it.
+  std::filesystem::path config_file;
 };
 
 }  // namespace tessera

@@ -1,19 +1,18 @@
-#include <csignal>
 #include <fstream>
 
 #include <ATen/DeviceAccelerator.h>
-#include <c10/util/ScopeExit.h>
 
+#include <tessera/dtensor/comm/together.h>
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/random.h>
-#include <tessera/training/checkpoint.h>
+#include <tessera/training/capacity.h>
+#include <tessera/training/checkpoint_folder.h>
 #include <tessera/training/costs.h>
-#include <tessera/training/flags.h>
 #include <tessera/training/learner.h>
 #include <tessera/training/reporter.h>
-#include <tessera/training/token_data.h>
-#include <tessera/training/token_file.h>
+#include <tessera/training/resumption.h>
+#include <tessera/training/run_outputs.h>
 #include <tessera/training/trace.h>
 #include <tessera/training/trainer.h>
 
@@ -25,7 +24,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-std::atomic<int> stop_signal = 0;
+const char* const kLastMetrics = "metrics-line";
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 double in_mebibytes(int64_t bytes) {
   return static_cast<double>(bytes) / (1 << 20);
@@ -41,68 +44,52 @@ int64_t peak_resident_bytes() {
   return 1024 * kibibytes;
 }
 
-/// The stop signal, and the peak bytes on the host and on the GPU.
-std::array<int64_t, 3> worst_of_all_ranks(const World& world) {
-  const auto device = world.device();
-  const int64_t gpu_bytes =
-      device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
-                       : 0;
-  std::array<int64_t, 3> worst{};
-  for (const auto& other :
-       everyone_in(world).share({stop_signal, peak_resident_bytes(), gpu_bytes})) {
-    std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
-  }
-  return worst;
+int64_t peak_gpu_bytes(c10::Device device) {
+  return device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
+                          : 0;
 }
 
 class Trainer {
  public:
-  Trainer(const World& world, const TrainOptions& options)
+  /// Only rank 0 has `outputs`. It lets go of them when it has written them.
+  Trainer(const World& world, const TrainOptions& options, const RunInputs& inputs,
+          std::optional<RunOutputs>& outputs)
       : world_(world),
         options_(options),
-        reporter_(options, world.rank()),
+        inputs_(inputs),
+        outputs_(outputs),
         learner_(world, options),
-        model_(*learner_.pipelined.model),
-        data_(open_data(options.data, options, model_.vocab_size(), options.shuffle)) {
+        troubles_(world, options),
+        reporter_(options, world.rank(), troubles_) {
     if (!options.checkpoint.empty()) {
       checkpointer_.emplace(world, options.checkpoint,
                             CheckpointOptions{options.keep, /*background=*/true});
-    }
-    if (!options.eval_data.empty()) {
-      eval_data_ = open_data(options.eval_data, options, model_.vocab_size(), /*shuffles=*/false);
-    }
-    // Better to learn now than after the last step.
-    if (!options.export_folder.empty() && world.rank() == 0) {
-      make_folder(options.export_folder);
     }
   }
 
   void run() {
     introduce();
-    resume();
-    prepare_trace();
-    int signal = 0;
-    while (step_ < options_.steps && signal == 0) {
-      signal = advance();
-    }
-    save_and_wait();
-    if (trace_) {
-      trace_->write(world_, options_.trace);
-    }
+    open_logs(resume());
     if (step_ < options_.steps) {
-      TESSERA_CHECK(checkpointer_,
-                    "stopped by signal {} after step {}. Without --checkpoint, nothing was saved.",
-                    signal, step_);
-      reporter_.say(fmt::format(
-          "Stopped by signal {}. Step {} is saved, and the same command goes on from it.", signal,
-          step_));
-    } else if (!options_.export_folder.empty()) {
-      models::export_model(learner_.pipelined, options_.export_folder, options_.model);
-      reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+      read_batch();
+      take_stock();
+    } else if (const auto loss = inputs_.eval_data ? evaluate(*inputs_.eval_data) : std::nullopt) {
+      reporter_.report_evaluation(step_, *loss);
     }
+    while (step_ < options_.steps && !is_stopping_) {
+      advance();
+    }
+    finish();
   }
 
  private:
+  /// What the ranks tell each other after a step: the largest of each.
+  struct Stock {
+    int64_t host_bytes = 0;
+    int64_t gpu_bytes = 0;
+    bool is_save_overdue = false;
+  };
+
   std::string describe_layout() const {
     const auto& stages = options_.stages;
     const auto mesh = learner_.pipelined.pipeline.mesh().to_string();
@@ -113,21 +100,15 @@ class Trainer {
   }
 
   void introduce() {
+    const auto& model = *learner_.pipelined.model;
     int64_t count = 0;
-    for (const auto& parameter : model_.parameters()) {
+    for (const auto& parameter : model.parameters()) {
       count += parameter.numel();
     }
-    reporter_.say(
-        fmt::format("{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens",
-                    model_.name(), count, describe_layout(), world_.device().str(),
-                    world_.backend(), data_.sequences(), options_.sequence_length));
-    for (const auto& path : {options_.data, options_.eval_data}) {
-      if (!path.empty() && world_.rank() == 0) {
-        for (const auto& oddity : text_oddities(path, options_.model)) {
-          reporter_.say("Note: " + oddity);
-        }
-      }
-    }
+    reporter_.say(fmt::format(
+        "{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens, lr {}",
+        model.name(), count, describe_layout(), world_.device().str(), world_.backend(),
+        inputs_.data.sequences(), options_.sequence_length, options_.learning_rate.peak.value()));
   }
 
   StateDict state() {
@@ -136,159 +117,262 @@ class Trainer {
     return all;
   }
 
-  void resume() {
-    const auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
+  LogPosition resume() {
+    auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
     if (!info) {
-      return;
+      return {.offset = outputs_ ? outputs_->unsaved_metrics() : std::nullopt};
     }
     step_ = saved_step_ = info->step;
     reporter_.say(
         fmt::format("Resumed after step {} from {}", step_, options_.checkpoint.string()));
-    for (const auto& [flag, value] : checkpoint_notes(options_)) {
-      if (const auto saved = info->notes.find(flag);
-          saved != info->notes.end() && saved->second != value) {
-        reporter_.say(fmt::format("Note: --{} was {}, and is now {}.", flag, saved->second, value));
-      }
+    const auto changes = changes_since(step_, info->notes, options_, inputs_);
+    for (const auto& note : changes.notes) {
+      reporter_.note(note);
     }
-    if (step_ > options_.steps) {
-      reporter_.say(
-          fmt::format("Note: that is past --steps ({}). The weights stay those of step {}.",
-                      options_.steps, step_));
+    if (changes.has_new_data) {
+      position_.zero_();
     }
     // The flags govern from here on, as the note says.
     random_state().seed = options_.seed;
+    return {step_, info->notes[kLastMetrics]};
+  }
+
+  void open_logs(const LogPosition& position) {
+    // A run that resumes after the traced steps leaves their trace as it is.
+    if (!options_.trace.empty()) {
+      if (std::ranges::any_of(options_.trace_steps, [&](int64_t step) { return step > step_; })) {
+        trace_.emplace();
+      } else {
+        reporter_.note("the --trace-steps have passed, so no trace is written.");
+      }
+    }
+    on_first_rank(world_, "open the logs", [&] {
+      if (trace_) {
+        const OutputFile writable(options_.trace, /*append=*/true);
+      }
+      if (const auto start = reporter_.open_logs(position); start && step_ == 0) {
+        outputs_.value().note_first_metrics(*start);
+      }
+    });
+  }
+
+  /// It is read a step ahead, so that a fault on one rank is known to all before they need it.
+  void read_batch() {
+    troubles_.attempt(
+        [&] { batch_ = inputs_.data.batch(position_.item<int64_t>(), options_.batch); });
+  }
+
+  /// The one collective in which the ranks agree on whether to save and whether to stop.
+  Stock take_stock() {
+    const bool is_overdue =
+        options_.save_minutes > 0 && seconds_since(last_save_) >= 60 * options_.save_minutes;
+    std::array<int64_t, 5> worst{};
+    for (const auto& other : everyone_in(world_).share(
+             {troubles_.asks_to_stop(), checkpointer_ && checkpointer_->has_failed(), is_overdue,
+              peak_resident_bytes(), peak_gpu_bytes(world_.device())})) {
+      std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
+    }
+    const auto [stops, save_failed, save_overdue, host_bytes, gpu_bytes] = worst;
+    is_stopping_ |= stops != 0;
+    if (save_failed != 0) {
+      wait_for_save();
+    }
+    return {host_bytes, gpu_bytes, save_overdue != 0};
+  }
+
+  /// Every rank sees the failure of a save, so none need wait for the next step to stop.
+  bool write_checkpoint(const std::function<void()>& write) {
+    const bool succeeded = troubles_.write_together(write);
+    is_stopping_ |= !succeeded && options_.export_folder.empty();
+    return succeeded;
+  }
+
+  void wait_for_save() {
+    const auto step = std::exchange(saving_step_, std::nullopt);
+    if (step && write_checkpoint([&] { checkpointer_.value().wait(); })) {
+      saved_step_ = *step;
+    }
   }
 
   void save() {
-    if (checkpointer_ && std::exchange(saved_step_, step_) != step_) {
-      checkpointer_->save(state(), {step_, checkpoint_notes(options_)});
-    }
-  }
-
-  void save_and_wait() {
-    save();
-    if (checkpointer_) {
-      checkpointer_->wait();
-    }
-  }
-
-  /// A run that resumes after the traced steps leaves their trace as it is.
-  void prepare_trace() {
-    const auto is_ahead = [&](int64_t step) { return step > step_; };
-    if (options_.trace.empty()) {
+    wait_for_save();
+    if (!checkpointer_ || saved_step_ == step_) {
       return;
     }
-    if (step_ > 0 && std::ranges::none_of(options_.trace_steps, is_ahead)) {
-      reporter_.say("Note: the --trace-steps have passed, so no trace is written.");
-      return;
+    CheckpointInfo info{step_, checkpoint_notes(options_, inputs_), has_diverged_};
+    info.notes[kLastMetrics] = reporter_.last_line();
+    if (write_checkpoint([&] { checkpointer_.value().save(state(), info); })) {
+      saving_step_ = step_;
     }
-    trace_.emplace();
-    if (world_.rank() == 0) {
-      const OutputFile writable(options_.trace, /*append=*/true);
-    }
+    last_save_ = Clock::now();
   }
 
-  /// A bad token stops the run, but the steps before it are good.
-  TokenBatch next_batch() {
-    try {
-      return data_.batch(position_.item<int64_t>(), options_.batch);
-    } catch (const c10::Error&) {
-      save_and_wait();
-      throw;
-    }
-  }
-
-  double evaluate(const TokenData& data) {
+  /// Nothing if the run has to stop first.
+  std::optional<double> evaluate(const TokenData& data) {
     double total = 0;
     int64_t targets = 0;
-    for_each_eval_batch(data, options_, [&](const TokenBatch& batch) {
+    for (int64_t first = 0; first < eval_sequences(data, options_); first += options_.batch) {
+      TokenBatch batch;
+      troubles_.attempt([&] { batch = eval_batch(data, options_, first); });
+      take_stock();
+      if (is_stopping_) {
+        missed_evaluation_ = true;
+        return std::nullopt;
+      }
       total += learner_.total_loss(batch);
       targets += count_targets(batch);
-    });
+    }
     return total / static_cast<double>(targets);
   }
 
-  /// Takes one step. Returns the signal that asks the run to stop, if any rank has had one.
-  int advance() {
-    const auto start = Clock::now();
-    const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
-    const auto batch = next_batch();
-    ++step_;
-    if (trace_) {
-      trace_->record(std::ranges::count(options_.trace_steps, step_) > 0);
-    }
-    const auto [loss, norm] = learner_.differentiate(batch, step_);
-    if (!std::isfinite(loss) || !std::isfinite(norm)) {
-      if (checkpointer_) {
-        checkpointer_->wait();
-      }
-      fail(
-          "step {}: the loss or the gradient is not finite (loss {}, gradient norm {}). The "
-          "weights were not updated. Try a lower --lr.",
-          step_, loss, norm);
-    }
-    const double learning_rate = options_.learning_rate.at(step_, options_.steps);
-    learner_.update(learning_rate);
-    position_.add_(options_.batch);
-
-    const auto [signal, host_bytes, gpu_bytes] = worst_of_all_ranks(world_);
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  StepMetrics measure(const Learner::Gradient& gradient, double learning_rate, double seconds,
+                      const Stock& stock) const {
+    const auto sequences = static_cast<double>(options_.batch);
     StepMetrics metrics{step_,
-                        loss,
-                        norm,
+                        gradient.loss,
+                        gradient.norm,
                         learning_rate,
                         1000 * seconds,
-                        static_cast<double>(batch.inputs.numel()) / seconds,
-                        in_mebibytes(host_bytes)};
+                        sequences * static_cast<double>(options_.sequence_length) / seconds,
+                        in_mebibytes(stock.host_bytes)};
     if (world_.device().is_cuda()) {
-      metrics.peak_gpu_mb = in_mebibytes(gpu_bytes);
+      metrics.peak_gpu_mb = in_mebibytes(stock.gpu_bytes);
     }
     if (options_.peak_tflops > 0) {
-      const double flops = Costs(model_.config(), options_.sequence_length).flops() *
-                           static_cast<double>(options_.batch);
+      const double flops = Costs(inputs_.config, options_.sequence_length).flops() * sequences;
       metrics.mfu =
           flops / seconds / (1e12 * options_.peak_tflops * static_cast<double>(world_.size()));
     }
-    if (eval_data_ && (is_due(options_.eval_every) || step_ == options_.steps)) {
-      metrics.eval_loss = evaluate(*eval_data_);
+    return metrics;
+  }
+
+  void advance() {
+    const auto start = Clock::now();
+    const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
+    if (trace_) {
+      trace_->record(std::ranges::count(options_.trace_steps, step_ + 1) > 0);
+    }
+    const auto gradient = learner_.differentiate(batch_, step_ + 1);
+    if (!std::isfinite(gradient.loss) || !std::isfinite(gradient.norm)) {
+      troubles_.stop(
+          fmt::format("step {}: the loss or the gradient is not finite (loss {}, gradient norm "
+                      "{}). The weights were not updated. Try a lower --lr.",
+                      step_ + 1, gradient.loss, gradient.norm));
+      is_stopping_ = has_diverged_ = true;
+      return;
+    }
+    const double learning_rate = options_.learning_rate.at(++step_, options_.steps);
+    learner_.update(learning_rate);
+    position_.add_(options_.batch);
+    if (step_ < options_.steps) {
+      read_batch();
+    }
+    const auto stock = take_stock();
+    auto metrics = measure(gradient, learning_rate, seconds_since(start), stock);
+    if (inputs_.eval_data && (is_due(options_.eval_every) || step_ == options_.steps)) {
+      metrics.eval_loss = evaluate(*inputs_.eval_data);
     }
     reporter_.report(metrics);
-    if (is_due(options_.save_every)) {
+    if (!is_stopping_ && (is_due(options_.save_every) || stock.is_save_overdue)) {
       save();
     }
-    return static_cast<int>(signal);
+  }
+
+  void export_weights() {
+    const ExportPlan plan{options_.export_folder, inputs_.companions, options_.overwrites,
+                          [&](const Path& weights) { outputs_.value().note_export(weights); }};
+    if (troubles_.write_together([&] { write_export(learner_.pipelined, plan); })) {
+      reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+    }
+  }
+
+  std::string describe_what_is_saved() const {
+    if (!checkpointer_) {
+      return fmt::format("It stopped after step {}. Without --checkpoint, nothing was saved.",
+                         step_);
+    }
+    return saved_step_ == 0 ? "Nothing was saved."
+                            : fmt::format("Step {} is saved in {}, and the run can go on from it.",
+                                          saved_step_, options_.checkpoint.string());
+  }
+
+  /// The one way out, whether or not all went well. Each output is tried, whatever the others do.
+  void finish() {
+    const bool has_all_steps = step_ == options_.steps;
+    troubles_.wind_up();
+    save();
+    wait_for_save();
+    if (trace_) {
+      troubles_.write_together([&] { trace_.value().write(world_, options_.trace); });
+    }
+    if (has_all_steps && !options_.export_folder.empty()) {
+      export_weights();
+    }
+    reporter_.close_logs();
+    outputs_.reset();
+    const auto causes = troubles_.gather(!has_all_steps || missed_evaluation_);
+    if (!causes.empty()) {
+      fail_everywhere(has_all_steps && !checkpointer_ ? causes
+                                                      : causes + " " + describe_what_is_saved());
+    }
   }
 
   const World& world_;
   const TrainOptions& options_;
-  Reporter reporter_;
+  const RunInputs& inputs_;
+  std::optional<RunOutputs>& outputs_;
   Learner learner_;
-  const models::LanguageModelImpl& model_;
-  TokenData data_;
-  std::optional<TokenData> eval_data_;
+  /// After the learner, so that a signal ends the loading of a model at once.
+  Troubles troubles_;
+  Reporter reporter_;
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trace> trace_;
-  int64_t step_ = 0;
-  int64_t saved_step_ = 0;
+  TokenBatch batch_;
   /// How many sequences have been used.
   at::Tensor position_ = at::zeros({}, at::kLong);
+  Clock::time_point last_save_ = Clock::now();
+
+  // These are the same on every rank.
+  int64_t step_ = 0;
+  int64_t saved_step_ = 0;
+  std::optional<int64_t> saving_step_;
+  bool is_stopping_ = false;
+  bool has_diverged_ = false;
+  bool missed_evaluation_ = false;
 };
+
+/// All that can be refused is refused before the model is loaded, which may take minutes.
+void check_and_train(const World& world, const TrainOptions& options, const RunInputs& inputs) {
+  check_ranks_have_same_run(world, options, inputs);
+  std::optional<RunOutputs> outputs;
+  together(world, "fit the job in memory", [&] {
+    check_fits_in_memory(world, options, inputs.config);
+    return "";
+  });
+  on_first_rank(world, "claim the outputs", [&] {
+    outputs.emplace(options);
+    if (const auto saved = newest_manifest(options.checkpoint)) {
+      changes_since(saved->info.step, saved->info.notes, options, inputs);
+    }
+  });
+  manual_seed(options.seed);
+  Trainer(world, options, inputs, outputs).run();
+}
 
 }  // namespace
 
-void train(const World& world, const TrainOptions& options) {
+void train(const World& world, const TrainOptions& given) {
+  auto options = given;
+  auto& peak = options.learning_rate.peak;
+  peak = peak.value_or(default_learning_rate(options.model));
   check_options(options);
-  check_same_flags(world, options);
-  manual_seed(options.seed);
-  Trainer trainer(world, options);
-  stop_signal = 0;
-  const auto on_signal = [](int number) { stop_signal = number; };
-  const auto restore = c10::make_scope_exit(
-      [interrupt = std::signal(SIGINT, on_signal), terminate = std::signal(SIGTERM, on_signal)] {
-        std::signal(SIGINT, interrupt);
-        std::signal(SIGTERM, terminate);
-      });
-  trainer.run();
+  const RunInputs inputs(options);
+  try {
+    check_and_train(world, options, inputs);
+  } catch (const std::exception& error) {
+    explain_if_out_of_memory(error, options, inputs.config);
+    throw;
+  }
 }
 
 }  // namespace tessera
