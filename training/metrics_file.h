@@ -18,6 +18,8 @@ struct LogPosition {
 /// JSON lines that start with their step. Lines of other runs in the file are left alone.
 class MetricsFile {
  public:
+  static constexpr const char* kName = "metrics";
+
   /// The text that a step's line starts with.
   static std::string opening(int64_t step);
   /// `line` with this `eval_loss` as its last field, in place of any that it has.

@@ -59,7 +59,7 @@ void Reporter::write_to(std::optional<Log>& log, Write write) {
   if (const auto failure = log ? failure_of([&] { write(log.value()); }) : ""; !failure.empty()) {
     log.reset();
     end_progress_line();
-    troubles_.output_failed(failure);
+    troubles_.output_failed(Log::kName, failure);
   }
 }
 
@@ -71,7 +71,8 @@ void Reporter::print(const std::string& text) {
   if (errno == EPIPE) {
     troubles_.pipe_closed();
   } else {
-    troubles_.output_failed(fmt::format("cannot write standard output: {}.", std::strerror(errno)));
+    troubles_.output_failed("standard output",
+                            fmt::format("cannot write standard output: {}.", std::strerror(errno)));
   }
 }
 

@@ -182,7 +182,7 @@ class Trainer {
 
   /// Every rank sees the failure of a save, so none need wait for the next step to stop.
   bool write_checkpoint(const std::function<void()>& write) {
-    const bool succeeded = troubles_.write_together(write);
+    const bool succeeded = troubles_.write_together("checkpoint", write);
     is_stopping_ |= !succeeded && options_.export_folder.empty();
     return succeeded;
   }
@@ -281,7 +281,7 @@ class Trainer {
   void export_weights() {
     const ExportPlan plan{options_.export_folder, inputs_.companions, options_.overwrites,
                           [&](const Path& weights) { outputs_.value().note_export(weights); }};
-    if (troubles_.write_together([&] { write_export(learner_.pipelined, plan); })) {
+    if (troubles_.write_together("export", [&] { write_export(learner_.pipelined, plan); })) {
       reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
     }
   }
@@ -303,7 +303,7 @@ class Trainer {
     save();
     wait_for_save();
     if (trace_) {
-      troubles_.write_together([&] { trace_.value().write(world_, options_.trace); });
+      troubles_.write_together("trace", [&] { trace_.value().write(world_, options_.trace); });
     }
     if (has_all_steps && !options_.export_folder.empty()) {
       export_weights();

@@ -13,19 +13,9 @@ Troubles::Troubles(const World& world, const TrainOptions& options)
       options_(options),
       signals_(/*speaks=*/world.rank() == 0 && Lifeline::inherited() < 0) {}
 
-bool Troubles::add(const std::string& cause) {
-  // A full disk fails every save, each under another name.
-  constexpr size_t kMostCauses = 4;
-  const bool is_new = std::ranges::count(causes_, cause) == 0;
-  if (is_new && (causes_.size() < kMostCauses || must_stop_ || is_winding_up_)) {
-    causes_.push_back(cause);
-  }
-  return is_new;
-}
-
 void Troubles::stop(const std::string& cause) {
   must_stop_ = true;
-  add(cause);
+  causes_.push_back(cause);
 }
 
 bool Troubles::attempt(const std::function<void()>& action) {
@@ -36,32 +26,31 @@ bool Troubles::attempt(const std::function<void()>& action) {
   return failure.empty();
 }
 
-void Troubles::output_failed(const std::string& cause) {
-  if (options_.export_folder.empty() || is_winding_up_) {
-    stop(cause);
-  } else if (add(cause) && world_.rank() == 0) {
+void Troubles::output_failed(const std::string& output, const std::string& cause) {
+  if (!failed_outputs_.insert(output).second) {
+    return;
+  }
+  causes_.push_back(cause);
+  must_stop_ |= options_.export_folder.empty();
+  if (!must_stop_ && !is_winding_up_ && world_.rank() == 0) {
     tell_user(fmt::format("Warning: {} The run goes on to make its export.", cause));
   }
 }
 
-bool Troubles::write_together(const std::function<void()>& write) {
+bool Troubles::write_together(const std::string& output, const std::function<void()>& write) {
   try {
     write();
     return true;
   } catch (const SharedError& error) {
     // After any other error the ranks may be out of step, and can only end.
-    output_failed(message_of(error));
+    output_failed(output, message_of(error));
     return false;
   }
 }
 
 void Troubles::pipe_closed() {
-  const std::string cause = "standard output was closed.";
-  if (options_.checkpoint.empty()) {
-    output_failed(cause);
-  } else {
-    stop(cause);
-  }
+  must_stop_ |= !options_.checkpoint.empty();
+  output_failed("standard output", "standard output was closed.");
 }
 
 std::string Troubles::gather(bool was_cut_short) const {

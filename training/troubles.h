@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <tessera/dtensor/comm/stop_signals.h>
 #include <tessera/training/train_options.h>
 
@@ -16,9 +18,10 @@ class Troubles {
   /// Runs `action`, which must not communicate. Its failure stops the run. Says if it succeeded.
   bool attempt(const std::function<void()>& action);
   /// This stops the run too, unless stopping would cost the export. Then it is told at once.
-  void output_failed(const std::string& cause);
+  /// Only the first failure of each `output` is kept.
+  void output_failed(const std::string& output, const std::string& cause);
   /// Runs `write` on every rank, and takes its failure as that of an output. Says if it succeeded.
-  bool write_together(const std::function<void()>& write);
+  bool write_together(const std::string& output, const std::function<void()>& write);
   /// Nobody reads standard output any more.
   void pipe_closed();
 
@@ -31,12 +34,11 @@ class Troubles {
   void wind_up() { is_winding_up_ = true; }
 
  private:
-  bool add(const std::string& cause);
-
   const World& world_;
   const TrainOptions& options_;
   StopSignals signals_;
   std::vector<std::string> causes_;
+  std::set<std::string> failed_outputs_;
   bool must_stop_ = false;
   bool is_winding_up_ = false;
 };

@@ -1,3 +1,5 @@
+#include <tessera/dtensor/comm/rank_variables.h>
+
 #include "cli/program.h"
 
 namespace tessera::testing {
@@ -20,7 +22,7 @@ TEST_CASE("flags for the mesh, memory and machine leave the numbers as they are"
 TEST_CASE("under a launcher the trainer is one rank of its mesh") {
   const Workspace workspace;
   create_symlink(fs::path(TESSERA_BIN_DIR) / "tessera", workspace / "tessera");
-  const auto launched = std::string("run -n 2 ./tessera ") + Workspace::kTrain;
+  const auto launched = "run -n 2 ./tessera " + Workspace::command();
   const auto output = workspace.run(launched + "--tp 2");
   CHECK(occurrences(output, "tp=2") == 1);
   CHECK(workspace.metrics().column("step") == std::vector<double>{1, 2, 3, 4});
@@ -41,7 +43,7 @@ TEST_CASE("bf16 and fp16 stay close to fp32, and their master weights stay fp32"
   const auto exact = workspace.train();
   for (const auto& [flags, tolerance] :
        {std::pair("--dtype bf16 --tp 2", 3e-2), std::pair("--dtype fp16 --dp-shard 2", 4e-3)}) {
-    const auto rounded = workspace.train(std::string(flags) + " --export exported");
+    const auto rounded = workspace.train(std::string(flags) + " --export exported --overwrite");
     assert_same_steps(rounded, exact, tolerance);
     const auto norms = [](const Metrics& run) { return torch::tensor(run.column("grad_norm")); };
     CHECK_FALSE(norms(rounded).allclose(norms(exact), 1e-5));
@@ -70,15 +72,56 @@ TEST_CASE("held-out evaluation reports its own data's loss, and leaves training 
         doctest::Approx(F::cross_entropy(logits, tokens.narrow(0, 1, 80)).item<double>()));
 }
 
+TEST_CASE("evaluation covers every token of every file, and needs no step") {
+  const Workspace workspace;
+  const auto text = read_file(workspace / "text.txt");
+  write_file(workspace / "short.txt", "The end.");
+  const auto output = workspace.run(Workspace::command(
+      "--steps 0 --eval-data text.txt --eval-data short.txt --batch 3 --export exported"));
+  auto model = models::build(models::read_config(workspace / "exported"));
+  models::load_weights(*model, workspace / "exported");
+  model->eval();
+  double total = 0;
+  for (const char* name : {"text.txt", "short.txt"}) {
+    const auto tokens = read_tokens(workspace / name);
+    for (int64_t start = 0; start + 1 < tokens.size(0); start += 16) {
+      const auto row = tokens.slice(0, start, start + 17);
+      const auto logits = model(row.slice(0, 0, -1).unsqueeze(0))[0];
+      total += F::cross_entropy(logits, row.slice(0, 1)).item<double>() *
+               static_cast<double>(row.size(0) - 1);
+    }
+  }
+  const double expected = total / static_cast<double>(text.size() - 1 + 7);
+  CHECK(workspace.metrics().column("eval_loss").at(0) == doctest::Approx(expected));
+  CHECK(occurrences(output, "eval loss") == 1);
+}
+
+TEST_CASE("the default rate suits the weights, and is printed") {
+  const Workspace workspace;
+  CHECK(workspace.train("--export exported").column("lr").at(0) == 1e-3);
+  CHECK(occurrences(workspace.run(Workspace::command("--model exported")), "lr 2e-05") == 1);
+  CHECK(workspace.metrics().column("lr").back() == 2e-5);
+}
+
 TEST_CASE("a TOML file gives the run that its flags give, and the command line overrides it") {
   const Workspace workspace;
+  // The first file has the first five sequences, and the second has the rest.
+  const auto text = read_file(workspace / "text.txt");
+  write_file(workspace / "first.txt", text.substr(0, 5 * 16 + 1));
+  write_file(workspace / "second.txt", text.substr(5 * 16));
   write_file(workspace / "run.toml",
-             "\xef\xbb\xbf# With any line ends\rno-shuffle = true\rsteps = 1_000\r\n\n"
+             "\xef\xbb\xbf# As Windows saves it\r\nno-shuffle = true\r\nsteps = 1_000\r\n"
+             "data = [\r\n  'first.txt', # and\r\n  '~/second.txt',\r\n]\r\n"
              "[optimizer]\r\nlr = 2e-2  # high\r\nweight_decay = 0.5\r\n"
-             "lr-schedule = \"linear\"\r\n\r\n[mesh]\r\ntp = 2\r\n");
-  assert_same_steps(
-      workspace.train("--config run.toml"),
-      workspace.train("--no-shuffle --lr 0.02 --weight-decay 0.5 --lr-schedule linear"));
+             "lr-schedule = \"linear\"\r\n\r\n[mesh]\r\nhetero-configs = [[1], [1]]\r\n"
+             "pipeline-batches = '[3, 1]'\r\n");
+  const auto expected =
+      workspace.train("--no-shuffle --lr 0.02 --weight-decay 0.5 --lr-schedule linear");
+  const std::string home = detail::environment_variable("HOME");
+  setenv("HOME", workspace.path.c_str(), /*replace=*/1);
+  workspace.run("train --config run.toml --model config.json --seq 16 --steps 4 --metrics ~/own");
+  setenv("HOME", home.c_str(), /*replace=*/1);
+  assert_same_steps(Metrics::read(workspace / "own"), expected);
 }
 
 }  // namespace

@@ -64,6 +64,9 @@ Program::~Program() {
 }
 
 bool Program::read_output() {
+  if (output_ < 0) {
+    return false;
+  }
   pollfd ready{output_, POLLIN};
   if (poll(&ready, 1, /*timeout=*/1) <= 0) {
     return true;
@@ -90,13 +93,25 @@ void Program::signal_group(int number) const {
   REQUIRE((process_ > 0 && kill(-process_, number) == 0));
 }
 
+void Program::close_output() {
+  close(std::exchange(output_, -1));
+}
+
+std::string Program::errors() const {
+  return read_file(fmt::format("/proc/self/fd/{}", errors_));
+}
+
+std::vector<pid_t> Program::children() const {
+  std::istringstream listed(read_file(fmt::format("/proc/{0}/task/{0}/children", process_)));
+  return {std::istream_iterator<pid_t>(listed), {}};
+}
+
 Outcome Program::finish() {
   while (read_output()) {
   }
   int status = 0;
   waitpid(std::exchange(process_, 0), &status, 0);
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), printed_,
-          read_file(fmt::format("/proc/self/fd/{}", errors_))};
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), printed_, errors()};
 }
 
 void assert_same_steps(const Metrics& actual, const Metrics& expected, double relative) {
@@ -120,6 +135,22 @@ Workspace::Workspace() {
   write_file(path / "config.json", models::config_json(config));
 }
 
+std::string Workspace::command(const std::string& flags) {
+  std::string words = "train ";
+  for (const std::string_view usual : {"--model config.json", "--data text.txt", "--batch 4",
+                                       "--seq 16", "--steps 4", "--metrics metrics.jsonl"}) {
+    if (flags.find(usual.substr(0, usual.find(' ') + 1)) == std::string::npos) {
+      words += fmt::format("{} ", usual);
+    }
+  }
+  return words + flags + " ";
+}
+
+int64_t Workspace::last_step() const {
+  const auto lines = metrics();
+  return lines.empty() ? 0 : lines.back().at("step").get<int64_t>();
+}
+
 std::string Workspace::run(const std::string& arguments) const {
   const auto outcome = Program(path, arguments).finish();
   INFO(arguments);
@@ -130,7 +161,7 @@ std::string Workspace::run(const std::string& arguments) const {
 
 Metrics Workspace::train(const std::string& flags) const {
   remove(path / "metrics.jsonl");
-  run(kTrain + flags);
+  run(command(flags));
   return metrics();
 }
 
@@ -157,6 +188,7 @@ std::string Workspace::list(const fs::path& name) const {
   for (const auto& entry : fs::directory_iterator(path / name, absent)) {
     names.insert(entry.path().filename());
   }
+  names.erase(".outputs.json");
   return fmt::format("{}", fmt::join(names, " "));
 }
 

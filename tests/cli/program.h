@@ -26,8 +26,15 @@ class Program {
   void signal(int number) const;
   /// To every process, as a terminal sends Ctrl-C.
   void signal_group(int number) const;
+  /// As `head` does when it has its lines.
+  void close_output();
   /// Returns once every rank has ended too.
   Outcome finish();
+  /// What it has printed so far.
+  const std::string& output() const { return printed_; }
+  std::string errors() const;
+  /// Those that the first process has started.
+  std::vector<pid_t> children() const;
 
  private:
   /// False once no process has the output open.
@@ -44,19 +51,21 @@ void assert_same_steps(const Metrics& actual, const Metrics& expected, double re
 
 /// A folder with text.txt to train on, and config.json for a very small Llama with dropout.
 struct Workspace : TemporaryFolder {
-  static constexpr const char* kTrain =
-      "train --model config.json --data text.txt --batch 4 "
-      "--seq 16 --steps 4 --metrics metrics.jsonl ";
+  /// `train` with `flags`, and with the flags of a run of four steps where they leave one out.
+  static std::string command(const std::string& flags = "");
+
   Workspace();
 
   /// The program must succeed, with nothing on its standard error. Returns its output.
   std::string run(const std::string& arguments) const;
-  /// Runs `kTrain` and then `flags`, which override it. Returns the steps of this run alone.
+  /// Runs `command(flags)`. Returns the steps of this run alone.
   Metrics train(const std::string& flags = "") const;
   Metrics metrics() const;
+  /// Zero before the first.
+  int64_t last_step() const;
   /// The program must fail with one short message that has each of `parts`.
   void assert_refused(const std::string& arguments, const Strings& parts) const;
-  /// The sorted names in a subfolder, separated by spaces.
+  /// The sorted names in a subfolder, but for its record of outputs, separated by spaces.
   std::string list(const fs::path& name) const;
 };
 

@@ -13,7 +13,7 @@ int64_t progress_lines(const std::string& text, const std::string& start, const 
 
 TEST_CASE("a terminal gets a progress line for every step, and a pipe gets a few plain lines") {
   const Workspace workspace;
-  const auto command = Workspace::kTrain + std::string("--steps 60");
+  const auto command = Workspace::command("--steps 60");
   const auto shown = Program(workspace.path, command + " --tp 2", /*on_terminal=*/true).finish();
   CHECK(shown.status == 0);
   CHECK(progress_lines(shown.output, "\r", "\x1b\\[K") == 60);
@@ -30,10 +30,8 @@ TEST_CASE("a terminal gets a progress line for every step, and a pipe gets a few
 TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
   const Workspace workspace;
   write_file(workspace / "metrics.jsonl", "{\"earlier\": 1}\n");
-  workspace.run(
-      Workspace::kTrain +
-      std::string(
-          "--steps 6 --lr 0.04 --warmup 2 --lr-schedule linear --dp-shard 2 --peak-tflops 0.5"));
+  workspace.run(Workspace::command(
+      "--steps 6 --lr 0.04 --warmup 2 --lr-schedule linear --dp-shard 2 --peak-tflops 0.5"));
   const auto metrics = workspace.metrics();
   CHECK(metrics.column("earlier").size() == 1);
   CHECK(metrics.column("step") == std::vector<double>{1, 2, 3, 4, 5, 6});
@@ -51,6 +49,37 @@ TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
     CHECK(line.at("peak_rss_mb").get<double>() > 20);
     CHECK(line.at("peak_rss_mb").get<double>() < 8000);
   }
+}
+
+TEST_CASE("a resumed run has each step once in its metrics, and leaves other runs' lines alone") {
+  const Workspace workspace;
+  const auto path = workspace / "metrics.jsonl";
+  const auto steps = [&] { return fmt::format("{}", workspace.metrics().column("step")); };
+  workspace.run(Workspace::command("--steps 2"));
+  const auto resumable = [](const std::string& flags) {
+    return Workspace::command("--checkpoint saved --save-every 2 " + flags);
+  };
+  // As if it were killed before its first save, and then in the middle of the line of step 4.
+  workspace.run(resumable("--steps 1"));
+  remove_all(workspace / "saved/step-00000001");
+  workspace.run(resumable("--steps 4"));
+  CHECK(steps() == "[1, 2, 1, 2, 3, 4]");
+  remove_all(workspace / "saved/step-00000004");
+  resize_file(path, file_size(path) - 30);
+  workspace.run(resumable("--steps 3"));
+  CHECK(steps() == "[1, 2, 1, 2, 3]");
+
+  workspace.run(Workspace::command("--steps 4"));
+  workspace.run(resumable("--steps 3 --eval-data text.txt --eval-batches 1"));
+  CHECK(steps() == "[1, 2, 1, 2, 3, 1, 2, 3, 4]");
+  CHECK(workspace.metrics().at(4).contains("eval_loss"));
+}
+
+TEST_CASE("names from the user cannot command the terminal") {
+  const Workspace workspace;
+  const auto output = workspace.run(Workspace::command("--steps 0 --export café\x1b[2J"));
+  CHECK(occurrences(output, R"(Exported to café\x1b[2J)") == 1);
+  workspace.assert_refused(Workspace::command("--data \x1b]0;\x9b\"x\""), {R"(\x1b]0;\x9b"x")"});
 }
 
 TEST_CASE("a trace shows each rank's compute and collectives, for the chosen steps only") {

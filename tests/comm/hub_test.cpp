@@ -70,6 +70,24 @@ TEST_CASE("a second rank of one number, a wrong token and stray bytes do not dis
   CHECK(!job.hub.has_failed());
 }
 
+TEST_CASE("connections that never introduce themselves are dropped, and the job goes on") {
+  const SmallJob job;
+  auto first = job.join(identity_of(0));
+  auto second = job.join(identity_of(1));
+  const auto meet = [&](const std::string& key) {
+    auto early = first.gather(key, {0, 1}, "to meet", "first");
+    CHECK(second.gather(key, {0, 1}, "to meet", "second").get().texts == Words{"first", "second"});
+  };
+  meet("before");
+  std::vector<detail::Descriptor> idle;
+  std::generate_n(std::back_inserter(idle), 20, [&] { return job.connect(); });
+  for (const auto& socket : idle) {
+    pollfd closed{.fd = socket.get(), .events = POLLRDHUP};
+    CHECK(poll(&closed, 1, /*timeout=*/100'000) == 1);
+  }
+  meet("after");
+}
+
 TEST_CASE("a timeout is traced to the end of the chain, and helper threads do not hide it") {
   const auto on = [](int64_t rank) {
     return WaitStatus{.what = fmt::format("in call {}", rank), .awaited = {rank}};

@@ -182,6 +182,18 @@ TEST_CASE("ranks share only the cores and the GPUs that they have in common") {
         CPU_COUNT(&cores));
 }
 
+TEST_CASE("too few file descriptors are refused at once, and a low soft limit is raised") {
+  const auto limited = [](const char* limit) {
+    return fmt::format(
+        "sh -c 'ulimit {} 16 && exec \"$0\" run -n 4 \"$1\" none 0 gloo 900' '{}' '{}'", limit,
+        kTessera, kFaultyRank);
+  };
+  Processes job;
+  CHECK(job.wait(job.start(limited("-n"))) == 1);
+  job.assert_error({"4 ranks", "open files", "the limit is 16", "ulimit -n"});
+  job.run(limited("-Sn"));
+}
+
 TEST_CASE("restarts run out") {
   Processes job;
   CHECK(job.wait(job.start(fmt::format("'{}' run -n 1 --max-restarts 1 sh -c 'echo tried; exit 4'",

@@ -54,11 +54,11 @@ struct Training : Processes {
     fs::copy_file(TESSERA_SOURCE_DIR "/tests/hosts/hosts_test.cpp", folder / "text.txt");
   }
 
-  static std::string command(const std::string& flags) {
+  static std::string command(const std::string& flags, int steps = kSteps) {
     return fmt::format(
         "'{}' train --data text.txt --batch 4 --seq 16 --steps {} --threads 1 "
         "--metrics metrics.jsonl {}",
-        kTessera, kSteps, flags);
+        kTessera, steps, flags);
   }
 
   std::map<int, double> losses() const {
@@ -138,12 +138,13 @@ TEST_CASE("after a host's rank is killed, both hosts go on from the last checkpo
   Training training;
   const TwoHosts hosts(training);
   // The first attempt's rank 1 is killed when it has saved half of the steps.
+  const auto* flags = "--dp-shard 2 --checkpoint saved";
   write_file(training.folder / "attempt",
-             "[ $TORCHELASTIC_RESTART_COUNT = 0 ] || exec \"$@\"\n"
-             "\"$@\" --steps 3 && [ $RANK = 1 ] && kill -KILL $$\n"
-             "exec sleep 900\n");
-  const auto rest =
-      "-n 1 --max-restarts 1 sh attempt " + Training::command("--dp-shard 2 --checkpoint saved");
+             fmt::format("[ $TORCHELASTIC_RESTART_COUNT = 0 ] || exec {}\n"
+                         "{} && [ $RANK = 1 ] && kill -KILL $$\n"
+                         "exec sleep 900\n",
+                         Training::command(flags), Training::command(flags, kSteps / 2)));
+  const auto* rest = "-n 1 --max-restarts 1 sh attempt";
   const pid_t second = training.start(hosts.launch(1, rest));
   training.run(hosts.launch(0, rest));
   CHECK(training.wait(second) == 0);

@@ -1,4 +1,5 @@
 #include <tessera/dtensor/io/json.h>
+#include <tessera/training/proposal.h>
 
 #include "support/common.h"
 
@@ -72,6 +73,18 @@ TEST_CASE("a written GPT-2 config cannot be misread by transformers") {
   CHECK_FALSE(written(0).contains("num_attention_heads"));
   CHECK(written(0)["model_type"] == "gpt2");
   CHECK(written(0.5)["model_type"] == "rotary_gpt2");
+}
+
+TEST_CASE("a written YaRN config has the factor that was implied") {
+  const auto written = nlohmann::json::parse(models::config_json(config_with(
+      R"("rope_scaling": {"type": "yarn", "factor": null, "original_max_position_embeddings": 512})")));
+  CHECK(written["rope_parameters"]["factor"] == 2048 / 512);
+}
+
+TEST_CASE("a file of devices may have no key that would be ignored") {
+  const TemporaryFolder folder;
+  write_file(folder / "devices.json", R"({"devices": [{"speed": 1, "memory_gb": 8, "count": 4}]})");
+  assert_throws([&] { detail::read_cluster(folder / "devices.json"); }, {"unknown key \"count\""});
 }
 
 TEST_CASE("a config that cannot work is refused with its file and key") {

@@ -29,17 +29,21 @@ TEST_CASE("a write that fails names the file and the cause") {
   assert_throws([&] { detail::make_folder(folder / "file/sub"); }, {"file/sub", "Not a directory"});
 }
 
-TEST_CASE("JSON reads the same from UTF-8 and UTF-16, with a byte order mark") {
+TEST_CASE("text is UTF-8, with or without its mark, and anything else is told how to convert") {
+  using namespace std::string_literals;
   const TemporaryFolder folder;
-  std::string little = "\xff\xfe";
-  std::string big = "\xfe\xff";
-  for (const char16_t unit : std::u16string(u"{\"name\":\r\n\"é😀\"}")) {
-    little += {static_cast<char>(unit), static_cast<char>(unit >> 8)};
-    big += {static_cast<char>(unit >> 8), static_cast<char>(unit)};
-  }
-  for (const auto& text : {std::string("\xef\xbb\xbf{\"name\":\"é😀\"}"), little, big}) {
-    write_file(folder / "file.json", text);
-    CHECK(detail::read_json(folder / "file.json").at("name").get<std::string>() == "é😀");
+  const auto read = [&](const std::string& bytes) {
+    write_file(folder / "file", bytes);
+    return std::string(detail::utf8_text(detail::MappedFile(folder / "file"), "file"));
+  };
+  CHECK(read("é😀\r\n") == "é😀\r\n");
+  CHECK(read("\xef\xbb\xbfé😀") == "é😀");
+  // A character lies across the end of the first part that is checked.
+  const auto large = std::string((4 << 20) - 1, 'a') + "😀\n";
+  CHECK(read(large).size() == large.size());
+  assert_throws([&] { read(large + "caf\xE9"); }, {"file: line 2", "UTF-8", "iconv"});
+  for (const auto& bytes : {"\xff\xfe{\0}\0"s, "{\0}\0"s, "\xF0\x9F"s}) {
+    assert_throws([&] { read(bytes); }, {"file: line 1", "UTF-8"});
   }
 }
 

@@ -1,5 +1,3 @@
-#include <tessera/training/token_file.h>
-
 #include "io/formats.h"
 #include "support/common.h"
 
@@ -62,40 +60,35 @@ TEST_CASE("text is read as unsigned bytes, and a .npy file under any name as ids
   CHECK(listed(read_tokens(folder / "ids.bin")) == std::vector<int64_t>{40000, 2});
 }
 
-TEST_CASE("a text gives the same tokens with a byte order mark, and in UTF-16") {
-  using namespace std::string_literals;
+TEST_CASE("a byte order mark is no token") {
   const TemporaryFolder folder;
-  for (const auto& saved : {"a\xC3\xA9\n"s, "\xEF\xBB\xBF\141\xC3\xA9\n"s,
-                            "\xFF\xFE\141\0\xE9\0\n\0"s, "\xFE\xFF\0a\0\xE9\0\n"s}) {
-    write_file(folder / "a text.txt", saved);
-    CHECK(listed(read_tokens(folder / "a text.txt")) == std::vector<int64_t>{97, 195, 169, 10});
-    CHECK(detail::text_oddities(folder / "a text.txt", folder.path).empty());
-  }
+  write_file(folder / "a text.txt", "\xEF\xBB\xBF\141\xC3\xA9\n");
+  CHECK(listed(read_tokens(folder / "a text.txt")) == std::vector<int64_t>{97, 195, 169, 10});
 }
 
-TEST_CASE("line ends and encodings that change a text's tokens are named") {
-  using namespace std::string_literals;
+TEST_CASE("no sequence spans two files, and the last of each may be padded") {
   const TemporaryFolder folder;
-  for (const auto& [saved, cause] :
-       {std::pair("a\r\nb"s, "CRLF"), std::pair("caf\xE9"s, "not UTF-8"),
-        std::pair("a\0b\0"s, "UTF-16")}) {
-    write_file(folder / "text.txt", saved);
-    CHECK(read_tokens(folder / "text.txt").numel() == 4);
-    const auto oddities = detail::text_oddities(folder / "text.txt");
-    REQUIRE(oddities.size() == 1);
-    CHECK(oddities[0].find(cause) != std::string::npos);
-  }
+  write_file(folder / "first.npy", npy_of({1, 2, 3, 4}));
+  write_file(folder / "second.npy", npy_of({5, 6, 7}, "<u2"));
+  const auto targets = [&](bool pads) {
+    const TokenData data({folder / "first.npy", folder / "second.npy"},
+                         {.sequence_length = 2, .pads_last_sequence = pads});
+    return listed(data.batch(0, data.sequences()).targets);
+  };
+  CHECK(targets(false) == std::vector<int64_t>{2, 3, 6, 7});
+  CHECK(targets(true) == std::vector<int64_t>{2, 3, 4, -100, 6, 7});
 }
 
-TEST_CASE("text for a model that has a tokenizer is noted, and token ids are not") {
+TEST_CASE("text for a model that has a tokenizer is refused, and token ids are not") {
   const TemporaryFolder folder;
   write_file(folder / "tokenizer.json", "{}");
   write_file(folder / "text.txt", "words");
   write_file(folder / "ids.npy", npy_of({5, 6}));
-  const auto oddities = detail::text_oddities(folder / "text.txt", folder.path);
-  REQUIRE(oddities.size() == 1);
-  CHECK(oddities[0].find("tokenizer") != std::string::npos);
-  CHECK(detail::text_oddities(folder / "ids.npy", folder.path).empty());
+  for (const auto& model : {folder.path, folder / "config.json"}) {
+    const TokenDataOptions options{.sequence_length = 1, .model = model};
+    assert_throws([&] { TokenData(folder / "text.txt", options); }, {"text.txt", "tokenizer"});
+    CHECK(TokenData(folder / "ids.npy", options).sequences() == 1);
+  }
 }
 
 TEST_CASE("the token -100 reads as 0 and stays as a target to ignore") {
@@ -120,18 +113,10 @@ TEST_CASE("data that would train on nonsense is refused with the file and the ca
   refused("ids.npy", npy_of({1, 2}), "has 2 tokens, but one sequence of 2 needs 3");
   refused("empty.txt", "", "has 0 tokens");
   refused("ids.npy", "1 2 3 4 5 6 7 8 9", "not a .npy file");
-  refused("wide.txt", std::string("\xFF\xFE\0\0a\0\0\0", 8), "UTF-32");
-  refused("broken.txt",
-          "\xFF\xFE\x01\xDC"
-          "abcdefgh",
-          "starts as UTF-16");
-  refused("ids.npz", "PK\x03\x04 and so on", "archive");
+  refused("labels.npy", npy_of({1, 2, -100, 3, 4}), "the -100 at position 2 has real tokens");
+  refused("wide.txt", std::string("\xFF\xFE\141\0b\0", 6), "iconv");
   refused("text.gz", "\x1f\x8b and so on", "archive");
-  refused("data.arrow", "\xff\xff\xff\xff and so on", "table");
-  refused("text.bz2", "BZh91AY&SY and so on", "archive");
-  refused("texts.tar", std::string(257, '\0') + "ustar" + '\0', "archive");
-  refused("ids.safetensors", little_endian(2, 8) + "{\"ids\"", "archive");
-  refused("ids.bin", little_endian(0x000300020001, 6), "how wide its token ids are");
+  refused("ids.bin", little_endian(0x000300020001, 6), "numpy.save");
 }
 
 }  // namespace

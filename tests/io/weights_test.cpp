@@ -1,3 +1,7 @@
+#include <csignal>
+
+#include <sys/resource.h>
+
 #include <tessera/dtensor/io/safetensors.h>
 
 #include "support/common.h"
@@ -100,9 +104,9 @@ TEST_CASE("an index must name whole files inside its folder, which hold each ten
   assert_params_equal(*model, *seeded_llama(1));
 }
 
-TEST_CASE_RANKS("an export over its own source loads on another mesh, and keeps other files", 2) {
+TEST_CASE_RANKS("an export loads on another mesh, has its source's files, and spares that", 2) {
   const TemporaryFolder folder(world);
-  const auto expected = seeded_llama(1);
+  const auto mesh = ParallelDims{.dp_shard = 2}.build_mesh(world);
   auto model = seeded_llama(1);
   models::parallelize(*model, ParallelDims{.tp = 2}.build_mesh(world));
   models::export_model(*seeded_llama(2), world, folder / "source");
@@ -111,15 +115,28 @@ TEST_CASE_RANKS("an export over its own source loads on another mesh, and keeps 
       write_file(folder / "source" / name, name);
     }
   }
-  for (const char* name : {"source", "copy"}) {
-    models::export_model(*model, world, folder / name, folder / "source");
-    const auto loaded = models::load(folder / name, ParallelDims{.dp_shard = 2}.build_mesh(world));
-    assert_params_equal(*loaded, *expected);
-    for (const char* kept : {"tokenizer.json", "merges.txt", "modeling_own.py"}) {
-      CHECK(read_file(folder / name / kept) == kept);
-    }
+  models::export_model(*model, world, folder / "copy", folder / "source");
+  const auto loaded = models::load(folder / "copy", mesh);
+  assert_params_equal(*loaded, *seeded_llama(1));
+  for (const char* kept : {"tokenizer.json", "merges.txt", "modeling_own.py"}) {
+    CHECK(read_file(folder / "copy" / kept) == kept);
   }
   CHECK(std::distance(fs::directory_iterator(folder / "copy"), {}) == 5);
+
+  assert_throws(
+      [&] { models::export_model(*model, world, folder / "source/.", folder / "source"); },
+      {"the model's source"});
+  // Rank 0 runs out of room in the middle of the weights, while rank 1 has more to give it.
+  std::signal(SIGXFSZ, SIG_IGN);
+  rlimit usual{};
+  REQUIRE(getrlimit(RLIMIT_FSIZE, &usual) == 0);
+  const rlimit small{8192, usual.rlim_max};
+  REQUIRE(setrlimit(RLIMIT_FSIZE, &small) == 0);
+  assert_throws([&] { models::export_model(*model, world, folder / "source"); }, {"not exported"});
+  REQUIRE(setrlimit(RLIMIT_FSIZE, &usual) == 0);
+  const auto spared = models::load(folder / "source", mesh);
+  assert_params_equal(*spared, *seeded_llama(2));
+  CHECK(std::distance(fs::directory_iterator(folder / "source"), {}) == 6);
 }
 
 }  // namespace

@@ -33,6 +33,7 @@ class Export(ParityTest):
         yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
         for name, model in {
             "untied": llama(attention_bias=True, rope_parameters=yarn | {"rope_theta": 500.0}),
+            "implied factor": llama(rope_parameters=yarn | {"rope_theta": 500.0, "factor": None}),
             "tied": llama(tie_word_embeddings=True).to(torch.bfloat16),
             "gpt2": gpt2(),
         }.items():
@@ -88,18 +89,17 @@ class Tokenizing(ParityTest):
         self.assertEqual(np.load(self.ids).tolist(), [2, 3, 0, 2, 3])
 
     def test_text_saved_on_windows_gives_the_same_ids(self):
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        for encoding in ("utf-8", "utf-8-sig"):
             with self.subTest(encoding):
                 self.text.write_bytes("the café \r\n opens".encode(encoding))
                 tokenize_text(self.folder, self.text, "--output", self.ids)
                 self.assertEqual(np.load(self.ids).tolist(), [2, 3, 5, 4])
 
-    def test_another_encoding_must_be_named(self):
-        self.text.write_bytes("the café opens".encode("cp1252"))
-        with self.assertRaisesRegex(SystemExit, r"text\.txt.*--encoding"):
-            tokenize_text(self.folder, self.text, "--output", self.ids)
-        tokenize_text(self.folder, self.text, "--output", self.ids, "--encoding", "cp1252")
-        self.assertEqual(np.load(self.ids).tolist(), [2, 3, 4])
+    def test_another_encoding_is_told_how_to_convert(self):
+        for encoding in ("cp1252", "utf-16", "utf-16-le"):
+            self.text.write_bytes("the café opens".encode(encoding))
+            with self.assertRaisesRegex(SystemExit, r"text\.txt.*iconv"):
+                tokenize_text(self.folder, self.text, "--output", self.ids)
 
 
 class Generation(ParityTest):

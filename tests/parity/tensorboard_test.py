@@ -1,15 +1,20 @@
 """TensorBoard's own reader, which verifies each record's checksums, accepts our event files."""
 
+import shutil
+
 from harness import ParityTest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
 class EventFiles(ParityTest):
-    def test_a_resumed_run_shows_every_metric_of_every_step(self):
+    def test_a_resumed_run_shows_every_metric_of_every_step_once(self):
         self.job.length = 4
         flags = ["--tensorboard", self.folder / "events", "--checkpoint", self.folder / "saved"]
         flags += ["--eval-data", self.job.data, "--eval-every", 50]
-        metrics = self.job.ours("tiny", "1x1x2", *flags)
+        metrics = self.job.ours("tiny", "1x1x2", *flags, "--save-every", 1)[:1]
+        # As if it had been killed after step 3, with only step 1 saved.
+        for step in (2, 3):
+            shutil.rmtree(self.folder / "saved" / f"step-{step:08}")
         # From step 128 on, the step takes two bytes.
         self.job.steps = 130
         metrics += self.job.ours("tiny", "1x1x1", *flags)

@@ -47,7 +47,7 @@ class Training(ParityTest):
     def test_uneven_micro_batches_weigh_every_valid_token_alike(self):
         folder = self.save(llama())
         tokens = np.load(self.job.data)
-        tokens[3:70] = tokens[130:140] = -100
+        tokens[3:72] = tokens[130:144] = -100
         np.save(self.job.data, tokens)
         self.job.batch = 5
         theirs = self.job.theirs(load(folder))

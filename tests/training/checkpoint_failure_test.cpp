@@ -2,6 +2,8 @@
 
 #include <sys/resource.h>
 
+#include <tessera/dtensor/io/shards.h>
+
 #include "support/common.h"
 
 namespace tessera::testing {
@@ -68,7 +70,7 @@ TEST_SUITE("checkpoint failures") {
              {"rank-00000.json", nullptr, "cannot open"},
              {"checkpoint.json", swap_text("\"step\":2", "\"step\":3"), "checksum"},
              {"checkpoint.json", [](auto& bytes) { bytes.resize(20); }, "not valid JSON"},
-             {"checkpoint.json", swap_text("version\":1", "version\":2"), "format version is 2"}}) {
+             {"checkpoint.json", swap_text("version\":2", "version\":3"), "format version is 3"}}) {
       const auto path = folder / "step-00000002" / damage.file;
       const auto original = read_file(path);
       on_rank_zero(world, [&] {
@@ -151,6 +153,69 @@ TEST_SUITE("checkpoint failures") {
     CHECK(exists(folder / "notes.txt"));
     assert_throws([&] { checkpointer.save(state, {.step = 4 + world.rank()}); },
                   {"rank 0 has step 4", "rank 1 has step 5"});
+  }
+
+  TEST_CASE_RANKS("a rank's files from another save are refused", 2) {
+    const TemporaryFolder folder(world);
+    for (const char* run : {"first", "second"}) {
+      Checkpointer(world, folder / run).save(filled_with(world, 1), {});
+    }
+    on_rank_zero(world, [&] {
+      for (const char* name :
+           {"step-00000000/rank-00001.json", "step-00000000/rank-00001.safetensors"}) {
+        fs::rename(folder / "second" / name, folder / "first" / name);
+      }
+    });
+    assert_throws([&] { Checkpointer(world, folder / "first").load(filled_with(world, 0)); },
+                  {"rank-00001.json is from another save"});
+  }
+
+  TEST_CASE_RANKS("copies that differ by rank are named, and nothing is saved", 4) {
+    const TemporaryFolder folder(world);
+    Checkpointer checkpointer(world, folder.path);
+    // One element of many, and only on the last rank.
+    auto own = torch::zeros({300, 100});
+    own[123][45] = world.rank() == 3 ? 1e-30 : 0;
+    const auto cut = tessera::zeros({600, 100}, plane_mesh(world), {Replicate(), Shard(0)});
+    detail::local_values(cut).copy_(own);
+    assert_throws([&] { checkpointer.save({{"plain", own}}, {}); },
+                  {"plain on ranks 0 and 3 differ", "Give every rank"});
+    assert_throws([&] { checkpointer.save({{"cut", cut}}, {}); }, {"cut on ranks 1 and 3 differ"});
+    std::ignore = torch::rand({world.rank()});
+    assert_throws([&] { checkpointer.save({}, {}); }, {"differ", "an at::Generator of its own"});
+    CHECK(fs::is_empty(folder.path));
+  }
+
+  TEST_CASE_RANKS("a value is narrowed only if that is asked for", 2) {
+    const TemporaryFolder folder(world);
+    const auto values = torch::tensor({1.5F, NAN, -2.F, 100000.5F});
+    const auto rows = [&](const at::Tensor& whole) {
+      return StateDict{{"rows", distribute_tensor(whole, line_mesh(world), {Shard(0)})}};
+    };
+    Checkpointer checkpointer(world, folder.path);
+    checkpointer.save(rows(values), {});
+    const auto narrow = rows(torch::zeros({4}, at::kBFloat16));
+    assert_throws([&] { checkpointer.load(narrow); }, {"rows", "Float", "BFloat16"});
+    assert_close(narrow.at("rows"), torch::zeros({4}, at::kBFloat16), kExact);
+    const auto wide = rows(torch::zeros({4}, at::kDouble));
+    checkpointer.load(wide);
+    assert_close(wide.at("rows"), values.to(at::kDouble), kExact);
+    Checkpointer(world, folder.path, {.allows_narrowing = true}).load(narrow);
+    assert_close(narrow.at("rows"), values.to(at::kBFloat16), kExact);
+  }
+
+  TEST_CASE_RANKS("a save neither hides behind a later step nor replaces another run's", 2) {
+    const TemporaryFolder folder(world);
+    const auto state = filled_with(world, 1);
+    Checkpointer(world, folder.path).save(state, {.step = 700});
+    Checkpointer other(world, folder.path, {.keep = 1});
+    assert_throws([&] { other.save(state, {.step = 100}); }, {"step 100", "step-00000700"});
+    assert_throws([&] { other.save(state, {.step = 700}); }, {"this run did not save"});
+    other.save(state, {.step = 701});
+    CHECK(exists(folder / "step-00000700"));
+    for (const char* step : {"step-00000700/", "step-700"}) {
+      assert_throws([&] { Checkpointer(world, folder / step); }, {"is one step"});
+    }
   }
 
   TEST_CASE_RANKS("a save that only rank 0 calls names the missing ranks", 3) {

@@ -1,3 +1,6 @@
+#include <regex>
+
+#include <tessera/dtensor/io/json.h>
 #include <tessera/dtensor/io/safetensors.h>
 
 #include "support/common.h"
@@ -52,7 +55,7 @@ std::string entries_of(const fs::path& folder) {
   return fmt::format("{}", fmt::join(names, " "));
 }
 
-/// The tensors of tests/fixtures/checkpoint-v1, which two ranks saved.
+/// The tensors of tests/fixtures/checkpoint-v1 and checkpoint-v2, which two ranks saved.
 StateDict fixture_state(const DeviceMesh& mesh) {
   return {{"rows", distribute_tensor(counting({5, 3}), mesh, {Shard(0)})},
           {"fused", distribute_tensor(counting({2, 12}).to(at::kBFloat16), mesh,
@@ -63,7 +66,7 @@ StateDict fixture_state(const DeviceMesh& mesh) {
           {"scalar", torch::tensor(0.25, at::kDouble)}};
 }
 
-const fs::path kFixture = TESSERA_SOURCE_DIR "/tests/fixtures/checkpoint-v1";
+const fs::path kFixtures = TESSERA_SOURCE_DIR "/tests/fixtures";
 
 }  // namespace
 
@@ -104,6 +107,25 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
     checkpointer.save(state, {.step = 2});
     checkpointer.wait();
     CHECK(entries_of(folder.path) == "step-00000002 step-1 step-100");
+  }
+
+  TEST_CASE_RANKS("pruning spares what an earlier `keep` holds, and what the user has touched", 1) {
+    const TemporaryFolder folder(world);
+    const StateDict state{{"weight", at::ones({2}, world.device())}};
+    const auto go_on = [&](int64_t keep, const std::vector<int64_t>& steps) {
+      Checkpointer checkpointer(world, folder.path, {.keep = keep});
+      checkpointer.load(state);
+      for (const int64_t step : steps) {
+        checkpointer.save(state, {.step = step});
+      }
+      return std::regex_replace(entries_of(folder.path), std::regex("step-0*"), "");
+    };
+    CHECK(go_on(0, {2}) == "2");
+    CHECK(go_on(2, {3, 4, 5}) == "2 4 5");
+    create_directory(folder / "step-00000001");
+    write_file(folder / "step-00000004/notes.txt", "the best so far");
+    CHECK(go_on(1, {6}) == "1 2 4 5 6");
+    CHECK(go_on(1, {7, 8}) == "1 2 4 8");
   }
 
   TEST_CASE_RANKS("state is read without side effect and restored while gradients exist", 2) {
@@ -191,41 +213,50 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
 }
 
 TEST_SUITE("checkpoint format") {
-  TEST_CASE_RANKS("the committed checkpoint of format version 1 opens on any number of ranks", 1,
+  TEST_CASE_RANKS("the committed checkpoint of each format version opens on any number of ranks", 1,
                   3) {
-    const TemporaryFolder folder(world);
-    if (world.rank() == 0) {
-      fs::copy(kFixture, folder.path, fs::copy_options::recursive);
+    for (const char* version : {"checkpoint-v1", "checkpoint-v2"}) {
+      const TemporaryFolder folder(world);
+      if (world.rank() == 0) {
+        fs::copy(kFixtures / version, folder.path, fs::copy_options::recursive);
+      }
+      const auto expected = fixture_state(line_mesh(world));
+      StateDict state;
+      for (const auto& [name, tensor] : expected) {
+        state[name] = at::zeros_like(tensor);
+      }
+      const auto info = Checkpointer(world, folder.path).load(state).value();
+      CHECK(info.step == 7);
+      CHECK(info.notes.at("purpose") == "fixture");
+      for (const auto& [name, tensor] : expected) {
+        assert_close(state[name], tensor, kExact);
+      }
+      const auto draw = [&] {
+        return tessera::rand({4}, line_mesh(world), {Shard(0)}) + torch::rand({4});
+      };
+      const auto restored = draw();
+      manual_seed(11);
+      assert_close(restored, draw(), kExact);
     }
-    const auto expected = fixture_state(line_mesh(world));
-    StateDict state;
-    for (const auto& [name, tensor] : expected) {
-      state[name] = at::zeros_like(tensor);
-    }
-    const auto info = Checkpointer(world, folder.path).load(state).value();
-    CHECK(info.step == 7);
-    CHECK(info.notes.at("purpose") == "fixture");
-    for (const auto& [name, tensor] : expected) {
-      assert_close(state[name], tensor, kExact);
-    }
-    const auto draw = [&] {
-      return tessera::rand({4}, line_mesh(world), {Shard(0)}) + torch::rand({4});
-    };
-    const auto restored = draw();
-    manual_seed(11);
-    assert_close(restored, draw(), kExact);
   }
 
-  TEST_CASE_RANKS("a save still writes the files of format version 1", 2) {
+  TEST_CASE_RANKS("a save still writes the files of format version 2", 2) {
     const TemporaryFolder folder(world);
     manual_seed(11);
     Checkpointer(world, folder.path)
         .save(fixture_state(line_mesh(world)), {.step = 7, .notes = {{"purpose", "fixture"}}});
     const fs::path step = "step-00000007";
-    CHECK(entries_of(folder / step) == entries_of(kFixture / step));
+    const auto fixture = kFixtures / "checkpoint-v2" / step;
+    CHECK(entries_of(folder / step) == entries_of(fixture));
+    // Each save has an id of its own, and a JSON file's first checksum covers it.
+    const auto without_id = [](const fs::path& checkpoint, const char* name) {
+      const std::string id = detail::read_json(checkpoint / "checkpoint.json").at("id");
+      const auto bytes = std::regex_replace(read_file(checkpoint / name), std::regex(id), "ID");
+      return std::regex_replace(bytes, std::regex(R"(^\{"checksum":"\w+")"), "");
+    };
     // Rank 0 also saves LibTorch's generator, whose bytes are LibTorch's affair.
     for (const char* name : {"checkpoint.json", "rank-00001.json", "rank-00001.safetensors"}) {
-      CHECK(read_file(folder / step / name) == read_file(kFixture / step / name));
+      CHECK(without_id(folder / step, name) == without_id(fixture, name));
     }
   }
 }
