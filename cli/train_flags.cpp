@@ -78,7 +78,8 @@ std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind) {
     if (kind == FlagKind::Switch) {
       expect(element.is_boolean(), "true or false");
     } else if (kind == FlagKind::Number || kind == FlagKind::Numbers) {
-      expect(element.is_number(), "a number");
+      // The flag checks one in quotes, which is how TOML can hold a seed of 64 bits.
+      expect(element.is_number() || element.is_string(), "a number");
     } else {
       expect(element.is_string(), "a string");
     }

@@ -4,6 +4,7 @@
 #include <sys/sysinfo.h>
 
 #include <tessera/dtensor/comm/job.h>
+#include <tessera/dtensor/comm/lifeline.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/text.h>
 #include <tessera/training/capacity.h>
@@ -96,12 +97,14 @@ void check_fits_in_memory(const World& world, const TrainOptions& options,
   const double batch = 3 * sizeof(int64_t) * static_cast<double>(options.batch) *
                        static_cast<double>(options.sequence_length);
   const double needed = step + (options.steps > 0 ? batch : 0);
+  // Other launchers may give each rank a control group of its own.
+  const int64_t ranks_in_group = Lifeline::inherited() >= 0 ? local_ranks : 1;
   struct sysinfo host{};
   sysinfo(&host);
   const auto swap = static_cast<double>(host.totalswap) * host.mem_unit;
   for (const auto& [ranks, limit, holder] :
        {std::tuple(int64_t{1}, process_limit(), "a process may use"),
-        std::tuple(int64_t{1}, control_group_limit() + swap, "its container or job may use"),
+        std::tuple(ranks_in_group, control_group_limit() + swap, "its container or job may use"),
         std::tuple(local_ranks, static_cast<double>(host.totalram) * host.mem_unit + swap,
                    "this host has")}) {
     const double total = needed * static_cast<double>(ranks);

@@ -32,7 +32,7 @@ Region region_on_this_rank(const at::Tensor& tensor) {
   return state != nullptr ? state->spec->region() : whole_region(tensor.sizes().vec());
 }
 
-/// This rank's part of the tensor's true values, on the host. It may alias the tensor.
+/// This rank's part of the tensor's true values. It may alias the tensor.
 Piece held_piece(at::Tensor tensor) {
   if (const auto* state = state_of(tensor)) {
     const auto spec = state->spec;
@@ -40,7 +40,7 @@ Piece held_piece(at::Tensor tensor) {
       tensor = moved_to(tensor, make_spec(spec->mesh, spec->layout.reduced()));
     }
   }
-  return {region_on_this_rank(tensor), dense_on_host(local_values(tensor))};
+  return {region_on_this_rank(tensor), local_values(tensor)};
 }
 
 /// Of the replicas of a piece, the first saves it.
@@ -56,17 +56,21 @@ bool is_first_replica(const at::Tensor& tensor, bool is_leader) {
 
 /// The pieces that this rank is to write, once all replicas are known to be equal.
 std::map<std::string, Piece> pieces_to_save(const World& world, const StateDict& state,
-                                            const Catalogue& catalogue, bool copies) {
+                                            const Catalogue& catalogue,
+                                            const CheckpointOptions& options) {
   std::map<std::string, Piece> pieces;
   std::map<std::string, PieceSums> sums;
   for (const auto& [name, tensor] : state) {
+    const bool compares = world.size() > 1 && !(options.allows_drift && tensor.is_floating_point());
     auto piece = held_piece(tensor);
-    if (world.size() > 1) {
+    if (compares) {
+      piece.values = dense_on_host(piece.values);
       sums[name] = PieceSums::of(piece);
     }
     if (catalogue.own.contains(name) && piece.values.numel() > 0 &&
         is_first_replica(tensor, world.rank() == catalogue.leader)) {
-      if (copies && piece.values.is_alias_of(local_values(tensor))) {
+      piece.values = dense_on_host(piece.values);
+      if (options.background && piece.values.is_alias_of(local_values(tensor))) {
         piece.values = piece.values.clone();
       }
       pieces.emplace(name, std::move(piece));
@@ -145,7 +149,7 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   const Catalogue catalogue(world_, all);
   const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes,
                           id,   run_,          options_.keep};
-  auto pieces = pieces_to_save(world_, all, catalogue, options_.background);
+  auto pieces = pieces_to_save(world_, all, catalogue, options_);
   on_first_rank(world_, "make a checkpoint's folder", [&] {
     check_place_for(manifest, folder_, loaded_step_);
     remove_unfinished(folder_);

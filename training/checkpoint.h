@@ -16,6 +16,9 @@ struct CheckpointOptions {
   bool background = false;
   /// `load` may round a value that the dtype of its tensor cannot hold. Otherwise that is an error.
   bool allows_narrowing = false;
+  /// `save` takes the first replica of a floating tensor without comparing the others. Replicas on
+  /// unlike processors drift apart by rounding, even in a correct program.
+  bool allows_drift = false;
 };
 
 struct CheckpointInfo {

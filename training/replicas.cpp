@@ -18,8 +18,8 @@ std::string explain_difference(const std::string& name, int64_t rank, int64_t ot
   }
   return fmt::format(
       "cannot save a checkpoint: the copies of {} on ranks {} and {} differ, and only one is "
-      "saved. Give every rank the same learning rate and the same writes to it. Make a tensor that "
-      "is meant to differ by rank a sharded one, with DistributedTensor::from_local.",
+      "saved. Give every rank the same learning rate and writes, and shard a tensor that is meant "
+      "to differ by rank. For ranks on unlike processors, set CheckpointOptions::allows_drift.",
       name, rank, other);
 }
 
@@ -40,7 +40,7 @@ void check_replicas_agree(const World& world, const Shapes& shapes,
                           const std::map<std::string, PieceSums>& held) {
   std::vector<int64_t> own;
   for (const auto& [name, shape] : shapes) {
-    // Ranks that lack the tensor agree on zeros.
+    // Ranks that lack the tensor, or do not compare it, agree on zeros.
     const auto sums = held.contains(name) ? held.at(name) : PieceSums();
     own.insert(own.end(), {sums.region, sums.values});
   }

@@ -13,7 +13,7 @@ struct PieceSums {
 };
 
 /// Throws on every rank if two ranks hold the same region of a tensor with other values. `shapes`
-/// names the tensors of all ranks, and `held` has those of this one.
+/// names the tensors of all ranks, and `held` has those of this one that are to be compared.
 void check_replicas_agree(const World& world, const Shapes& shapes,
                           const std::map<std::string, PieceSums>& held);
 

@@ -62,8 +62,10 @@ class Trainer {
         troubles_(world, options),
         reporter_(options, world.rank(), troubles_) {
     if (!options.checkpoint.empty()) {
-      checkpointer_.emplace(world, options.checkpoint,
-                            CheckpointOptions{options.keep, /*background=*/true});
+      // The ranks have the same flags, model and data, so only rounding can part their replicas.
+      checkpointer_.emplace(
+          world, options.checkpoint,
+          CheckpointOptions{.keep = options.keep, .background = true, .allows_drift = true});
     }
   }
 

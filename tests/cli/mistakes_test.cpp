@@ -91,7 +91,8 @@ TEST_CASE("a wrong TOML file gets one short message that names it") {
   };
   for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
            {"[mesh]\ntensor_parallel = 2", "unknown key \"mesh.tensor_parallel\""},
-           {"lr = \"fast\"", "must be a number, not \"fast\""},
+           {"lr = \"fast\"", "not \"fast\""},
+           {"lr = true", "must be a number, not true"},
            {"checkpoint = false", "must be a string"},
            {"export = ''", "the path is empty"},
            {"tp = [1, 2]", "one value"},

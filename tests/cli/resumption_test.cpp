@@ -81,6 +81,15 @@ TEST_CASE("a run goes on only with its own model, and with other data only if th
         1);
 }
 
+TEST_CASE("ranks whose processors round differently can save") {
+  const Workspace workspace;
+  create_symlink(fs::path(TESSERA_BIN_DIR) / "tessera", workspace / "tessera");
+  write_file(workspace / "rank",
+             "[ $RANK = 0 ] || export ATEN_CPU_CAPABILITY=default\nexec ./tessera \"$@\"");
+  workspace.run("run -n 2 sh rank " + Workspace::command("--dp-replicate 2 --checkpoint saved"));
+  CHECK(workspace.list("saved") == "step-00000004");
+}
+
 TEST_CASE("a run that was saved in format version 1 goes on, and keeps that checkpoint") {
   const Workspace workspace;
   fs::copy(TESSERA_SOURCE_DIR "/tests/fixtures/run-v1", workspace / "saved",

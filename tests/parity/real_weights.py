@@ -84,7 +84,9 @@ class RealWeights(ParityTest):
             with self.subTest(dp_shard=shards, tp=tp):
                 logits = logit_error(self.our_logits(folder, tokens, shards, tp), before)
                 exported = self.folder / "exported"
-                ours = self.job.ours(folder, f"1x{shards}x{tp}", "--export", exported, "--overwrite")
+                ours = self.job.ours(
+                    folder, f"1x{shards}x{tp}", "--export", exported, "--overwrite"
+                )
                 training = self.assert_same_steps(ours, steps)
                 export = logit_error(load(exported)(tokens).logits.detach(), after)
                 print(
