@@ -76,7 +76,8 @@ TEST_CASE("connections that never introduce themselves are dropped, and the job 
   auto second = job.join(identity_of(1));
   const auto meet = [&](const std::string& key) {
     auto early = first.gather(key, {0, 1}, "to meet", "first");
-    CHECK(second.gather(key, {0, 1}, "to meet", "second").get().texts == Words{"first", "second"});
+    second.gather(key, {0, 1}, "to meet", "second").wait();
+    CHECK(early.get().texts == Words{"first", "second"});
   };
   meet("before");
   std::vector<detail::Descriptor> idle;
