@@ -68,7 +68,7 @@ class Runner:
             "--threads": 1,
             "--metrics": metrics,
         }
-        arguments = [part for pair in job.items() for part in pair]
+        arguments = [part for pair in job.items() if pair[0] not in flags for part in pair]
         run([self.programs / "tessera", "train", *arguments, *flags], TESSERA_MATMUL=matmul)
         return json_lines(metrics.read_text())[shape.warm_up_steps :]
 

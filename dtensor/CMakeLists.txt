@@ -1,6 +1,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 tessera_library(dtensor SOURCES ${sources} USES $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-target_include_directories(tessera_dtensor SYSTEM PRIVATE "${UTFCPP_INCLUDE_DIR}")
+target_include_directories(tessera_dtensor SYSTEM PRIVATE "${UTFCPP_INCLUDE_DIR}"
+                                                          "${XXHASH_INCLUDE_DIR}")
 
 file(CONFIGURE OUTPUT "${TESSERA_INCLUDE_DIR}/tessera/version.h" CONTENT [[
 #pragma once

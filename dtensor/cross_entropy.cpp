@@ -202,7 +202,7 @@ at::Tensor distributed_losses(const at::Tensor& logits, const at::Tensor& target
       make_spec(leader.mesh, {targets.sizes().vec(), layout.replicated_on(class_axes).axes});
   const Classes classes{logits.size(-1), spec->region().back(), &spec->grid().line(class_axes)};
   const auto shard =
-      unwrap_shard(conform(logits, spec, "cross_entropy"), spec, /*gets_new_memory=*/true);
+      unwrap_shard(conform(logits, spec, "cross_entropy"), spec, {.gets_new_memory = true});
   return wrap_shard(shard_losses(shard, shard_under(targets, *rows), classes, options), rows);
 }
 

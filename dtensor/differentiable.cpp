@@ -14,10 +14,16 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct Closure final : torch::CustomClassHolder {
-  explicit Closure(TensorFunction function) : function(std::move(function)) {}
+  Closure(TensorFunction function, const GradientOptions& options)
+      : function(std::move(function)), options(options) {}
   TensorFunction function;
+  GradientOptions options;
   std::string module{Recording::module};
 };
+
+const Closure& closure_in(AutogradContext& context) {
+  return static_cast<const Closure&>(*context.saved_data["backward"].toCapsule());
+}
 
 at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& input) {
   const at::AutoDispatchBelowADInplaceOrView guard;
@@ -27,20 +33,31 @@ at::Tensor below_autograd(const TensorFunction& function, const at::Tensor& inpu
 struct Redistribute : torch::autograd::Function<Redistribute> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const TensorFunction* function, TensorFunction* gradient,
-                            bool makes_zeros) {
-    context->set_materialize_grads(makes_zeros);
+                            const GradientOptions* options) {
+    context->set_materialize_grads(false);
     context->saved_data["backward"] =
-        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient)));
+        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(*gradient), *options));
     return below_autograd(*function, input);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto capsule = context->saved_data["backward"].toCapsule();
-    const auto& closure = static_cast<const Closure&>(*capsule);
+    const auto& closure = closure_in(*context);
     const ScopedValue<std::string_view> module(Recording::module, closure.module);
-    return {gradients[0].defined() ? closure.function(gradients[0]) : at::Tensor(), {}, {}, {}};
+    const bool runs = gradients[0].defined() || closure.options.takes_missing;
+    return {runs ? closure.function(gradients[0]) : at::Tensor(), {}, {}, {}};
   }
 };
+
+/// Null for a node that `with_gradient` has not made.
+const GradientOptions* options_of(torch::autograd::Node& node) {
+  auto* ours = dynamic_cast<torch::autograd::CppNode<Redistribute>*>(&node);
+  return ours != nullptr ? &closure_in(ours->ctx_).options : nullptr;
+}
+
+bool is_true_on_any_rank(bool is_true, const Grid& grid, AxisMask axes) {
+  const ScopedValue<std::string_view> op(Recording::op, "to_local");
+  return std::ranges::max(grid.line(axes).group->share({is_true ? 1 : 0}))[0] != 0;
+}
 
 /// What a part counts for in the value: 1 in a sum, and 1 / n in an average.
 double weight_of_parts(const Spec& spec, AxisMask averaged = 0) {
@@ -67,7 +84,8 @@ at::Tensor memory_of(const at::Tensor& tensor) {
 TensorFunction unshared(TensorFunction backward) {
   return [backward = std::move(backward)](const at::Tensor& gradient) {
     const auto result = backward(gradient);
-    return !result.is_same(gradient) && memory_of(result).is_alias_of(memory_of(gradient))
+    return gradient.defined() && !result.is_same(gradient) &&
+                   memory_of(result).is_alias_of(memory_of(gradient))
                ? result.clone()
                : result;
   };
@@ -84,6 +102,7 @@ void install() {
     install_kernels();
     install_interceptors();
     install_memory_readers();
+    install_parameter_data();
     return true;
   }();
 }
@@ -92,7 +111,7 @@ at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
                          TensorFunction backward, const GradientOptions& options) {
   install();
   auto output = at::GradMode::is_enabled() && input.requires_grad()
-                    ? Redistribute::apply(input, &forward, &backward, options.differs_by_rank)
+                    ? Redistribute::apply(input, &forward, &backward, &options)
                     : below_autograd(forward, input);
   if (options.aliases && !input.is_inference() && !output.is_inference()) {
     output.unsafeGetTensorImpl()->set_version_counter(
@@ -148,28 +167,39 @@ at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_
   return relayout(tensor, target, ~AxisMask{0}, operation);
 }
 
-at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_new_memory) {
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, const UnwrapOptions& options) {
+  const auto& state = *state_of(tensor);
+  const AxisMask differing =
+      state.spec->grid().all_axes() & ~(state.spec->layout.axes_where(&AxisState::is_replicated) &
+                                        gradient->layout.axes_where(&AxisState::is_replicated));
+  const bool asks = options.is_given_to_program && differing != 0;
   const auto forward = [](const at::Tensor& input) {
     return current_shard(*state_of(input)).alias();
   };
-  const auto backward = [spec = state_of(tensor)->spec,
-                         gradient = std::move(gradient)](const at::Tensor& part) {
+  const auto backward = [=, spec = state.spec, like = state.local.options(),
+                         gradient = std::move(gradient)](at::Tensor part) {
+    // Where another rank has a gradient, it needs this rank's part of it too.
+    if (asks && !is_true_on_any_rank(part.defined(), spec->grid(), differing)) {
+      return part;
+    }
+    part = part.defined() ? tessera::full_tensor(part) : at::zeros(spec->local_sizes, like);
     // All parts of a sum get the same gradient, and a gradient of that must count once.
     const AxisMask equal = spec->layout.axes_where(&AxisState::is_partial) &
                            gradient->layout.axes_where(&AxisState::is_replicated);
-    return scaled(wrap_shard(tessera::full_tensor(part), gradient, equal),
-                  1 / weight_of_parts(*spec));
+    return scaled(wrap_shard(part, gradient, equal), 1 / weight_of_parts(*spec));
   };
-  auto shard = with_gradient(tensor, forward, gets_new_memory ? backward : unshared(backward),
-                             {.aliases = true, .differs_by_rank = true});
-  auto& state = *state_of(tensor);
-  if ((state.gatherer || state.owner().gatherer) && !shard.is_inference()) {
-    state.owner().local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
-    if (state.owner().gatherer) {
-      state.owner().gatherer->may_be_stale = true;
-    }
-  }
-  return shard;
+  return with_gradient(tensor, forward, options.gets_new_memory ? backward : unshared(backward),
+                       {.aliases = true, .takes_missing = asks, .part_axes = differing});
+}
+
+std::optional<AxisMask> axes_of_part(torch::autograd::Node& node) {
+  const auto* options = options_of(node);
+  return options != nullptr ? options->part_axes : std::nullopt;
+}
+
+bool makes_distributed_tensor(torch::autograd::Node& node) {
+  const auto* options = options_of(node);
+  return options != nullptr && !options->part_axes;
 }
 
 at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec, AxisMask averaged) {

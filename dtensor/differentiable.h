@@ -10,9 +10,10 @@ using TensorFunction = std::function<at::Tensor(const at::Tensor&)>;
 struct GradientOptions {
   /// The result is on the input's memory, so autograd must see a write to one in both.
   bool aliases = false;
-  /// A missing gradient counts as zeros, since other ranks may have one and need this rank's part.
-  /// Otherwise it stays missing, and an optimizer skips the parameters behind it.
-  bool differs_by_rank = false;
+  /// `backward` is also given a missing gradient, which otherwise stays missing.
+  bool takes_missing = false;
+  /// Set if the result is a rank's part of the input. See `axes_of_part`.
+  std::optional<AxisMask> part_axes;
 };
 
 /// `forward(input)`, whose gradient is `backward(gradient)`. `forward` runs below autograd and
@@ -28,17 +29,30 @@ at::Tensor relayout(const at::Tensor& tensor, const SpecPtr& target, AxisMask pi
 /// `relayout` on all axes, or `tensor` itself if it is distributed and has that layout already.
 at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_view operation);
 
+struct UnwrapOptions {
+  /// Promises that no two leaves can get the gradient's memory, which saves a copy.
+  bool gets_new_memory = false;
+  /// A program's own backward function may give a gradient on some ranks only, so they ask.
+  bool is_given_to_program = false;
+};
+
 /// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.
-/// `gets_new_memory` promises that no two leaves can get that gradient's memory, which saves a
-/// copy.
-at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, bool gets_new_memory = false);
+at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient,
+                        const UnwrapOptions& options = {});
 /// The inverse, for a contiguous `spec`. Replicas along `averaged` share the gradient out, as the
 /// parts of an average do.
 at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec, AxisMask averaged = 0);
+
+/// For a node that `unwrap_shard` has made: the axes along which its part or its gradient may
+/// differ by rank.
+std::optional<AxisMask> axes_of_part(torch::autograd::Node& node);
+/// Whether `relayout` or `wrap_shard` has made the node.
+bool makes_distributed_tensor(torch::autograd::Node& node);
 
 /// Makes LibTorch's dispatcher ready for distributed tensors.
 void install();
 void install_interceptors();
 void install_memory_readers();
+void install_parameter_data();
 
 }  // namespace tessera::detail

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include <tessera/dtensor/aliases.h>
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
@@ -41,6 +42,18 @@ SpecPtr placed_spec(at::IntArrayRef sizes, const DeviceMesh& mesh, const Placeme
   });
 }
 
+/// Always a copy, so that a write to it does the same whether or not this mesh needed a move.
+DistributedTensor placed_copy(const at::Tensor& tensor, const SpecPtr& target,
+                              std::string_view operation) {
+  const auto* state = state_of(tensor);
+  const bool is_there = state != nullptr && state->spec->mesh == target->mesh &&
+                        state->spec->layout == target->layout;
+  const auto placed = is_there ? tensor : relayout(tensor, target, kAllAxes, operation);
+  const bool copies =
+      state != nullptr && placed.is_alias_of(tensor) && target->grid().has_this_rank();
+  return DistributedTensor(copies ? placed.clone(at::MemoryFormat::Contiguous) : placed);
+}
+
 }  // namespace
 
 DistributedTensor::DistributedTensor(at::Tensor tensor) : at::Tensor(std::move(tensor)) {
@@ -77,17 +90,19 @@ at::Tensor DistributedTensor::to_local(const std::optional<Placements>& grad_pla
       state = state.is_cut() ? state : asked.axes[axis];
     }
   }
-  return unwrap_shard(*this, make_spec(spec.mesh, std::move(layout)));
+  return local_view(*this, make_spec(spec.mesh, std::move(layout)));
 }
 
 at::Tensor DistributedTensor::full_tensor() const {
   const auto& spec = *state_of(*this)->spec;
+  refuse_other_stage(*state_of(*this));
   spec.grid().coordinates();
   const auto whole = make_spec(spec.mesh, replicated_layout(spec.mesh, sizes()));
-  const auto gathered =
-      spec.layout.is_replicated() ? clone() : relayout(*this, whole, kAllAxes, "full_tensor");
+  const auto gathered = spec.layout.is_replicated()
+                            ? clone(at::MemoryFormat::Contiguous)
+                            : relayout(*this, whole, kAllAxes, "full_tensor");
   return unwrap_shard(gathered, whole,
-                      /*gets_new_memory=*/spec.layout.axes_where(&AxisState::is_cut) != 0);
+                      {.gets_new_memory = spec.layout.axes_where(&AxisState::is_cut) != 0});
 }
 
 DistributedTensor DistributedTensor::redistribute(const Placements& placements) const {
@@ -96,12 +111,7 @@ DistributedTensor DistributedTensor::redistribute(const Placements& placements) 
 
 DistributedTensor DistributedTensor::redistribute(const DeviceMesh& mesh,
                                                   const Placements& placements) const {
-  const auto target = placed_spec(sizes(), mesh, placements, "redistribute");
-  const auto& spec = *state_of(*this)->spec;
-  if (spec.mesh == target->mesh && spec.layout == target->layout) {
-    return *this;
-  }
-  return DistributedTensor(relayout(*this, target, kAllAxes, "redistribute"));
+  return placed_copy(*this, placed_spec(sizes(), mesh, placements, "redistribute"), "redistribute");
 }
 
 bool is_distributed_tensor(const at::Tensor& tensor) {
@@ -120,19 +130,12 @@ DistributedTensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& 
     check_replicated(tensor, *grid.line(grid.all_axes()).group, "distribute_tensor: the tensor",
                      "Use from_local for parts that differ by rank.");
   }
-  return DistributedTensor(relayout(tensor, target, kAllAxes, "distribute_tensor"));
+  return placed_copy(tensor, target, "distribute_tensor");
 }
 
 DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh) {
   const auto target = placed_spec(batch.sizes(), mesh.flatten(), {Shard(0)}, "shard_batch");
-  const auto sharded = relayout(batch, target, kAllAxes, "shard_batch");
-  // Reading a tensor on a GPU would stall the host in every step.
-  if (const auto& grid = grid_of(mesh); batch.is_cpu()) {
-    const ScopedValue<std::string_view> op(Recording::op, "shard_batch");
-    check_replicated(state_of(sharded)->local, *grid.line(grid.all_axes() & ~mask_of(mesh)).group,
-                     "shard_batch: the batch",
-                     "Ranks that are to hold the same rows must be given the same batch.");
-  }
+  const at::Tensor sharded = placed_copy(batch, target, "shard_batch");
   const auto device = mesh.world().device();
   return DistributedTensor(
       sharded.device() == device

@@ -26,7 +26,7 @@ class DistributedTensor : public at::Tensor {
   /// Throws if `tensor` is plain.
   explicit DistributedTensor(at::Tensor tensor);
 
-  /// The tensor of which each rank has the part `local`. It shares memory with `local` if that is
+  /// The tensor of which each rank has the part `local`. It is a view of `local` if that is
   /// contiguous. Differentiable.
   static DistributedTensor from_local(const at::Tensor& local, const DeviceMesh& mesh,
                                       const Placements& placements,
@@ -36,12 +36,13 @@ class DistributedTensor : public at::Tensor {
   /// One for each axis of `mesh()`. An axis of one rank always reads as Replicate.
   Placements placements() const;
 
-  /// This rank's part, sharing its memory. Differentiable: the gradient of the result is taken to
-  /// be placed as this tensor is. If ranks use a replicated value differently, say `Partial()`.
+  /// This rank's part, as a view of this tensor. Differentiable: the gradient of the result is
+  /// taken to be placed as this tensor is. If ranks use a replicated value differently, say
+  /// `Partial()`.
   at::Tensor to_local(const std::optional<Placements>& grad_placements = std::nullopt) const;
   /// The whole value, as a plain tensor of its own on every rank. Differentiable.
   at::Tensor full_tensor() const;
-  /// The same value, placed anew. Differentiable. Like `to`, it copies only if it has to.
+  /// A contiguous copy, placed anew. Differentiable.
   DistributedTensor redistribute(const Placements& placements) const;
   /// The same on any other mesh of the world. Every rank of either mesh must call it. A rank that
   /// is outside this tensor's mesh can get a handle to call it on from `tessera::empty`.
@@ -66,7 +67,7 @@ DistributedTensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& 
                                     const Placements& placements);
 
 /// Splits a step's whole batch by rows over all axes of `mesh`, and moves this rank's rows to the
-/// world's device. A rank reads only its own rows.
+/// world's device. Every rank must pass the same batch, which their next collective checks.
 DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh);
 
 }  // namespace tessera

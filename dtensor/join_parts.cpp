@@ -1,3 +1,4 @@
+#include <tessera/dtensor/aliases.h>
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/join_parts.h>
@@ -99,7 +100,8 @@ at::Tensor join_parts(const at::Tensor& local, const DeviceMesh& mesh, const Pla
   if (parts) {
     parts->check(layout);
   }
-  const auto tensor = wrap_shard(local, make_spec(mesh, layout), averaged);
+  const auto spec = make_spec(mesh, layout);
+  const auto tensor = averaged == 0 ? global_view(local, spec) : wrap_shard(local, spec, averaged);
   return shape.empty() ? conform(tensor, make_spec(mesh, layout.reduced()), "from_local") : tensor;
 }
 

@@ -18,17 +18,24 @@ namespace {
 constexpr std::string_view kReadingMemory =
     "tensor_split.tensor_indices_or_sections ctc_loss.Tensor lstm.data gru.data rnn_tanh.data "
     "rnn_relu.data _pad_packed_sequence _pack_padded_sequence_backward quantile quantile.scalar "
-    "nanquantile nanquantile.scalar";
+    "nanquantile nanquantile.scalar quantile.out quantile.scalar_out nanquantile.out "
+    "nanquantile.scalar_out stft stft.center istft";
 
 /// Most of these ops read only the arguments that hold sizes.
 bool is_read(const c10::FunctionSchema& schema, const std::string& argument) {
-  return schema.name().ends_with("quantile") || argument == "batch_sizes" ||
-         argument.ends_with("_lengths") || argument.ends_with("_sections");
+  return schema.name().ends_with("quantile") || schema.name().ends_with("stft") ||
+         argument == "batch_sizes" || argument.ends_with("_lengths") ||
+         argument.ends_with("_sections");
 }
 
 void gather_what_is_read(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const auto& arguments = schema.arguments();
+  // A distributed `out=` is filled afterwards, from a plain one.
+  const auto out = arguments.back().is_out() ? stack->back().toTensor() : at::Tensor();
+  if (is_distributed_tensor(out)) {
+    stack->back() = at::empty({0}, out.options());
+  }
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& value = torch::jit::peek(*stack, index, arguments.size());
     const auto* state = value.isTensor() ? state_of(value.toTensor()) : nullptr;
@@ -42,6 +49,9 @@ void gather_what_is_read(const c10::OperatorHandle& op, Stack* stack) {
     }
   }
   decompose_without_cudnn(op, stack);
+  if (is_distributed_tensor(out)) {
+    assign_out(schema.name(), out, std::exchange(stack->back(), out).toTensor());
+  }
 }
 
 /// LibTorch takes a short cut through memory when no gradient is needed.
@@ -63,13 +73,12 @@ void install_memory_readers() {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&gather_what_is_read>());
     }
     library.impl("max_pool1d", pool_1d);
-    // Above autograd, the interceptors take the recurrent ops.
-    for (const auto& name :
-         split(key == kDispatchKey ? "batch_norm lstm.input gru.input rnn_tanh.input rnn_relu.input"
-                                   : "batch_norm")) {
-      library.impl(name.c_str(),
-                   torch::CppFunction::makeFromBoxedFunction<&decompose_without_cudnn>());
-    }
+  }
+  // Above autograd, the interceptors take these.
+  auto& library = lasting_library(torch::Library::IMPL, "aten", kDispatchKey);
+  for (const auto& name : split("batch_norm lstm.input gru.input rnn_tanh.input rnn_relu.input")) {
+    library.impl(name.c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<&decompose_without_cudnn>());
   }
 }
 

@@ -20,7 +20,7 @@ void generate(const std::string& folder, const std::string& prompt, int64_t new_
   model->eval();
 
   const torch::NoGradGuard no_grad;
-  auto tokens = read_tokens(prompt).unsqueeze(0).to(world.device());
+  auto tokens = read_tokens(prompt, folder).unsqueeze(0).to(world.device());
   for (int64_t index = 0; index < new_tokens; ++index) {
     // The logits are sharded by vocabulary. Every rank gets the same winner.
     const auto next = full_tensor(model(tokens).select(1, -1).argmax(-1, /*keepdim=*/true));

@@ -1,6 +1,7 @@
 #include <ranges>
 
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/tensors.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/fsdp/fully_shard.h>
 #include <tessera/fsdp/unit.h>
@@ -12,8 +13,14 @@ using namespace detail;
 
 namespace {
 
+bool is_among(const at::Tensor& tensor, const Tensors& others) {
+  return std::ranges::any_of(others,
+                             [&](const at::Tensor& other) { return other.is_same(tensor); });
+}
+
 std::vector<NamedParameter> untaken_parameters(const torch::nn::Module& module,
-                                               const DeviceMesh& mesh, std::string_view operation) {
+                                               const DeviceMesh& mesh, std::string_view operation,
+                                               const Tensors& ignored = {}) {
   auto parameters = distinct_parameters(module);
   std::erase_if(parameters, [](const NamedParameter& parameter) {
     const auto slot = slot_of(parameter.tensor);
@@ -21,9 +28,11 @@ std::vector<NamedParameter> untaken_parameters(const torch::nn::Module& module,
   });
   for (const auto& [name, tensor] : parameters) {
     const auto spec = spec_on(tensor, mesh);
-    TESSERA_CHECK(spec->layout == spec->layout.replicated_on(mask_of(mesh)),
-                  "{}: {} is {}, so {} cannot be used for data parallelism too.", operation, name,
-                  spec->to_string(), mesh.to_string());
+    TESSERA_CHECK(
+        spec->layout == spec->layout.replicated_on(mask_of(mesh)) || is_among(tensor, ignored),
+        "{}: {} is {}, so {} cannot be used for data parallelism too. To leave it as it is, list "
+        "it in fully_shard's `ignored`.",
+        operation, name, spec->to_string(), mesh.to_string());
   }
   return parameters;
 }
@@ -59,27 +68,27 @@ ShardedUnit fully_shard(torch::nn::Module& module, const DeviceMesh& mesh,
   TESSERA_CHECK(!options.offload || along.size() > 1,
                 "fully_shard: offload needs two ranks or more to shard over, but the mesh is {}.",
                 mesh.to_string());
-  const auto parameters = untaken_parameters(module, mesh, "fully_shard");
+  const auto parameters = untaken_parameters(module, mesh, "fully_shard", options.ignored);
   auto description = fmt::format("{} {}", options.reshard_after_forward, options.offload);
   std::vector<Layout> layouts;
+  std::vector<bool> shards;
   for (const auto& [name, tensor] : parameters) {
-    const bool stays_whole =
-        tensor.dim() == 0 || std::ranges::any_of(options.ignored, [&](const auto& other) {
-          return other.is_same(tensor);
-        });
-    const Placement placement = stays_whole
-                                    ? Placement(Replicate())
-                                    : Shard(options.shard_dim ? options.shard_dim(tensor) : 0);
-    layouts.push_back(place(layout_on(tensor, mesh), along, {placement}, "fully_shard: " + name));
-    description += to_string(placement);
+    auto& layout = layouts.emplace_back(layout_on(tensor, mesh));
+    const bool is_sharded =
+        shards.emplace_back(tensor.dim() > 0 && !is_among(tensor, options.ignored));
+    const Shard placement(is_sharded && options.shard_dim ? options.shard_dim(tensor) : 0);
+    if (is_sharded) {
+      layout = place(layout, along, {placement}, "fully_shard: " + name);
+    }
+    description += is_sharded ? to_string(placement) : "ignored";
   }
   check_module(module, mesh, "fully_shard", description);
   const auto unit = std::make_shared<Unit>(mesh, options.reshard_after_forward);
   const auto bucket = std::make_shared<Bucket>(mask_of(mesh));
   for (size_t index = 0; index < parameters.size(); ++index) {
-    const auto slot =
-        distribute_parameter(parameters[index], mesh, layouts[index],
-                             {.storage = mask_of(along), .is_offloaded = options.offload});
+    const auto slot = distribute_parameter(
+        parameters[index], mesh, layouts[index],
+        {.storage = shards[index] ? mask_of(along) : 0, .is_offloaded = options.offload});
     join(bucket, slot);
     unit->add(*state_of(parameters[index].tensor), slot->identity);
   }

@@ -17,7 +17,7 @@ struct FullyShardOptions {
   bool reshard_after_forward = true;
   /// The dim along which a parameter is sharded. By default it is 0.
   std::function<int64_t(const at::Tensor& parameter)> shard_dim;
-  /// Parameters that stay whole on every rank. Their gradients are still summed.
+  /// Parameters that stay whole, or as a plan has sharded them. Their gradients are still summed.
   std::vector<at::Tensor> ignored;
   /// On a GPU, keeps the shards, their gradients and their optimizer state in pinned host memory,
   /// where the optimizer then runs. The mesh must shard over two ranks or more.

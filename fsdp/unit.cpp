@@ -99,11 +99,27 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
   if (spec.marks.storage != 0) {
     const auto whole = gathered_spec(spec);
     places_[&parameter] = members_.size();
-    members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()), identity, whole,
+    members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()),
+                        parameter.parameter.get(), identity, whole,
                         plan_move(spec.mesh, spec.layout, whole->layout),
                         parameter.local.scalar_type()});
-    parameter.gatherer = shared_from_this();
+    parameter.parameter->gatherer = parameter.gatherer = shared_from_this();
   }
+}
+
+void Unit::replace(const ParameterRecord& parameter, TensorState& next) {
+  const std::scoped_lock lock(schedule_->mutex);
+  release();
+  const auto member = std::ranges::find(members_, &parameter, &Member::record);
+  if (const auto earlier = member->parameter.lock()) {
+    earlier->gatherer.reset();
+  }
+  places_.erase(member->parameter._unsafe_get_target());
+  places_[&next] = member - members_.begin();
+  member->parameter = c10::weak_intrusive_ptr<TensorState>(next.retained());
+  member->dtype = next.local.scalar_type();
+  member->needs_stored_dtype = false;
+  next.gatherer = shared_from_this();
 }
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {

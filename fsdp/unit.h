@@ -16,12 +16,14 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   /// Does nothing for a parameter that has no storage-only cut.
   void add(TensorState& parameter, uint64_t identity);
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override;
+  void replace(const ParameterRecord& parameter, TensorState& next) override;
   void unshard();
   void reshard();
 
  private:
   struct Member {
     c10::weak_intrusive_ptr<TensorState> parameter;
+    const ParameterRecord* record;
     uint64_t identity;
     SpecPtr whole;
     MovePtr move;

@@ -54,14 +54,18 @@ at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
                                                  const at::Tensor& attention_mask,
                                                  const at::Tensor& position_ids) {
   const auto sequences = describe(embeddings, attention_mask, position_ids);
-  // A plain model, which one rank may run alone, must leave the shared random state as it is.
-  const bool is_distributed =
-      is_distributed_tensor(embeddings) || std::ranges::any_of(parameters(), is_distributed_tensor);
-  const uint64_t key = is_distributed ? detail::next_random_key() : 0;
+  const uint64_t key = detail::peek_random_key();
+  const uint64_t keys_before = detail::count_random_keys();
+  const auto part = detail::random_state().part;
   auto hidden = embeddings;
   for (size_t index = 0; index < layers_.size() + 2; ++index) {
-    const auto stream = detail::segment_stream(key, index, detail::random_state().part);
+    const detail::SegmentStream stream(key, index,
+                                       part.samples > 0 ? part : BatchPart{0, embeddings.size(0)});
     hidden = run_segment(index, hidden, sequences);
+  }
+  // A pass that draws nothing must leave the generator as it is, for the program's own draws.
+  if (detail::count_random_keys() != keys_before) {
+    detail::next_random_key();
   }
   return hidden;
 }

@@ -15,8 +15,9 @@ Chain chain_of(const torch::nn::Sequential& model) {
   return chain;
 }
 
-RandomStream detail::segment_stream(uint64_t key, size_t segment, BatchPart part) {
-  return RandomStream("segment", mix(key, segment), part);
+detail::SegmentStream::SegmentStream(uint64_t key, size_t segment, BatchPart rows)
+    : stream_("segment", mix(key, segment), rows) {
+  random_state().always_has_part = true;
 }
 
 }  // namespace tessera

@@ -14,6 +14,7 @@ namespace tessera {
 /// A part of a model that takes one tensor from the part before it, and gives one to the next.
 struct Segment {
   /// The dotted names of the modules or parameters that it uses. The first names the segment.
+  /// What no segment names is kept on every stage.
   std::vector<std::string> modules;
   /// `inputs` is the micro-batch as the first segment got it, for lengths and masks.
   std::function<at::Tensor(const at::Tensor& activation, const at::Tensor& inputs)> forward;
@@ -27,9 +28,15 @@ Chain chain_of(const torch::nn::Sequential& model);
 
 namespace detail {
 
-/// Each segment has random values of its own, so they do not depend on where it runs.
-/// `key` is drawn once for a pass through the whole chain.
-RandomStream segment_stream(uint64_t key, size_t segment, BatchPart part);
+/// Each segment has random values of its own, so they do not depend on where it runs. `key` is one
+/// for a pass through the whole chain. `rows` must be given even if they are the whole batch.
+class SegmentStream {
+ public:
+  SegmentStream(uint64_t key, size_t segment, BatchPart rows);
+
+ private:
+  RandomStream stream_;
+};
 
 }  // namespace detail
 }  // namespace tessera

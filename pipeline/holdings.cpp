@@ -6,12 +6,14 @@
 
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/dispatch/operand_checks.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/pipeline/holdings.h>
+#include <tessera/pipeline/stage_shares.h>
 #include <tessera/plans/hooks.h>
 #include <tessera/plans/module_names.h>
 #include <tessera/plans/parameters.h>
@@ -80,13 +82,11 @@ class Stage final : public torch::nn::Module {
   std::vector<std::shared_ptr<Module>> parts_;
 };
 
-/// The trained weight of a lookup that rescales the rows that it reads, if `module` is one.
+/// The weight of a lookup that rescales the rows that it reads, if `module` is one.
 template <typename Lookup>
 at::Tensor rescaled_weight(const torch::nn::Module& module) {
   const auto* lookup = module.as<Lookup>();
-  return lookup != nullptr && lookup->options.max_norm() && lookup->weight.requires_grad()
-             ? lookup->weight
-             : at::Tensor();
+  return lookup != nullptr && lookup->options.max_norm() ? lookup->weight : at::Tensor();
 }
 
 }  // namespace
@@ -118,10 +118,17 @@ Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
       }
     }
   }
-  for (const auto& entry : entries_) {
-    TESSERA_CHECK(!entry.holders.empty(),
-                  "Pipeline: {} is in no segment. Name it, or its module, in the one that uses it.",
-                  entry.name);
+  for (auto& entry : entries_) {
+    if (entry.holders.empty()) {
+      // A Sequential runs all its layers, so a chain that leaves one out is another model.
+      TESSERA_CHECK(
+          model.as<torch::nn::Sequential>() == nullptr || entry.name.find('.') == std::string::npos,
+          "Pipeline: {} is in no segment. Name it, or its module, in the one that uses it.",
+          entry.name);
+      for (size_t mesh = 0; mesh < mailbox_.meshes().size(); ++mesh) {
+        entry.holders.insert(mesh);
+      }
+    }
     if (holds(entry)) {
       add_to_stage(entry);
     }
@@ -129,6 +136,26 @@ Holdings::Holdings(const torch::nn::Module& model, const Chain& chain,
   refuse_rescaled_copies(model);
   if (mailbox_.meshes().size() > 1 && !is_dry_run(mailbox_.mesh().world())) {
     compare_with_other_holders();
+  }
+  if (mailbox_.meshes().size() > 1) {
+    announce_stage();
+  }
+}
+
+void Holdings::announce_stage() {
+  const auto& world = mailbox_.mesh().world();
+  bool holds_all = true;
+  for (const auto& entry : entries_) {
+    if (entry.is_parameter) {
+      set_stage_share(entry.tensor, {world, is_first_holder(entry.tensor)});
+      holds_all &= holds(entry);
+    }
+  }
+  if (!holds_all) {
+    stage_marks_.push_back(mark_as_stage(grid_of(mailbox_.mesh())));
+  }
+  if (stage_->parameters().empty()) {
+    stage_marks_.push_back(expect_empty_stage(world));
   }
 }
 
@@ -212,12 +239,23 @@ bool Holdings::is_first_holder(const at::Tensor& parameter) const {
 
 void Holdings::release_others() const {
   for (const auto& entry : entries_) {
-    if (entry.is_parameter && !holds(entry)) {
-      const auto& mesh = mailbox_.meshes()[*entry.holders.begin()];
-      entry.tensor.set_data(allocate(make_spec(mesh, replicated_layout(mesh, entry.tensor.sizes())),
-                                     entry.tensor.options()));
+    if (entry.is_parameter) {
+      release(entry);
     }
   }
+}
+
+void Holdings::release(const Entry& entry) const {
+  if (holds(entry)) {
+    return;
+  }
+  const auto& mesh = mailbox_.meshes()[*entry.holders.begin()];
+  const auto spec = make_spec(mesh, replicated_layout(mesh, entry.tensor.sizes()));
+  const auto released = allocate(spec, entry.tensor.options());
+  state_of(released)->parameter = std::make_shared<ParameterRecord>(entry.name, spec);
+  entry.tensor.set_data(released);
+  // One from before the pipeline would never be cleared or clipped with the others.
+  entry.tensor.mutable_grad().reset();
 }
 
 /// One holder adds up each gradient, so that all get the same bits. They take turns at it.

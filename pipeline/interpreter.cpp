@@ -1,7 +1,12 @@
+#include <tessera/dtensor/comm/claims.h>
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/intercepted/split_batch.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/pipeline/interpreter.h>
 #include <tessera/plans/autocast.h>
@@ -11,8 +16,9 @@
 
 namespace tessera::detail {
 
-Interpreter::Interpreter(const Stages& stages, Mailbox& mailbox, at::Tensor inputs,
-                         at::Tensor targets, BatchPart rows, const LossFunction& loss)
+Interpreter::Interpreter(const Stages& stages, const Holdings& holdings, Mailbox& mailbox,
+                         at::Tensor inputs, at::Tensor targets, BatchPart rows,
+                         const LossFunction& loss)
     : stages_(stages),
       mailbox_(mailbox),
       inputs_(std::move(inputs)),
@@ -20,7 +26,12 @@ Interpreter::Interpreter(const Stages& stages, Mailbox& mailbox, at::Tensor inpu
       rows_(rows),
       micro_batches_(std::min(stages.micro_batches, rows.samples)),
       loss_(loss),
-      random_key_(next_random_key()),
+      random_key_(peek_random_key()),
+      changes_(holdings),
+      captured_([this, &holdings](const at::Tensor& leaf) {
+        return holdings.is_in_model(leaf) || leaf.unsafeGetTensorImpl() == received_ ||
+               leaf.is_same(inputs_) || leaf.is_same(targets_);
+      }),
       total_(at::zeros({}, at::dtype(at::kDouble).device(mailbox.mesh().world().device()))) {}
 
 /// That of the tensor that `action` takes.
@@ -40,20 +51,44 @@ at::Tensor Interpreter::micro_batch_of(const at::Tensor& batch, int64_t micro_ba
                      mailbox_.mesh()[{"dp_replicate", "dp_shard"}]);
 }
 
-at::Tensor Interpreter::compute(const Action& action, at::Tensor activation) const {
+/// Plain random ops get a seed of their own too, or their values would depend on what else this
+/// stage has run, and all pipelines would draw the same.
+at::Tensor Interpreter::in_stream_of(size_t segment, BatchPart rows,
+                                     c10::function_ref<at::Tensor()> compute) {
+  const auto device = mailbox_.mesh().world().device();
+  const SegmentStream stream(random_key_, segment, rows);
+  const auto restore = GeneratorStates::keep(device);
+  const uint64_t seed = random_state().generator_seed =
+      mix(mix(random_key_, segment), rows.first_sample);
+  const auto seeded = GeneratorStates::seeded(device, seed);
+  const uint64_t keys_before = count_random_keys();
+  auto result = compute();
+  has_drawn_ = has_drawn_ || count_random_keys() != keys_before || !seeded.are_present();
+  return result;
+}
+
+at::Tensor Interpreter::compute(const Action& action, const at::Tensor& received) {
   const Autocast autocast(mailbox_.mesh().world().device(), stages_.options.dtype);
   const auto inputs = micro_batch_of(inputs_, action.micro_batch);
   const auto rows = rows_of(action.micro_batch);
+  const ScopedValue split(is_batch_split, rows.samples < inputs_.size(0));
+  received_ = received.unsafeGetTensorImpl();
+  CapturedParameters::Visited visited;
   // A copy, since a segment may write to what it is given.
-  activation = action.stage == 0 ? inputs.clone() : activation.clone();
+  auto activation = action.stage == 0 ? inputs.clone() : received.clone();
+  const auto advance = [&](size_t segment, c10::function_ref<at::Tensor()> compute) {
+    activation = in_stream_of(segment, rows, compute);
+    if (mailbox_.meshes().size() > 1) {
+      captured_.find(segment, activation, visited);
+    }
+  };
   for (size_t segment = stages_.starts[action.stage]; segment < stages_.starts[action.stage + 1];
        ++segment) {
-    const auto stream = segment_stream(random_key_, segment, rows);
-    activation = stages_.chain[segment].forward(activation, inputs);
+    advance(segment, [&] { return stages_.chain[segment].forward(activation, inputs); });
   }
   if (action.stage + 1 == stages_.count()) {
-    const auto stream = segment_stream(random_key_, stages_.chain.size(), rows);
-    activation = loss_(activation, micro_batch_of(targets_, action.micro_batch));
+    const auto targets = micro_batch_of(targets_, action.micro_batch);
+    advance(stages_.chain.size(), [&] { return loss_(activation, targets); });
     TESSERA_CHECK(activation.dim() == 0, "Pipeline: the loss must be one number, but has shape {}.",
                   activation.sizes().vec());
   }
@@ -76,6 +111,13 @@ void Interpreter::forward(const Action& action, bool trains, const Tensors& rehe
   }
   const at::AutoGradMode records(trains && !defers);
   const auto output = compute(action, flight.input.tensor);
+  changes_.note_pass(action.micro_batch);
+  if (flight.module) {
+    flight.module->note_writes();
+    if (ValueSample::suits(output)) {
+      flight.first_output.emplace(output);
+    }
+  }
   if (const Action next{action.kind, action.stage + 1, action.micro_batch};
       next.stage < stages_.count()) {
     mailbox_.send(
@@ -98,6 +140,9 @@ void Interpreter::backward(const Action& action) {
   if (flight.generators && flight.module) {
     const auto replayed = flight.generators->replay();
     flight.module->repeat([&] { flight.output = compute(action, input); });
+    if (flight.first_output) {
+      flight.first_output->check(flight.output, stages_.options.dtype, "Pipeline, with recompute");
+    }
   }
   const auto seed =
       is_last ? at::Tensor()
@@ -114,7 +159,7 @@ void Interpreter::backward(const Action& action) {
   }
 }
 
-Tensors Interpreter::rehearse() const {
+Tensors Interpreter::rehearse() {
   const at::NoGradGuard no_grad;
   Tensors expected(2 * stages_.count() * micro_batches_);
   for (Action action{Action::Kind::Forward, 0, 0}; action.micro_batch < micro_batches_;
@@ -156,6 +201,48 @@ at::Tensor Interpreter::run(bool trains, const Tensors& rehearsed) {
     finish_gradient_sync(mailbox_.mesh());
   }
   return total_;
+}
+
+std::array<bool, 2> Interpreter::finish() {
+  enum Field : uint8_t {
+    kHasDrawn,
+    kRandomKey,
+    kHasCaptured,
+    kInputsGradient,
+    kTargetsGradient,
+    kChanges
+  };
+  const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
+  const auto& meshes = mailbox_.meshes();
+  const auto has_gradient = [](const at::Tensor& part) {
+    return part.is_leaf() && part.grad().defined() ? 1 : 0;
+  };
+  Sizes own{has_drawn_ ? 1 : 0, static_cast<int64_t>(random_key_), captured_.is_empty() ? 0 : 1,
+            has_gradient(inputs_), has_gradient(targets_)};
+  std::ranges::copy(changes_.report(), std::back_inserter(own));
+  const auto all = meshes.size() > 1 ? everyone_in(meshes[0].world()).share(own) : std::vector<Sizes>{own};
+  const auto on_any = [&](Field field) {
+    return std::ranges::any_of(all, [&](const Sizes& report) { return report[field] != 0; });
+  };
+  if (on_any(kHasDrawn)) {
+    next_random_key();
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      TESSERA_CHECK(all[rank][kRandomKey] == all[0][kRandomKey],
+                    "Pipeline: the model draws random values, but the seed or the state of "
+                    "LibTorch's default generator on rank {} differs from that on rank 0. {}",
+                    rank, kGeneratorAdvice);
+    }
+  }
+  std::vector<std::span<const int64_t>> changes;
+  for (const auto& mesh : meshes) {
+    changes.push_back(
+        std::span(all[meshes.size() > 1 ? grid_of(mesh).ranks[0] : 0]).subspan(kChanges));
+  }
+  changes_.check(changes, mailbox_);
+  if (on_any(kHasCaptured)) {
+    captured_.sum_gradients(mailbox_.mesh());
+  }
+  return {on_any(kInputsGradient), on_any(kTargetsGradient)};
 }
 
 }  // namespace tessera::detail

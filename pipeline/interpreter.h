@@ -1,10 +1,13 @@
 #pragma once
 
 #include <tessera/dtensor/support/generators.h>
+#include <tessera/pipeline/captured_parameters.h>
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/pipeline.h>
+#include <tessera/pipeline/state_changes.h>
 #include <tessera/plans/hooks.h>
 #include <tessera/plans/module_snapshot.h>
+#include <tessera/plans/value_sample.h>
 
 namespace tessera::detail {
 
@@ -30,16 +33,20 @@ struct Stages {
 /// Runs this mesh's actions of one step, on some rows of a batch.
 class Interpreter {
  public:
-  Interpreter(const Stages& stages, Mailbox& mailbox, at::Tensor inputs, at::Tensor targets,
-              BatchPart rows, const LossFunction& loss);
+  Interpreter(const Stages& stages, const Holdings& holdings, Mailbox& mailbox, at::Tensor inputs,
+              at::Tensor targets, BatchPart rows, const LossFunction& loss);
 
   /// For a dry run, in which no other stage answers: learns what each stage would be sent.
   /// It needs the parameters of all stages.
-  Tensors rehearse() const;
+  Tensors rehearse();
   /// The sum of the losses, which is zero except on the last stage.
   at::Tensor run(bool trains, const Tensors& rehearsed);
   /// Whether `run` got past the checks, which all ranks make alike.
   bool has_begun() const { return has_begun_; }
+  /// Settles with the other meshes what the step did besides the model's gradients: to random
+  /// values, buffers and captured tensors. Returns whether the inputs, and whether the targets, got
+  /// a gradient on any mesh.
+  std::array<bool, 2> finish();
 
  private:
   using Action = Schedule::Action;
@@ -48,15 +55,17 @@ class Interpreter {
   struct Flight {
     Parcel input;
     at::Tensor output;
-    /// Both are set if the forward pass is to be repeated.
+    /// These are set if the forward pass is to be repeated.
     std::optional<GeneratorStates> generators;
     std::optional<ModuleSnapshot> module;
+    std::optional<ValueSample> first_output;
   };
 
   int64_t label_of(const Action& action) const;
   BatchPart rows_of(int64_t micro_batch) const;
   at::Tensor micro_batch_of(const at::Tensor& batch, int64_t micro_batch) const;
-  at::Tensor compute(const Action& action, at::Tensor activation) const;
+  at::Tensor in_stream_of(size_t segment, BatchPart rows, c10::function_ref<at::Tensor()> compute);
+  at::Tensor compute(const Action& action, const at::Tensor& received);
   void forward(const Action& action, bool trains, const Tensors& rehearsed);
   void backward(const Action& action);
 
@@ -67,7 +76,13 @@ class Interpreter {
   BatchPart rows_;
   int64_t micro_batches_;
   const LossFunction& loss_;
+  /// It is used up only if a stage draws, so a model that draws nothing leaves the generator alone.
   uint64_t random_key_;
+  bool has_drawn_ = false;
+  StateChanges changes_;
+  /// What the running stage was sent.
+  const void* received_ = nullptr;
+  CapturedParameters captured_;
   std::map<std::pair<int64_t, int64_t>, Flight> flights_;
   at::Tensor total_;
   bool has_begun_ = false;

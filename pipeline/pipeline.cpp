@@ -1,9 +1,11 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/modules/batchnorm.h>
 
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/intercepted/split_batch.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/agreement.h>
@@ -42,7 +44,13 @@ std::vector<size_t> stage_starts(const Chain& chain, const PipelineLayout& layou
 void check_ranks_agree(const World& world, const torch::nn::Module& model,
                        const std::vector<DeviceMesh>& meshes, const PipelineLayouts& layouts,
                        const PipelineOptions& options) {
-  uint64_t hash = mix(random_state().seed, static_cast<uint64_t>(options.dtype));
+  // The weights that are yet to be drawn follow from the generator.
+  const auto drifted = everyone_in(world).dissenters(peek_random_key());
+  TESSERA_CHECK(drifted.empty(),
+                "Pipeline: the seed or the state of LibTorch's default generator on {} differs "
+                "from that on rank 0. {}",
+                name_ranks(drifted), kGeneratorAdvice);
+  auto hash = static_cast<uint64_t>(options.dtype);
   for (const auto& mesh : meshes) {
     hash = mix(hash, MeshState::of(mesh).hash);
   }
@@ -55,8 +63,29 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
   }
   const auto different = everyone_in(world).dissenters(hash);
   TESSERA_CHECK(different.empty(),
-                "Pipeline: the layouts, the seed or the model on {} differ from those on rank 0.",
+                "Pipeline: the layouts or the model on {} differ from those on rank 0.",
                 name_ranks(different));
+}
+
+/// A module that takes statistics of the batch while it trains, or always if it keeps none.
+struct BatchNorm {
+  std::string name;
+  std::shared_ptr<const torch::nn::Module> module;
+  bool keeps_statistics;
+};
+
+template <typename... Holders>
+std::vector<BatchNorm> find_batch_norms(const torch::nn::Module& model) {
+  std::vector<BatchNorm> norms;
+  for (const auto& [name, module] : model.named_modules("", /*include_self=*/false).pairs()) {
+    const auto add = [&](const auto* norm) {
+      if (norm != nullptr) {
+        norms.push_back({name, module, norm->options.track_running_stats()});
+      }
+    };
+    (add(module->template as<Holders>()), ...);
+  }
+  return norms;
 }
 
 }  // namespace
@@ -66,7 +95,11 @@ struct Pipeline::State {
         const PipelineLayouts& layouts, const PipelineOptions& options)
       : mailbox(all_meshes(world, layouts)),
         stages{.chain = std::move(chain), .options = options},
-        holdings(model, stages.chain, prepare(model, layouts), mailbox) {
+        holdings(model, stages.chain, prepare(model, layouts), mailbox),
+        whole_world(world, {{"world", world.size()}}),
+        splits_batch(layouts.size() > 1 || layouts[0].micro_batches > 1),
+        batch_norms(find_batch_norms<torch::nn::BatchNorm1d, torch::nn::BatchNorm2d,
+                                     torch::nn::BatchNorm3d>(model)) {
     stages.module = holdings.stage().get();
     for (const auto& parameter : holdings.stage()->parameters()) {
       stages.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
@@ -126,12 +159,17 @@ struct Pipeline::State {
         inputs.sizes().vec(), targets.sizes().vec());
     TESSERA_CHECK(!is_distributed_tensor(inputs) && !is_distributed_tensor(targets),
                   "Pipeline: pass the whole batch as plain tensors. The pipeline splits it.");
-    const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
-    for (const auto& part : {inputs, targets}) {
-      if (mailbox.meshes().size() > 1 && part.is_cpu()) {
-        check_replicated(part, everyone_in(mailbox.mesh().world()), "Pipeline: the batch",
-                         "Give every rank the whole batch.");
+    for (const auto& [name, module, keeps_statistics] : batch_norms) {
+      if (splits_batch && inputs.size(0) > 1 && (module->is_training() || !keeps_statistics)) {
+        refuse_batch_norm(fmt::format("\"{}\"", name));
       }
+    }
+    // The ranks of one mesh compare their micro-batches, in their own collectives.
+    if (mailbox.meshes().size() > 1) {
+      const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
+      claim_plain(whole_world, inputs);
+      claim_plain(whole_world, targets);
+      settle_now(whole_world);
     }
   }
 
@@ -149,11 +187,17 @@ struct Pipeline::State {
     return total;
   }
 
-  at::Tensor run(const at::Tensor& inputs, const at::Tensor& targets, const LossFunction& loss,
-                 bool trains) {
+  struct Outcome {
+    at::Tensor loss;
+    /// For the inputs and the targets, on any mesh.
+    std::array<bool, 2> has_gradient;
+  };
+
+  Outcome run(const at::Tensor& inputs, const at::Tensor& targets, const LossFunction& loss,
+              bool trains) {
     const int64_t first = inputs.size(0) * share.begin / all_shares;
     const BatchPart rows{first, inputs.size(0) * share.end / all_shares - first};
-    Interpreter interpreter(stages, mailbox, inputs, targets, rows, loss);
+    Interpreter interpreter(stages, holdings, mailbox, inputs, targets, rows, loss);
     if (is_dry_run(mailbox.mesh().world()) && rehearsed.empty()) {
       rehearsed = interpreter.rehearse();
       holdings.release_others();
@@ -172,7 +216,8 @@ struct Pipeline::State {
       }
       throw;
     }
-    return sum_over_meshes(total, "pipeline loss");
+    const auto has_gradient = interpreter.finish();
+    return {sum_over_meshes(total, "pipeline loss"), has_gradient};
   }
 
   /// A batch that needs a gradient gets all of it on every rank, in one pass through its graph.
@@ -181,17 +226,11 @@ struct Pipeline::State {
     for (const auto& part : batch) {
       leaves.push_back(part.detach().requires_grad_(part.requires_grad()));
     }
-    const auto total = run(leaves[0], leaves[1], loss, /*trains=*/true);
-    std::vector<Sizes> has_gradient{{leaves[0].grad().defined(), leaves[1].grad().defined()}};
-    if (mailbox.meshes().size() > 1) {
-      const ScopedValue<std::string_view> op(Recording::op, "pipeline batch");
-      has_gradient = everyone_in(mailbox.mesh().world()).share(has_gradient[0]);
-    }
+    const auto [total, has_gradient] = run(leaves[0], leaves[1], loss, /*trains=*/true);
     Tensors roots;
     Tensors gradients;
     for (size_t index = 0; index < batch.size(); ++index) {
-      if (std::ranges::none_of(has_gradient,
-                               [&](const Sizes& flags) { return flags[index] != 0; })) {
+      if (!has_gradient[index]) {
         continue;
       }
       const auto& own = leaves[index].grad();
@@ -214,6 +253,9 @@ struct Pipeline::State {
   Interval share{0, 0};
   int64_t all_shares = 0;
   Holdings holdings;
+  DeviceMesh whole_world;
+  bool splits_batch;
+  std::vector<BatchNorm> batch_norms;
   Tensors rehearsed;
   /// The message of the exception that ended it on this rank.
   std::optional<std::string> unfinished_step;
@@ -244,7 +286,7 @@ at::Tensor Pipeline::forward_backward(const at::Tensor& inputs, const at::Tensor
 at::Tensor Pipeline::evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss) {
   state_->check_batch(inputs, targets);
-  return state_->run(inputs, targets, loss, /*trains=*/false);
+  return state_->run(inputs, targets, loss, /*trains=*/false).loss;
 }
 
 bool Pipeline::is_first_holder(const at::Tensor& parameter) const {

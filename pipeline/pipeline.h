@@ -39,7 +39,8 @@ class Pipeline {
   const DeviceMesh& mesh() const;
 
   /// Adds the batch's gradients to the parameters', and returns its loss as a plain fp64 number.
-  /// Every rank passes the whole batch, as plain tensors.
+  /// Every rank passes the whole batch, as plain tensors. A trained tensor outside the model gets
+  /// its whole gradient on the stages that use it.
   at::Tensor forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss);
   /// The loss alone, with the model in its present mode.

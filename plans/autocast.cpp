@@ -1,6 +1,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/narrow_sums.h>
 #include <tessera/plans/autocast.h>
 
 namespace tessera {
@@ -8,7 +9,8 @@ namespace tessera {
 Autocast::Autocast(c10::Device device, c10::ScalarType dtype)
     : device_(device.type()),
       was_enabled_(at::autocast::is_autocast_enabled(device_)),
-      previous_(at::autocast::get_autocast_dtype(device_)) {
+      previous_(at::autocast::get_autocast_dtype(device_)),
+      narrow_sums_(detail::narrow_sum_dtype, dtype) {
   TESSERA_CHECK(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf,
                 "Autocast: the dtype must be Float, BFloat16 or Half, not {}.",
                 c10::toString(dtype));

@@ -3,6 +3,8 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <tessera/dtensor/support/scoped_value.h>
+
 namespace tessera {
 
 /// Mixed precision: while it lives, this thread computes matrix products in `dtype`. Parameters
@@ -22,6 +24,7 @@ class Autocast {
   c10::DeviceType device_;
   bool was_enabled_;
   c10::ScalarType previous_;
+  detail::ScopedValue<c10::ScalarType> narrow_sums_;
 };
 
 }  // namespace tessera

@@ -80,13 +80,24 @@ bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placem
   });
 }
 
+/// The order in memory decides what `view` allows and whether `contiguous` copies.
+SpecPtr in_order_of(const at::Tensor& tensor, const SpecPtr& spec) {
+  return tensor.is_contiguous() || !tensor.is_non_overlapping_and_dense()
+             ? spec
+             : make_spec(spec->mesh, spec->layout, spec->marks, tensor.strides().vec());
+}
+
 at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPtr& target) {
   if (state_of(tensor) == nullptr && is_first_hooked_call) {
     check_plain_input(tensor, grid_of(mesh), Recording::module);
   }
-  auto pinned = relayout(tensor, target, mask_of(mesh), "plan");
+  const bool is_view = MovedArguments::needs_view(tensor);
+  auto pinned =
+      (is_view ? moved_view : relayout)(tensor, in_order_of(tensor, target), mask_of(mesh), "plan");
   state_of(pinned)->pinned = mask_of(mesh);
-  MovedArguments::note(tensor, pinned);
+  if (!is_view) {
+    MovedArguments::note(tensor, pinned);
+  }
   return pinned;
 }
 
@@ -123,13 +134,16 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   signature = mix(signature, state != nullptr ? state->owner().writes : 0);
   const void* values = state != nullptr ? state : tensor.const_data_ptr();
   signature = mix(signature, reinterpret_cast<uintptr_t>(values));
+  signature = mix(signature, MovedArguments::needs_view(tensor) ? 1 : 0);
   // A layer that comes again is in another pass, before which raw memory may have been written.
   if (last_shared && last_shared->input._unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
       last_shared->signature == signature && std::ranges::count(last_shared->layers, layer) == 0) {
     last_shared->layers.push_back(layer);
     if (auto kept = last_shared->output->withLock([](const at::Tensor& held) { return held; });
         kept.defined()) {
-      MovedArguments::note(tensor, kept);
+      if (!MovedArguments::needs_view(tensor)) {
+        MovedArguments::note(tensor, kept);
+      }
       return kept;
     }
   }

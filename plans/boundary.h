@@ -8,6 +8,7 @@ namespace tessera {
 /// it is if there is none, and in backward brings the gradient to where `tensor` was. It does so
 /// even when the forward moves nothing: that is where a column layer's input gradient is summed.
 ///
+/// A write to the result reaches `tensor`, as it would in one process.
 /// Other axes are left alone. A Shard of a dim that this axis cuts already keeps its boundaries.
 at::Tensor pin_layout(const at::Tensor& tensor, const DeviceMesh& mesh,
                       const std::optional<Placement>& placement = std::nullopt);

@@ -37,7 +37,11 @@ StatePtr memory_to_return_to(const at::Tensor& gradient, const Spec& home) {
 void relocate_gradient(const at::Tensor& gradient, const at::Tensor& moved, const Spec& home) {
   auto& next = *state_of(moved);
   next.displaced = memory_to_return_to(gradient, home);
-  if (next.displaced && is_laid_out_as(*next.spec, home)) {
+  const bool returns = next.displaced && is_laid_out_as(*next.spec, home);
+  if (next.displaced) {
+    next.displaced->owner().is_displaced = !returns;
+  }
+  if (returns) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     const auto& memory = shard_to_overwrite(*next.displaced).copy_(next.local);
     note_write(*next.displaced);
@@ -46,7 +50,7 @@ void relocate_gradient(const at::Tensor& gradient, const at::Tensor& moved, cons
       next.base = std::exchange(next.displaced, {})->owner().retained();
     }
   }
-  gradient.set_data(moved);
+  gradient.set_data(wrap(next.retained()));
 }
 
 }  // namespace tessera::detail

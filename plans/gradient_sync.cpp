@@ -4,6 +4,7 @@
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/plans/gradient_memory.h>
 #include <tessera/plans/gradient_sync.h>
@@ -18,8 +19,6 @@ namespace {
 using Slots = std::vector<std::shared_ptr<ParameterSlot>>;
 
 constexpr std::string_view kOperation = "gradient sync";
-
-std::atomic<int> sync_pauses = 0;
 
 /// Not by version where that can be helped, since gradients in one flat buffer share theirs.
 uint64_t count_writes(const at::Tensor& gradient) {
@@ -134,7 +133,9 @@ class GradientSync {
       return;
     }
     const auto& home = *state->spec;
-    reached_.try_emplace(home.grid().id, MeshState::of(home.mesh).grid);
+    if (reached_.try_emplace(home.grid().id, MeshState::of(home.mesh).grid).second) {
+      settle_after_backward(home.mesh);
+    }
     const auto& existing = parameter.grad();
     slot->has_new_gradient = !existing.defined();
     if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
@@ -250,16 +251,23 @@ struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
 
 }  // namespace
 
+void before_each_gradient(const at::Tensor& parameter,
+                          std::function<void(const at::Tensor&)> hook) {
+  if (!parameter.defined() || parameter.is_inference() ||
+      !(parameter.is_floating_point() || parameter.is_complex())) {
+    return;
+  }
+  // A tensor takes hooks only while it requires a gradient.
+  const bool is_trainable = parameter.requires_grad();
+  parameter.requires_grad_(true).register_hook(std::move(hook));
+  parameter.requires_grad_(is_trainable);
+}
+
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot) {
-  // A frozen parameter may be unfrozen later, but takes hooks only while it requires a gradient.
-  const bool is_trainable = parameter.requires_grad();
-  if (parameter.is_floating_point() || parameter.is_complex()) {
-    parameter.requires_grad_(true).register_hook([slot](const at::Tensor& gradient) {
-      GradientSync::get().before_accumulation(slot, gradient);
-    });
-    parameter.requires_grad_(is_trainable);
-  }
+  before_each_gradient(parameter, [slot](const at::Tensor& gradient) {
+    GradientSync::get().before_accumulation(slot, gradient);
+  });
   torch::autograd::impl::set_post_acc_grad_hooks(parameter,
                                                  std::make_unique<AfterAccumulation>(slot));
 }

@@ -1,8 +1,11 @@
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/op_entry.h>
+#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/plans/module_hooks.h>
 #include <tessera/plans/module_names.h>
 #include <tessera/plans/moved_arguments.h>
+#include <tessera/plans/parameters.h>
 
 namespace tessera {
 namespace detail {
@@ -37,6 +40,32 @@ Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& 
   return hooks.wrappers[first](inner, std::move(inputs));
 }
 
+std::shared_ptr<ModuleHooks> entry_for_own_hook(const torch::nn::Module& module) {
+  watch_for_skipped_hooks(module);
+  auto hooks = entry_for(module);
+  hooks->awaits_own_hook = true;
+  return hooks;
+}
+
+void refuse_skipped_hooks(const ModuleHooks& hooks) {
+  const auto module = hooks.module.lock();
+  if (!module) {
+    return;
+  }
+  constexpr std::string_view kAdvice =
+      "Call the module through a Hooked holder, and not through a stock one or its forward()";
+  TESSERA_CHECK(!hooks.awaits_own_hook,
+                "a forward hook of {}{} has never run, though the module's parameters are getting "
+                "gradients. {}.",
+                module->name(), hooks.name.empty() ? "" : fmt::format(" \"{}\"", hooks.name),
+                kAdvice);
+  if (!hooks.has_run && !hooks.wrapping_style.empty()) {
+    const ScopedValue<std::string_view> op(Recording::op, hooks.wrapping_style);
+    const ScopedValue<std::string_view> place(Recording::module, hooks.name);
+    refuse_if_strict([&] { return fmt::format("its hook, which has never run. {}", kAdvice); });
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
@@ -62,27 +91,39 @@ std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
   const ScopedValue<std::string_view> module(Recording::module, hooks.name);
   const ScopedValue is_first(is_first_hooked_call, !hooks.has_run.exchange(true));
-  const MovedArguments moved(hooks.before, inputs);
+  hooks.awaits_own_hook = false;
+  MovedArguments moved(hooks.before, inputs);
   auto outputs = run_wrappers(hooks, 0, call, std::move(inputs));
-  moved.pass_on_writes();
-  for (const auto& hook : hooks.after) {
-    hook(outputs);
-  }
+  moved.finish(hooks.after, outputs);
   return outputs;
+}
+
+void watch_for_skipped_hooks(const torch::nn::Module& module) {
+  const auto hooks = entry_for(module);
+  if (std::exchange(hooks->is_watched, true)) {
+    return;
+  }
+  for (const auto& parameter : module.parameters()) {
+    before_each_gradient(parameter, [weak = std::weak_ptr(hooks)](const at::Tensor& /*gradient*/) {
+      if (const auto alive = weak.lock()) {
+        refuse_skipped_hooks(*alive);
+      }
+    });
+  }
 }
 
 }  // namespace detail
 
 void register_forward_pre_hook(torch::nn::Module& module, ForwardHook hook) {
-  detail::entry_for(module)->before.push_back(std::move(hook));
+  detail::entry_for_own_hook(module)->before.push_back(std::move(hook));
 }
 
 void register_forward_hook(torch::nn::Module& module, ForwardHook hook) {
-  detail::entry_for(module)->after.push_back(std::move(hook));
+  detail::entry_for_own_hook(module)->after.push_back(std::move(hook));
 }
 
 void register_forward_wrapper(torch::nn::Module& module, ForwardWrapper wrapper) {
-  detail::entry_for(module)->wrappers.push_back(std::move(wrapper));
+  detail::entry_for_own_hook(module)->wrappers.push_back(std::move(wrapper));
 }
 
 std::vector<std::string> skipped_hooks(const torch::nn::Module& root) {

@@ -27,7 +27,8 @@ struct ForwardCall {
 using ForwardWrapper = std::function<Tensors(const ForwardCall& call, Tensors inputs)>;
 
 /// Hooks run in the order of registration whenever the module is called through a Hooked holder.
-/// A stock holder, or `module->forward(x)`, skips them.
+/// A stock holder, or `module->forward(x)`, skips them. So if one has never run when the module's
+/// parameters get gradients, that is an error.
 void register_forward_pre_hook(torch::nn::Module& module, ForwardHook hook);
 void register_forward_hook(torch::nn::Module& module, ForwardHook hook);
 void register_forward_wrapper(torch::nn::Module& module, ForwardWrapper wrapper);

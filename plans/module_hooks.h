@@ -16,10 +16,19 @@ struct ModuleHooks {
   std::vector<ForwardHook> after;
   std::vector<ForwardWrapper> wrappers;
   std::atomic<bool> has_run = false;
+  /// Whether a hook of the program's own, which may change the result, is yet to run.
+  std::atomic<bool> awaits_own_hook = false;
+  /// The style of a wrapper that a plan has added, such as Recompute.
+  std::string wrapping_style;
+  bool is_watched = false;
 };
 
 /// The same as `hooks_of`, but made if need be.
 std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module);
+
+/// From now on, a gradient for one of the module's parameters is an error if a hook of the
+/// program's own has never run, or under a StrictMode if a style's wrapper has not.
+void watch_for_skipped_hooks(const torch::nn::Module& module);
 
 /// Whether the innermost module that is running has never run before.
 inline thread_local bool is_first_hooked_call = false;

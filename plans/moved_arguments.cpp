@@ -1,69 +1,58 @@
 #include <ranges>
 
-#include <torch/autograd.h>
-
 #include <tessera/dtensor/support/scoped_value.h>
-#include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/moved_arguments.h>
 
 namespace tessera::detail {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-/// Autograd's side of `copy_`, for two tensors on the same memory.
-struct ShareHistory : torch::autograd::Function<ShareHistory> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& target,
-                            const at::Tensor& /*source*/) {
-    context->mark_dirty({target});
-    context->set_materialize_grads(false);
-    return target;
-  }
-
-  static variable_list backward(AutogradContext* /*context*/, const variable_list& gradients) {
-    return {gradients[0].defined() ? at::zeros_like(gradients[0]) : at::Tensor(), gradients[0]};
-  }
-};
-
-bool share_memory(const at::Tensor& original, const at::Tensor& moved) {
-  auto* state = state_of(original);
-  return state != nullptr && &state->owner() == &state_of(moved)->owner();
+bool are_aliases(const at::Tensor& left, const at::Tensor& right) {
+  return left.defined() && right.defined() && left.has_storage() && right.has_storage() &&
+         left.is_alias_of(right);
 }
 
 }  // namespace
 
-MovedArguments::MovedArguments(const std::vector<ForwardHook>& hooks, Tensors& arguments) {
-  const ScopedValue<MovedArguments*> scope(noting, this);
+MovedArguments::MovedArguments(const std::vector<ForwardHook>& hooks, Tensors& arguments)
+    : arguments_(arguments) {
+  run(hooks, arguments);
+}
+
+void MovedArguments::run(const std::vector<ForwardHook>& hooks, Tensors& values) {
+  const ScopedValue<MovedArguments*> scope(in_hook, this);
   for (const auto& hook : hooks) {
-    hook(arguments);
+    hook(values);
   }
+}
+
+void MovedArguments::finish(const std::vector<ForwardHook>& hooks, Tensors& results) {
+  for (const auto& loan : std::views::reverse(loans_)) {
+    loan.pass_on(loan.was_written());
+    // The module has returned its argument or a view of it, which the caller may go on to write.
+    for (auto& result : results) {
+      if (are_aliases(result, loan.moved)) {
+        auto view = as_moved_view(loan.original, loan.moved, state_of(loan.moved)->pinned, "plan");
+        result = result.is_same(loan.moved) ? std::move(view) : result;
+      }
+    }
+  }
+  has_returned_ = true;
+  run(hooks, results);
+}
+
+bool MovedArguments::needs_view(const at::Tensor& tensor) {
+  if (in_hook == nullptr) {
+    return true;
+  }
+  const auto aliases = std::ranges::count_if(in_hook->arguments_, [&](const at::Tensor& argument) {
+    return are_aliases(argument, tensor);
+  });
+  return aliases > (in_hook->has_returned_ ? 0 : 1);
 }
 
 void MovedArguments::note(const at::Tensor& original, const at::Tensor& moved) {
-  if (noting != nullptr) {
-    noting->entries_.push_back(
-        {original, moved, state_of(moved)->owner().writes, moved.grad_fn().get()});
-  }
-}
-
-void MovedArguments::pass_on_writes() const {
-  for (const auto& [original, moved, writes, history] : std::views::reverse(entries_)) {
-    const bool has_new_history = moved.grad_fn().get() != history;
-    if (!share_memory(original, moved)) {
-      if (state_of(moved)->owner().writes != writes) {
-        const at::AutoGradMode records(has_new_history);
-        original.copy_(moved);
-      }
-    } else if (has_new_history) {
-      // The values stay, so what the module has saved of them must still count as current.
-      auto counter = original.unsafeGetTensorImpl()->version_counter();
-      const auto version = counter.current_version();
-      ShareHistory::apply(original, moved);
-      counter.set_version(version);
-      // A view notes the version at which its history was made, and must not keep the later one.
-      std::ignore = original.grad_fn();
-    }
+  if (in_hook != nullptr && !in_hook->has_returned_) {
+    in_hook->loans_.emplace_back(original, moved);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/plans/module_hooks.h>
 #include <tessera/plans/module_names.h>
 #include <tessera/plans/parallelize.h>
 #include <tessera/plans/parameters.h>
@@ -123,14 +124,13 @@ void parallelize_module(torch::nn::Module& root, const DeviceMesh& mesh, const P
   }
   adopt_module(root, mesh);
   for (const auto& matched : plans) {
-    for (const auto& hook : matched.input_hooks) {
-      register_forward_pre_hook(matched.module, hook);
-    }
-    for (const auto& hook : matched.output_hooks) {
-      register_forward_hook(matched.module, hook);
-    }
-    for (const auto& wrapper : matched.wrappers) {
-      register_forward_wrapper(matched.module, wrapper);
+    const auto hooks = entry_for(matched.module);
+    std::ranges::copy(matched.input_hooks, std::back_inserter(hooks->before));
+    std::ranges::copy(matched.output_hooks, std::back_inserter(hooks->after));
+    std::ranges::copy(matched.wrappers, std::back_inserter(hooks->wrappers));
+    if (!matched.wrappers.empty()) {
+      hooks->wrapping_style = matched.style;
+      watch_for_skipped_hooks(matched.module);
     }
   }
 }

@@ -113,6 +113,7 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   const auto spec = make_spec(mesh, layout, marks);
   const auto placed = placed_on_device(tensor, spec);
   state_of(placed)->awaits_input_check = std::make_shared<bool>(true);
+  state_of(placed)->parameter = std::make_shared<ParameterRecord>(parameter.name, spec);
   tensor.set_data(placed);
   if (tensor.grad().defined()) {
     tensor.mutable_grad() = placed_on_device(tensor.grad(), spec);
@@ -125,6 +126,17 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   return slot;
 }
 
+void claim_setting(const std::vector<at::Tensor>& parameters, double number) {
+  std::unordered_set<uint64_t> grids;
+  for (const auto& parameter : parameters) {
+    if (const auto* state = state_of(parameter);
+        state != nullptr && grids.insert(state->spec->grid().id).second) {
+      claim_value(state->spec->mesh, Claim::Kind::Numbers, std::bit_cast<uint64_t>(number),
+                  /*is_made_by_all=*/true);
+    }
+  }
+}
+
 void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh) {
   name_modules(root);
   for (const auto& parameter : distinct_parameters(root)) {
@@ -133,6 +145,9 @@ void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh) {
       const bool is_whole = spec->layout.is_replicated();
       distribute_parameter(parameter, is_whole ? mesh : spec->mesh,
                            is_whole ? replicated_layout(mesh, spec->layout.sizes) : spec->layout);
+    } else if (const auto* state = state_of(parameter.tensor);
+               state != nullptr && state->parameter) {
+      state->parameter->name = parameter.name;
     }
   }
   for (const auto& buffer : root.buffers()) {

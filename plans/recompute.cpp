@@ -1,3 +1,5 @@
+#include <deque>
+
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -11,18 +13,15 @@
 #include <tessera/plans/module_snapshot.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/saved_tensors.h>
+#include <tessera/plans/value_sample.h>
 
 namespace tessera {
 namespace {
 
-/// LibTorch's optimizers write past the version counter, but not past our count.
-uint64_t version_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.is_inference()) {
-    return 0;
-  }
-  auto* state = detail::state_of(tensor);
-  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
-}
+using detail::version_of;
+
+/// How many of a pass's last activations are compared with those of the second pass.
+constexpr size_t kComparedTensors = 2;
 
 /// A tensor, and its version when it was put aside.
 struct Watched {
@@ -100,18 +99,37 @@ class Frame : public std::enable_shared_from_this<Frame> {
     }
   }
 
-  size_t add_saved(const at::Tensor& tensor) {
+  /// Activations, with their places among the saved tensors. They hold the frame, so it cannot.
+  using Latest = std::deque<std::pair<size_t, at::Tensor>>;
+
+  size_t add_saved(const at::Tensor& tensor, Latest& latest) {
+    const auto* state = detail::state_of(tensor);
+    const bool is_given = (state != nullptr && state->spec->marks.is_weight) ||
+                          std::ranges::any_of(inputs_, [&](const at::Tensor& input) {
+                            return input.is_same(tensor);
+                          });
+    if (!is_given && detail::ValueSample::suits(tensor)) {
+      latest.emplace_back(shapes_.size(), tensor);
+      if (latest.size() > kComparedTensors) {
+        latest.pop_front();
+      }
+    }
     shapes_.push_back(shape_hash(tensor));
     return shapes_.size() - 1;
   }
 
   /// Called after the pass, which may itself give a parameter its first data.
-  void keep_data() {
+  void finish(const Latest& latest) {
+    for (const auto& [index, tensor] : latest) {
+      samples_.emplace_back(index, tensor);
+    }
+    module_.note_writes();
     for (const auto& source : sources_) {
       if (source.tensor.defined() && source.tensor.has_storage() && !source.tensor.is_nested()) {
         data_.push_back({source.tensor, source.tensor.variable_data()});
       }
     }
+    std::erase_if(sources_, [&](const Watched& source) { return module_.restores(source.tensor); });
   }
 
   /// Each tensor is handed over, so that it is freed as backward proceeds.
@@ -122,6 +140,11 @@ class Frame : public std::enable_shared_from_this<Frame> {
                     "Recompute: an argument or a parameter was changed in place, during or after "
                     "the forward pass.");
       module_.repeat([&] { replay(data); });
+      for (const auto& [place, sample] : samples_) {
+        if (saved_[place].is_unchanged()) {
+          sample.check(saved_[place].tensor, dtype_, "Recompute");
+        }
+      }
     }
     TESSERA_CHECK(saved_[index].is_unchanged(),
                   "Recompute: the module changes a tensor in place that its gradient needs.");
@@ -140,8 +163,10 @@ class Frame : public std::enable_shared_from_this<Frame> {
     const int task = torch::autograd::get_current_graph_task_id();
     const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
       auto unpack = save_again(data.as_saved(tensor));
-      // The module may itself run a backward pass, which must not be cut short.
-      if (saved_.size() == shapes_.size() && task == torch::autograd::get_current_graph_task_id()) {
+      // The module may itself run a backward pass, which must not be cut short. One that writes
+      // to its state runs to the end, so that the two passes' writes can be compared.
+      if (saved_.size() == shapes_.size() && !module_.has_writes() &&
+          task == torch::autograd::get_current_graph_task_id()) {
         throw AllSaved();
       }
       return unpack;
@@ -190,6 +215,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
   detail::RandomState random_;
   detail::GeneratorStates generators_;
   std::vector<uint64_t> shapes_;
+  std::vector<std::pair<size_t, detail::ValueSample>> samples_;
   std::vector<Watched> saved_;
   bool is_replaying_ = false;
 };
@@ -203,11 +229,12 @@ void Recompute::apply(ModulePlan& plan) const {
       return call.run(std::move(inputs));
     }
     const auto frame = std::make_shared<Frame>(call.retain(), inputs, module, device);
-    const detail::SavedTensorHooks hooks([&frame](const at::Tensor& tensor) {
-      return [frame, index = frame->add_saved(tensor)] { return frame->take(index); };
+    Frame::Latest latest;
+    const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+      return [frame, index = frame->add_saved(tensor, latest)] { return frame->take(index); };
     });
     auto outputs = call.run(std::move(inputs));
-    frame->keep_data();
+    frame->finish(latest);
     return outputs;
   });
 }

@@ -1,6 +1,9 @@
+#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/plans/parameters.h>
 #include <tessera/plans/state_dict.h>
 
@@ -32,6 +35,19 @@ void load_full_state_dict(torch::nn::Module& module, const StateDict& state) {
   const at::NoGradGuard no_grad;
   const auto own = state_dict(module);
   detail::check_shapes(detail::shapes_of(own), detail::shapes_of(state), "load_full_state_dict");
+  const detail::ScopedValue<std::string_view> op(detail::Recording::op, "load_full_state_dict");
+  std::map<uint64_t, DeviceMesh> meshes;
+  for (const auto& [name, tensor] : own) {
+    if (const auto* placed = detail::state_of(tensor);
+        placed != nullptr && !is_distributed_tensor(state.at(name))) {
+      const detail::ScopedValue<std::string_view> where(detail::Recording::module, name);
+      detail::claim_plain(placed->spec->mesh, state.at(name));
+      meshes.try_emplace(placed->spec->grid().id, placed->spec->mesh);
+    }
+  }
+  for (const auto& [id, mesh] : meshes) {
+    detail::settle_now(mesh);
+  }
   for (const auto& [name, tensor] : own) {
     const auto whole = full_tensor(state.at(name));
     detail::overwrite(

@@ -15,7 +15,7 @@ StateDict state_dict(const torch::nn::Module& module);
 StateDict full_state_dict(const torch::nn::Module& module);
 
 /// Copies whole tensors into the module, each rank keeping its part. Missing, surplus and misshapen
-/// tensors are named in an error before anything changes.
+/// tensors, and those that differ by rank, are named in an error before anything changes.
 void load_full_state_dict(torch::nn::Module& module, const StateDict& state);
 
 namespace detail {

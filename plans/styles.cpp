@@ -13,7 +13,9 @@ using namespace detail;
 namespace {
 
 struct Layer {
-  explicit Layer(const ModulePlan& plan) : is_embedding(plan.module.as<torch::nn::Embedding>()) {
+  explicit Layer(const ModulePlan& plan)
+      : is_embedding(plan.module.as<torch::nn::Embedding>() != nullptr ||
+                     plan.module.as<torch::nn::EmbeddingBag>() != nullptr) {
     const auto own = plan.module.named_parameters(/*recurse=*/false);
     const auto find = [&](const char* name) {
       return own.contains(name) ? own[name] : at::Tensor();

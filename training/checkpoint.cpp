@@ -1,3 +1,4 @@
+#include <tessera/training/blanks.h>
 #include <random>
 
 #include <ATen/Context.h>
@@ -61,14 +62,22 @@ std::map<std::string, Piece> pieces_to_save(const World& world, const StateDict&
   std::map<std::string, Piece> pieces;
   std::map<std::string, PieceSums> sums;
   for (const auto& [name, tensor] : state) {
+    const bool is_written = catalogue.own.contains(name) &&
+                            product(sizes_of(region_on_this_rank(tensor))) > 0 &&
+                            is_first_replica(tensor, world.rank() == catalogue.leader);
+    if (is_blank(tensor)) {
+      if (is_written) {
+        pieces[name] = {region_on_this_rank(tensor), {}};
+      }
+      continue;
+    }
     const bool compares = world.size() > 1 && !(options.allows_drift && tensor.is_floating_point());
     auto piece = held_piece(tensor);
     if (compares) {
       piece.values = dense_on_host(piece.values);
       sums[name] = PieceSums::of(piece);
     }
-    if (catalogue.own.contains(name) && piece.values.numel() > 0 &&
-        is_first_replica(tensor, world.rank() == catalogue.leader)) {
+    if (is_written) {
       piece.values = dense_on_host(piece.values);
       if (options.background && piece.values.is_alias_of(local_values(tensor))) {
         piece.values = piece.values.clone();
@@ -110,11 +119,11 @@ void check_nothing_narrows(const CheckpointReader& reader, const StateDict& stat
   for (const auto& [name, tensor] : state) {
     const auto region = region_on_this_rank(tensor);
     const auto dtype = tensor.scalar_type();
-    TESSERA_CHECK(product(sizes_of(region)) == 0 || reader.dtype(name) == dtype ||
-                      fits_in(reader.read(name, region), dtype),
+    const auto saved = reader.dtype(name).value_or(dtype);
+    TESSERA_CHECK(saved == dtype || fits_in(reader.read(name, region), dtype),
                   "cannot load {}: it was saved as {}, with values that {} cannot hold. Load it "
                   "into that dtype, or set CheckpointOptions::allows_narrowing.",
-                  name, c10::toString(reader.dtype(name)), c10::toString(dtype));
+                  name, c10::toString(saved), c10::toString(dtype));
   }
 }
 
@@ -147,7 +156,7 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   const auto id = new_id(world_);
   run_ = run_.empty() ? id : run_;
   const Catalogue catalogue(world_, all);
-  const Manifest manifest{info, world_.size(), random_state(), catalogue.shapes,
+  const Manifest manifest{info, world_.size(), catalogue.shapes,
                           id,   run_,          options_.keep};
   auto pieces = pieces_to_save(world_, all, catalogue, options_);
   on_first_rank(world_, "make a checkpoint's folder", [&] {
@@ -199,17 +208,24 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     return std::nullopt;
   }
   const auto newest = folder_ / found;
-  const Catalogue catalogue(world_, all);
+  const auto check_undamaged = [&](const std::function<void()>& read) {
+    const auto damage = failure_of(read);
+    TESSERA_CHECK(damage.empty(),
+                  "the newest checkpoint is damaged: {}\nRestore it, or remove {} to go on from an "
+                  "earlier one.",
+                  damage, newest.string());
+  };
   std::optional<CheckpointReader> reader;
-  together(world_, "check a checkpoint", [&] {
-    const auto check_undamaged = [&](const std::function<void()>& read) {
-      const auto damage = failure_of(read);
-      TESSERA_CHECK(damage.empty(),
-                    "the newest checkpoint is damaged: {}\nRestore it, or remove {} to go on from "
-                    "an earlier one.",
-                    damage, newest.string());
-    };
+  together(world_, "open a checkpoint", [&] {
     check_undamaged([&] { reader.emplace(newest); });
+    return fmt::format("the save \"{}\"", reader->manifest().id);
+  });
+  // Version 1 has nothing for a parameter that was always frozen.
+  std::erase_if(all, [&](const auto& entry) {
+    return !reader->manifest().shapes.contains(entry.first) && is_blank(entry.second);
+  });
+  const Catalogue catalogue(world_, all);
+  together(world_, "check a checkpoint", [&] {
     check_shapes(catalogue.shapes, reader->manifest().shapes, newest.string());
     std::map<std::string, Region> wanted;
     for (const auto& [name, tensor] : all) {
@@ -219,14 +235,15 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     if (!options_.allows_narrowing) {
       check_nothing_narrows(*reader, all);
     }
-    return fmt::format("the save \"{}\"", reader->manifest().id);
+    return std::string();
   });
   const auto& checked = reader.value();
   for (const auto& [name, tensor] : all) {
-    overwrite(tensor, [&](const Region& region) { return checked.read(name, region); });
+    if (checked.dtype(name) || !is_blank(tensor)) {
+      overwrite(tensor, [&](const Region& region) { return checked.read(name, region); });
+    }
   }
   generator.set_state(all[kGeneratorName]);
-  random_state() = checked.manifest().random;
   run_ = checked.manifest().run;
   loaded_step_ = checked.manifest().info.step;
   return checked.manifest().info;

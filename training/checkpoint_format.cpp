@@ -73,10 +73,8 @@ Region region_from(const Json& dims) {
 
 Manifest read_manifest(const Path& folder) {
   const auto [id, content] = read_document(folder / kManifest);
-  const auto& random = content.at("random");
   return {{content.at("step"), content.at("notes")},
           content.at("ranks"),
-          {random.at("seed"), random.at("stream"), random.at("calls")},
           content.at("shapes"),
           id,
           content.value("run", ""),
@@ -84,7 +82,6 @@ Manifest read_manifest(const Path& folder) {
 }
 
 void write_manifest(const Path& folder, const Manifest& manifest) {
-  const auto& random = manifest.random;
   write_document(
       folder / kManifest, manifest.id,
       {{"step", manifest.info.step},
@@ -92,7 +89,6 @@ void write_manifest(const Path& folder, const Manifest& manifest) {
        {"keep", manifest.keep},
        {"notes", manifest.info.notes},
        {"ranks", manifest.ranks},
-       {"random", {{"seed", random.seed}, {"stream", random.stream}, {"calls", random.calls}}},
        {"shapes", manifest.shapes}});
 }
 
@@ -101,14 +97,18 @@ void write_pieces(const Path& folder, int64_t rank, const std::string& id,
   std::vector<SafetensorsWriter::Entry> entries;
   auto index = Json::object();
   for (const auto& [name, piece] : pieces) {
+    if (!piece.values.defined()) {
+      index[name] = {{"region", to_json(piece.region)}, {"zeros", true}};
+      continue;
+    }
     entries.push_back({name, piece.values.scalar_type(), piece.values.sizes().vec()});
     index[name] = {{"region", to_json(piece.region)},
                    {"dtype", c10::toString(piece.values.scalar_type())},
                    {"checksum", hex_checksum(bytes_of(piece.values))}};
   }
   SafetensorsWriter writer(rank_file(folder, rank, "safetensors"), entries, {{"id", id}});
-  for (const auto& [name, piece] : pieces) {
-    writer.write(piece.values);
+  for (const auto& entry : entries) {
+    writer.write(pieces.at(entry.name).values);
   }
   writer.sync();
   write_document(rank_file(folder, rank, "json"), id, index);
@@ -176,14 +176,18 @@ void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
     if (shared == 0) {
       continue;
     }
-    file = file != nullptr ? file : &files_.emplace_back(path);
-    const auto stored = file->tensors.find(name);
-    check_fits(stored != file->tensors.end() && stored->second.sizes == sizes_of(region) &&
-               item.value().at("dtype") == c10::toString(stored->second.dtype));
-    TESSERA_CHECK(item.value().at("checksum") == hex_checksum(stored->second.bytes),
-                  "{}: {} does not match its checksum.", path.string(), name);
-    file->file.drop_pages(stored->second.bytes);
-    pieces_[name].push_back({region, file});
+    if (item.value().contains("zeros")) {
+      pieces_[name].push_back({region, nullptr});
+    } else {
+      file = file != nullptr ? file : &files_.emplace_back(path);
+      const auto stored = file->tensors.find(name);
+      check_fits(stored != file->tensors.end() && stored->second.sizes == sizes_of(region) &&
+                 item.value().at("dtype") == c10::toString(stored->second.dtype));
+      TESSERA_CHECK(item.value().at("checksum") == hex_checksum(stored->second.bytes),
+                    "{}: {} does not match its checksum.", path.string(), name);
+      file->file.drop_pages(stored->second.bytes);
+      pieces_[name].push_back({region, file});
+    }
     elements -= shared;
     if (elements == 0) {
       missing.erase(found);
@@ -191,23 +195,34 @@ void CheckpointReader::search_rank(int64_t rank, Missing& missing) {
   }
 }
 
-at::ScalarType CheckpointReader::dtype(const std::string& name) const {
-  return pieces_.at(name)[0].file->tensors.at(name).dtype;
+std::optional<at::ScalarType> CheckpointReader::dtype(const std::string& name) const {
+  if (const auto found = pieces_.find(name); found != pieces_.end()) {
+    for (const auto& piece : found->second) {
+      if (piece.file != nullptr) {
+        return piece.file->tensors.at(name).dtype;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 at::Tensor CheckpointReader::read(const std::string& name, const Region& region) const {
   if (product(sizes_of(region)) == 0) {
     return at::empty({0});
   }
-  auto values = at::empty(sizes_of(region), dtype(name));
+  auto values = at::empty(sizes_of(region), dtype(name).value_or(at::kBool));
   for (const auto& piece : pieces_.at(name)) {
     const auto shared = intersect(piece.region, region);
     PieceWriter writer;
     const auto target = writer.target(values, locate(shared, region));
-    const auto& stored = piece.file->tensors.at(name);
-    target.copy_(stored.read(locate(shared, piece.region)).view(target.sizes()));
+    if (piece.file == nullptr) {
+      target.zero_();
+    } else {
+      const auto& stored = piece.file->tensors.at(name);
+      target.copy_(stored.read(locate(shared, piece.region)).view(target.sizes()));
+      piece.file->file.drop_pages(stored.bytes);
+    }
     writer.finish();
-    piece.file->file.drop_pages(stored.bytes);
   }
   return values;
 }

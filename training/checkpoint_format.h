@@ -1,26 +1,25 @@
 #pragma once
 
 #include <tessera/dtensor/io/safetensors.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/plans/state_dict.h>
 #include <tessera/training/checkpoint.h>
 
 // The files of one checkpoint, as docs/checkpoints.md describes them.
 namespace tessera::detail {
 
-/// LibTorch's CPU generator, which serves plain tensors.
+/// LibTorch's default CPU generator, which the random values of distributed tensors follow too.
 inline constexpr const char* kGeneratorName = "random.cpu_generator";
 
 /// What one rank saves of one tensor.
 struct Piece {
   Region region;
+  /// Undefined for a blank tensor, whose zeros are not written.
   at::Tensor values;
 };
 
 struct Manifest {
   CheckpointInfo info;
   int64_t ranks = 0;
-  RandomState random;
   Shapes shapes;
   /// Every file of one save has the same. It and `run` are empty in version 1.
   std::string id;
@@ -46,14 +45,15 @@ class CheckpointReader {
   /// Finds the pieces that cover these regions, whose shapes the manifest must have, and checks
   /// them. It starts at the files of `likely_rank`, and opens no more than it needs.
   void find(const std::map<std::string, Region>& wanted, int64_t likely_rank);
-  /// Of a tensor of which `find` was asked for some elements.
-  at::ScalarType dtype(const std::string& name) const;
+  /// Of the pieces that `find` has found. Nothing if there are none, or they are blank.
+  std::optional<at::ScalarType> dtype(const std::string& name) const;
   /// For a region that `find` was given.
   at::Tensor read(const std::string& name, const Region& region) const;
 
  private:
   struct StoredPiece {
     Region region;
+    /// Null for zeros.
     const SafetensorsFile* file;
   };
   /// What has been asked for of a tensor, and how many of those elements are yet to be found.

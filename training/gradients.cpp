@@ -6,6 +6,8 @@
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/pipeline/stage_shares.h>
+#include <tessera/plans/parameters.h>
 #include <tessera/training/gradients.h>
 
 namespace tessera {
@@ -17,14 +19,18 @@ namespace {
 constexpr double kInitialScale = 65536;
 constexpr int64_t kStepsBeforeGrowth = 2000;
 
-std::vector<at::Tensor> distinct_gradients(const std::vector<at::Tensor>& parameters) {
-  std::vector<at::Tensor> gradients;
+Tensors distinct_with_gradient(Tensors parameters) {
   std::unordered_set<const void*> seen;
-  for (const auto& parameter : parameters) {
-    if (parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
-      gradients.push_back(parameter.grad());
-    }
-  }
+  std::erase_if(parameters, [&](const at::Tensor& parameter) {
+    return !parameter.grad().defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second;
+  });
+  return parameters;
+}
+
+Tensors distinct_gradients(const Tensors& parameters) {
+  auto gradients = distinct_with_gradient(parameters);
+  std::ranges::transform(gradients, gradients.begin(),
+                         [](const auto& each) { return each.grad(); });
   return gradients;
 }
 
@@ -106,12 +112,47 @@ at::Tensor summed_over(Group& group, std::string_view axis, const at::Tensor& sh
   return total;
 }
 
-at::Tensor clip_by(const std::vector<at::Tensor>& parameters, double max_norm,
-                   const std::function<at::Tensor()>& all_squares) {
+/// `stages` is set if other meshes of that world hold other parameters of the same model.
+at::Tensor all_squares(const Tensors& parameters, const std::optional<World>& stages,
+                       const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
+  Tensors plain;
+  Tensors of_stage;
+  std::map<uint64_t, std::pair<const Grid*, Tensors>> by_grid;
+  for (const auto& parameter : distinct_with_gradient(parameters)) {
+    const auto& gradient = parameter.grad();
+    const auto* state = state_of(gradient);
+    if (const auto counted = stages ? is_counted(parameter) : std::nullopt) {
+      if (*counted) {
+        of_stage.push_back(state != nullptr ? share_of(gradient) : gradient);
+      }
+    } else if (state != nullptr) {
+      auto& [grid, shares] = by_grid[state->spec->grid().id];
+      grid = &state->spec->grid();
+      shares.push_back(share_of(gradient));
+    } else {
+      plain.push_back(gradient);
+    }
+  }
+  auto total = sum_of_squares(plain);
+  for (const auto& [id, entry] : by_grid) {
+    const auto& line = entry.first->line(entry.first->all_axes());
+    total = total + summed_over(*line.group, line.name, sum_of_squares(entry.second));
+  }
+  if (stages) {
+    // Every rank's sum must be on the device, wherever its gradients are.
+    const auto zero = at::zeros({}, at::dtype(at::kDouble).device(stages->device()));
+    total = total + summed_over(everyone_in(*stages), "world", zero + sum_of_squares(of_stage));
+  }
+  return total;
+}
+
+at::Tensor clip(const Tensors& parameters, double max_norm, const std::optional<World>& stages,
+                const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
   TESSERA_CHECK(max_norm > 0, "clip_grad_norm: max_norm must be positive, not {}.", max_norm);
   const at::NoGradGuard no_grad;
   const ScopedValue<std::string_view> op(Recording::op, "clip_grad_norm");
-  const auto norm = all_squares().sqrt();
+  claim_setting(parameters, max_norm);
+  const auto norm = all_squares(parameters, stages, is_counted).sqrt();
   multiply(distinct_gradients(parameters),
            at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
   return norm.to(at::kFloat);
@@ -120,41 +161,15 @@ at::Tensor clip_by(const std::vector<at::Tensor>& parameters, double max_norm,
 }  // namespace
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
-  return clip_by(parameters, max_norm, [&] {
-    Tensors plain;
-    std::map<uint64_t, std::pair<const Grid*, Tensors>> by_grid;
-    for (const auto& gradient : distinct_gradients(parameters)) {
-      if (const auto* state = state_of(gradient)) {
-        auto& [grid, shares] = by_grid[state->spec->grid().id];
-        grid = &state->spec->grid();
-        shares.push_back(share_of(gradient));
-      } else {
-        plain.push_back(gradient);
-      }
-    }
-    auto total = sum_of_squares(plain);
-    for (const auto& [id, entry] : by_grid) {
-      const auto& line = entry.first->line(entry.first->all_axes());
-      total = total + summed_over(*line.group, line.name, sum_of_squares(entry.second));
-    }
-    return total;
+  return clip(parameters, max_norm, world_of_stages(parameters), [](const at::Tensor& parameter) {
+    const auto share = stage_share_of(parameter);
+    return share ? std::optional(share->is_counted) : std::nullopt;
   });
 }
 
 at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
-  const auto parameters = pipeline.stage().parameters();
-  const auto& world = pipeline.mesh().world();
-  return clip_by(parameters, max_norm, [&] {
-    Tensors shares;
-    for (const auto& parameter : parameters) {
-      if (parameter.grad().defined() && pipeline.is_first_holder(parameter)) {
-        shares.push_back(share_of(parameter.grad()));
-      }
-    }
-    // Every rank's sum must be on the device, wherever its gradients are.
-    const auto zero = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
-    return summed_over(everyone_in(world), "world", zero + sum_of_squares(shares));
-  });
+  return clip(pipeline.stage().parameters(), max_norm, pipeline.mesh().world(),
+              [&](const at::Tensor& parameter) { return pipeline.is_first_holder(parameter); });
 }
 
 LossScaler::LossScaler(bool enabled)

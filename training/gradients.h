@@ -7,6 +7,7 @@ namespace tessera {
 
 /// Scales the gradients so that their joint 2-norm is at most `max_norm`, and returns the norm that
 /// they had, as a plain 0-dim tensor. They may be plain or on any meshes, at one collective a mesh.
+/// Parameters of a pipelined model are measured over all its stages, so every rank must call it.
 /// A parameter that is listed twice counts once. A norm that is not finite leaves them unchanged.
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
 /// The same over all stages, in one collective. A weight that several hold counts once.

@@ -1,7 +1,11 @@
+#include <tessera/training/blanks.h>
+#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/io/shards.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/support/tensors.h>
 #include <tessera/dtensor/support/values.h>
 #include <tessera/plans/parameters.h>
 #include <tessera/training/optimizers.h>
@@ -14,7 +18,7 @@ namespace {
 
 at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
   const auto* state = state_of(parameter);
-  return state != nullptr ? conform(tensor, state->spec, "optimizer") : full_tensor(tensor);
+  return state != nullptr ? conform(tensor, state->spec, "optimizer") : full_tensor(tensor).to(parameter.device());
 }
 
 }  // namespace
@@ -48,15 +52,34 @@ void Optimizer::prepare(Slot& slot) const {
   }
 }
 
+void Optimizer::prepare_blank(Slot& slot) const {
+  const auto spec_of = [](const at::Tensor& tensor) {
+    return state_of(tensor) != nullptr ? state_of(tensor)->spec : nullptr;
+  };
+  for (const auto& kind : state_kinds(slot)) {
+    const auto model = kind == "step" ? at::empty({}, at::kFloat) : slot.parameter;
+    // An earlier state_dict may still be written to, so its tensors stay while they fit.
+    if (auto& tensor = slot.state[kind]; !tensor.defined() || spec_of(tensor) != spec_of(model)) {
+      tensor = blank_like(model);
+    }
+  }
+}
+
 void Optimizer::step() {
   const at::NoGradGuard no_grad;
   std::vector<Slot*> active;
+  Tensors parameters;
   for (auto& slot : slots_) {
+    parameters.push_back(slot.parameter);
     if (slot.parameter.grad().defined()) {
       prepare(slot);
       slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter);
       active.push_back(&slot);
     }
+  }
+  {
+    const ScopedValue<std::string_view> op(Recording::op, "the optimizer's step");
+    claim_setting(parameters, learning_rate);
   }
   update(active);
   for (auto* slot : active) {
@@ -75,8 +98,12 @@ StateDict Optimizer::state_dict() {
   const at::NoGradGuard no_grad;
   StateDict all;
   for (auto& slot : slots_) {
-    if (slot.parameter.requires_grad() || !slot.state.empty()) {
+    const bool has_values = std::ranges::any_of(
+        slot.state, [](const auto& entry) { return !is_blank(entry.second); });
+    if (slot.parameter.requires_grad() || has_values) {
       prepare(slot);
+    } else {
+      prepare_blank(slot);
     }
     for (const auto& [kind, tensor] : slot.state) {
       all[slot.name + "." + kind] = tensor;

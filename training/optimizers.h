@@ -14,7 +14,8 @@ class Optimizer {
   void step();
   void zero_grad();
   /// The state tensors themselves, as "<parameter>.<kind>", laid out as their parameters are.
-  /// Reading it changes no later step, and writing to it restores the optimizer.
+  /// Reading it changes no later step, and writing to it restores the optimizer. Frozen
+  /// parameters have their entries too, which take no memory while they are all zeros.
   StateDict state_dict();
 
   double learning_rate;
@@ -37,6 +38,7 @@ class Optimizer {
 
  private:
   void prepare(Slot& slot) const;
+  void prepare_blank(Slot& slot) const;
 
   std::vector<Slot> slots_;
 };

@@ -30,10 +30,18 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
   return index;
 }
 
+void check_suits(const TokenFile& file, const std::filesystem::path& model) {
+  TESSERA_CHECK(!file.is_text() || !has_tokenizer(model),
+                "{} is text, but {} comes with a tokenizer, and bytes are not its tokens. Make "
+                "token ids with scripts/tokenize_text.py.",
+                file.name(), model.string());
+}
+
 }  // namespace
 
-at::Tensor read_tokens(const std::filesystem::path& path) {
+at::Tensor read_tokens(const std::filesystem::path& path, const std::filesystem::path& model) {
   const TokenFile file(path);
+  check_suits(file, model);
   TESSERA_CHECK(file.size() > 0, "{} has no tokens.", path.string());
   auto result = at::empty({file.size()}, at::kLong);
   file.read(file.open(), 0, std::span(result.data_ptr<int64_t>(), file.size()));
@@ -44,14 +52,10 @@ TokenData::TokenData(const DataFiles& paths, const TokenDataOptions& options) : 
   const int64_t length = options.sequence_length;
   TESSERA_CHECK(length > 0, "TokenData: the sequence length must be positive.");
   TESSERA_CHECK(!paths.empty(), "TokenData: no file was given.");
-  const bool needs_ids = has_tokenizer(options.model);
   const int64_t least = options.pads_last_sequence ? 1 : length;
   for (const auto& path : paths) {
     const auto& file = *files_.emplace_back(std::make_shared<TokenFile>(path));
-    TESSERA_CHECK(!file.is_text() || !needs_ids,
-                  "{} is text, but {} comes with a tokenizer, and bytes are not its tokens. Make "
-                  "token ids with scripts/tokenize_text.py.",
-                  file.name(), options.model.string());
+    check_suits(file, options.model);
     TESSERA_CHECK(file.size() > least, "{} has {} tokens, but one sequence of {} needs {}.",
                   file.name(), file.size(), least, least + 1);
     starts_.push_back(starts_.back() + (file.size() - 1 + length - least) / length);

@@ -62,7 +62,8 @@ class TokenData {
   std::vector<int64_t> starts_{0};
 };
 
-/// All the tokens of such a file, such as a prompt, as a 1-D tensor.
-at::Tensor read_tokens(const std::filesystem::path& path);
+/// All the tokens of such a file, such as a prompt, as a 1-D tensor. `model` is as in
+/// TokenDataOptions.
+at::Tensor read_tokens(const std::filesystem::path& path, const std::filesystem::path& model = {});
 
 }  // namespace tessera

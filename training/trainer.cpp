@@ -135,7 +135,7 @@ class Trainer {
       position_.zero_();
     }
     // The flags govern from here on, as the note says.
-    random_state().seed = options_.seed;
+    manual_seed(options_.seed);
     return {step_, info->notes[kLastMetrics]};
   }
 

@@ -50,7 +50,8 @@ std::string describe(const Call& call) {
       call.origin.data(), call.is_in_backward ? ", during backward" : "");
 }
 
-void check_calls_agree(std::span<const Call> calls, const Ranks& ranks) {
+void check_calls_agree(std::span<const Call> calls, const Membership& members) {
+  const auto& ranks = members.ranks;
   uint64_t balance = calls[0].balance;
   for (size_t member = 1; member < calls.size(); ++member) {
     balance += calls[member].balance;
@@ -63,6 +64,10 @@ void check_calls_agree(std::span<const Call> calls, const Ranks& ranks) {
   if (balance != 0) {
     fail_on_calls(calls, ranks, calls.size() - 1,
                   ", in which a rank expects another size than it is sent");
+  }
+  if (std::ranges::count(calls, calls[0].claims, &Call::claims) != std::ssize(calls)) {
+    members.disputed->withLock(
+        [&](auto& numbers) { numbers.insert(calls[members.index].sequence); });
   }
 }
 

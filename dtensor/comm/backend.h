@@ -3,9 +3,11 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/Synchronized.h>
 
 #include <tessera/dtensor/comm/job.h>
 #include <tessera/dtensor/comm/recorder.h>
@@ -34,6 +36,8 @@ struct Call {
   uint64_t tag;
   /// Sums to zero over the members if each expects of every other the size that it is sent.
   uint64_t balance;
+  /// A hash of the claims that the call carries. A difference in it does not stop the collective.
+  uint64_t claims;
 
   // The rest is only shown.
   /// Counts the group's collectives.
@@ -56,10 +60,13 @@ struct Membership {
   /// A link's sender waits on a second thread, which must not take the core from the first.
   bool is_link = false;
   bool is_dry_run = false;
+  /// The numbers of the calls whose claims differed, until the group has compared those.
+  std::shared_ptr<c10::Synchronized<std::set<int64_t>>> disputed =
+      std::make_shared<c10::Synchronized<std::set<int64_t>>>();
 };
 
 /// Throws the same error on every rank unless all of `calls`, one for each member, agree.
-void check_calls_agree(std::span<const Call> calls, const Ranks& ranks);
+void check_calls_agree(std::span<const Call> calls, const Membership& members);
 std::string describe(const Call& call);
 
 /// Moves data among the ranks of one group. Lists have a message for each member, of any size.

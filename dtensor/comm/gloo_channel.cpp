@@ -106,7 +106,7 @@ void GlooChannel::agree(const Call& call, const std::vector<Bytes>& sent) {
   for (const auto& [member, bytes] : receives) {
     std::memcpy(&calls[member], bytes.data(), sizeof(Call));
   }
-  check_calls_agree(calls, members_.ranks);
+  check_calls_agree(calls, members_);
 }
 
 std::vector<const std::byte*> GlooChannel::trade(const Call* call, const std::vector<Bytes>& sent,

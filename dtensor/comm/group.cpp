@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <tessera/dtensor/comm/activity.h>
+#include <tessera/dtensor/comm/claims.h>
 #include <tessera/dtensor/comm/group.h>
 #include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/support/error.h>
@@ -167,6 +168,23 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
   return call;
 }
 
+Completion Group::carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start) {
+  if (members_.is_link || members_.is_dry_run) {
+    return or_nothing(start(call));
+  }
+  CarriedClaims claims(ranks());
+  call.claims = claims.hash();
+  return [this, done = start(call), claims = std::move(claims), number = call.sequence,
+          disputed = members_.disputed] {
+    if (done) {
+      done();
+    }
+    if (disputed->withLock([&](auto& numbers) { return numbers.erase(number) > 0; })) {
+      claims.compare(*this);
+    }
+  };
+}
+
 std::string_view Group::backend_name(at::Device device) {
   const std::scoped_lock lock(mutex_);
   return size() == 1 ? "none" : backend_for(device).name();
@@ -174,9 +192,9 @@ std::string_view Group::backend_name(at::Device device) {
 
 Completion Group::averaged(const Purpose& purpose, const Message& output, Completion sum) const {
   if (purpose.op != ReduceOp::Avg) {
-    return or_nothing(std::move(sum));
+    return sum;
   }
-  return [sum = or_nothing(std::move(sum)), output, members = size()] {
+  return [sum = std::move(sum), output, members = size()] {
     sum();
     for (const auto& piece : output) {
       piece.div_(members);
@@ -198,7 +216,9 @@ Completion Group::all_reduce(const Purpose& purpose, Message input, const Messag
     shapes = mix_all(shapes, piece.sizes());
   }
   const auto call = begin_call(Collective::AllReduce, purpose, input[0], byte_size(input), shapes);
-  return averaged(purpose, output, backend_for(input[0].device()).all_reduce(call, input, output));
+  return averaged(purpose, output, carrying_claims(call, [&](const Call& sent) {
+                    return backend_for(input[0].device()).all_reduce(sent, input, output);
+                  }));
 }
 
 Completion Group::all_gather(const Purpose& purpose, Message input,
@@ -208,7 +228,9 @@ Completion Group::all_gather(const Purpose& purpose, Message input,
   make_sendable(input);
   const auto call = begin_call(Collective::AllGather, purpose, input[0], total_size(outputs),
                                hash_sizes(outputs));
-  return or_nothing(backend_for(input[0].device()).all_gather(call, input, outputs));
+  return carrying_claims(call, [&](const Call& sent) {
+    return backend_for(input[0].device()).all_gather(sent, input, outputs);
+  });
 }
 
 Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
@@ -223,8 +245,9 @@ Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> in
   std::ranges::for_each(inputs, make_sendable);
   const auto call = begin_call(Collective::ReduceScatter, purpose, output[0], total_size(inputs),
                                hash_sizes(inputs));
-  return averaged(purpose, output,
-                  backend_for(output[0].device()).reduce_scatter(call, inputs, output));
+  return averaged(purpose, output, carrying_claims(call, [&](const Call& sent) {
+                    return backend_for(output[0].device()).reduce_scatter(sent, inputs, output);
+                  }));
 }
 
 Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<Message> inputs,
@@ -237,7 +260,9 @@ Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<
     call.balance += mix(mix(index(), member), byte_size(inputs[member])) -
                     mix(mix(member, index()), byte_size(outputs[member]));
   }
-  return or_nothing(backend_for(inputs[0][0].device()).all_to_all(call, inputs, outputs));
+  return carrying_claims(call, [&](const Call& sent) {
+    return backend_for(inputs[0][0].device()).all_to_all(sent, inputs, outputs);
+  });
 }
 
 std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {

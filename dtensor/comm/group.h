@@ -51,6 +51,8 @@ class Group {
   Backend& host_backend();
   Call begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample, int64_t bytes,
                   uint64_t sizes);
+  /// Starts `call` with this thread's pending claims, which its completion compares.
+  Completion carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start);
   Completion averaged(const Purpose& purpose, const Message& output, Completion sum) const;
 
   Membership members_;

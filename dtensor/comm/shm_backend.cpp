@@ -20,9 +20,8 @@ class ShmBackend final : public Backend {
  public:
   explicit ShmBackend(ShmChannel channel)
       : channel_(std::move(channel)),
-        ranks_(channel_.members().ranks),
         self_(channel_.members().index),
-        size_(std::ssize(ranks_)),
+        size_(std::ssize(channel_.members().ranks)),
         lane_bytes_(channel_.lane_bytes()) {}
 
   std::string_view name() const override { return "shm"; }
@@ -119,7 +118,7 @@ class ShmBackend final : public Backend {
           calls.push_back(channel_.incoming(member).call);
           extent = std::max(extent, channel_.incoming(member).extent);
         }
-        check_calls_agree(calls, ranks_);
+        check_calls_agree(calls, channel_.members());
       }
       receive();
     }
@@ -169,7 +168,6 @@ class ShmBackend final : public Backend {
   }
 
   ShmChannel channel_;
-  Ranks ranks_;
   int64_t self_;
   int64_t size_;
   int64_t lane_bytes_;

@@ -1,3 +1,6 @@
+#include <iterator>
+#include <sstream>
+
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
@@ -8,7 +11,6 @@
 #include <tessera/dtensor/support/allocator.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/openmp.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/support/scoped_value.h>
 
 namespace tessera {
@@ -68,6 +70,26 @@ void check_same_options(Job& job, const World& world, const WorldOptions& option
   }
 }
 
+/// Gives every rank the state of rank 0's generators, which stay as they are there. It goes through
+/// the job, so that no backend connects before a collective needs it.
+void share_generators(Job& job, const World& world, const WorldOptions& options) {
+  for (const auto device : {c10::Device(at::kCPU), world.device()}) {
+    auto generator = at::globalContext().defaultGenerator(device);
+    const auto state = generator.get_state();
+    const std::span bytes(state.data_ptr<uint8_t>(), state.numel());
+    std::istringstream numbers(job.exchange(
+        fmt::format("world{}/{} generator", WorldState::of(world).id,
+                    c10::DeviceTypeName(device.type())),
+        everyone_in(world).ranks(), job.rank == 0 ? fmt::format("{}", fmt::join(bytes, " ")) : "",
+        options.timeout)[0]);
+    std::copy_n(std::istream_iterator<int>(numbers), bytes.size(), bytes.begin());
+    generator.set_state(state);
+    if (world.device().is_cpu()) {
+      return;
+    }
+  }
+}
+
 }  // namespace
 
 World World::from_environment(const WorldOptions& options) {
@@ -80,11 +102,7 @@ World World::from_environment(const WorldOptions& options) {
   set_threads(options, job);
   keep_freed_memory();
   check_same_options(job, world, options);
-  // Through the job, so that no backend connects before a collective needs it.
-  const auto seeds = job.exchange(
-      fmt::format("world{}/seed", WorldState::of(world).id), everyone_in(world).ranks(),
-      std::to_string(at::detail::getDefaultCPUGenerator().current_seed()), options.timeout);
-  manual_seed(std::stoull(seeds[0]));
+  share_generators(job, world, options);
   return world;
 }
 

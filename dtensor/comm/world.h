@@ -32,7 +32,7 @@ struct WorldOptions {
 class World {
  public:
   /// Joins the job that `tessera run`, torchrun, mpirun or srun started, or is a world of one rank.
-  /// Every rank must call it. It gives all of them the random seed of rank 0.
+  /// Every rank must call it. It gives all of them the state of rank 0's default generators.
   static World from_environment(const WorldOptions& options = {});
 
   int64_t rank() const;

@@ -39,16 +39,15 @@ void defer(const OpEntry& entry, Stack& stack, const DeviceMesh& mesh) {
                      at::empty({0}, self.options()),
                      make_spec(mesh, replicated_layout(mesh, self.sizes())))));
   }
-  state_of(self)->initializer = [&entry, stack, random = random_state()](const at::Tensor& target) {
+  const RandomState random{.fixed_key =
+                               is_random_initializer(entry, stack) ? next_random_key() : 0};
+  state_of(self)->initializer = [&entry, stack, random](const at::Tensor& target) {
     const ScopedValue as_recorded(random_state(), random);
     const at::AutoDispatchBelowADInplaceOrView guard;
     Stack arguments = stack;
     arguments[0] = target;
     run_by_rule(entry, arguments);
   };
-  if (is_random_initializer(entry, stack)) {
-    next_random_key();
-  }
   stack = {self};
 }
 

@@ -3,37 +3,18 @@
 #include <ATen/MemoryOverlap.h>
 
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/operand_checks.h>
 #include <tessera/dtensor/dispatch/results.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/generators.h>
 #include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
-#include <tessera/dtensor/tensor/agreement.h>
 
 namespace tessera::detail {
 namespace {
 
 using Mode = Plan::Mode;
-
-/// A plain tensor counts as replicated, so the first that meets each parameter is compared.
-void check_plain_inputs(const Plan& plan, const Stack& stack) {
-  bool is_first_use = false;
-  for_each_operand(stack, [&](const at::Tensor& tensor) {
-    if (auto* state = state_of(tensor); state != nullptr && state->owner().awaits_input_check) {
-      is_first_use |= std::exchange(*state->owner().awaits_input_check, false);
-    }
-  });
-  if (!is_first_use) {
-    return;
-  }
-  const auto& grid = grid_of(plan.mesh);
-  for_each_operand(stack, [&](const at::Tensor& tensor) {
-    if (state_of(tensor) == nullptr) {
-      check_plain_input(tensor, grid, Recording::op);
-    }
-  });
-}
 
 at::Tensor replacement(Mode mode, const at::Tensor& tensor, const SpecPtr& spec) {
   auto& state = *state_of(tensor);
@@ -48,8 +29,7 @@ at::Tensor replacement(Mode mode, const at::Tensor& tensor, const SpecPtr& spec)
   const at::AutoDispatchBelowADInplaceOrView guard;
   current_shard(state);
   auto copy = moved_to(tensor, spec);
-  state_of(copy)->original = state.retained();
-  state_of(copy)->original_writes = state.owner().writes;
+  keep_equal(*state_of(copy), state.retained());
   return copy;
 }
 
@@ -77,15 +57,15 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
   }
 }
 
-/// LibTorch's generators may differ by rank, so a kernel that uses them borrows them for a moment.
+/// A kernel that draws from LibTorch's generator gets a seed that is the same on every mesh.
 void call_with_shared_seed(const OpEntry& entry, const Plan& plan, Stack& stack,
                            at::Device device) {
   refuse_generator(BoundCall(entry.op, stack));
-  const auto restore = GeneratorStates::keep(device);
-  auto generator = at::globalContext().defaultGenerator(device);
   // Micro-batches share their keys, which is right only for a draw from the weights.
   const int64_t offset = plan.marks.is_weight ? 0 : random_state().part.first_sample;
-  generator.set_current_seed(next_random_key() + offset);
+  const uint64_t seed = next_random_key() + offset;
+  const auto restore = GeneratorStates::keep(device);
+  GeneratorStates::seeded(device, seed);
   entry.op.callBoxed(&stack);
 }
 
@@ -107,7 +87,20 @@ struct Mutation {
   at::Tensor tensor;
   at::Tensor shard;
   const Plan::Input* input;
+  /// The shard as it was given to the op, which may resize it.
+  at::DimVector sizes{shard.sizes()};
+  at::DimVector strides{shard.strides()};
 };
+
+/// A shard must keep the shape that its tensor's layout gives it.
+void refuse_resizing(const OpEntry& entry, const Mutation& mutation) {
+  const auto& shard = mutation.shard;
+  if (shard.sizes() != at::IntArrayRef(mutation.sizes) && !shard.is_same(mutation.tensor)) {
+    shard.unsafeGetTensorImpl()->set_sizes_and_strides(mutation.sizes, mutation.strides);
+    fail("{}: a distributed tensor cannot be resized. Give it the result's shape in place of {}.",
+         entry.name, mutation.tensor.sizes().vec());
+  }
+}
 
 void finish_mutation(const Mutation& mutation) {
   auto* state = state_of(mutation.tensor);
@@ -145,8 +138,6 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
       shard = in_order_of(tensor, move_shard(shard, input.move));
     }
     if (input.is_mutated) {
-      // The op may resize what it is given, which must not change a shard under its spec.
-      shard = plan.is_fallback && state != nullptr ? shard.alias() : shard;
       mutations.push_back({tensor, shard, &input});
     } else if (std::ranges::any_of(mutations, [&](const Mutation& mutation) {
                  return at::get_overlap_status(mutation.shard, shard) ==
@@ -159,9 +150,7 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
   });
   call_on_shards(entry, plan, stack);
   for (const auto& mutation : mutations) {
-    TESSERA_CHECK(!plan.is_fallback || mutation.shard.sizes() == mutation.tensor.sizes(),
-                  "{}: a distributed tensor cannot be resized from {} to {}.", entry.name,
-                  mutation.tensor.sizes().vec(), mutation.shard.sizes().vec());
+    refuse_resizing(entry, mutation);
     finish_mutation(mutation);
   }
   if (mutations.empty() || (!returns.empty() && returns[0].alias_info() == nullptr)) {
@@ -257,9 +246,7 @@ void run_planned(const OpEntry& entry, Plan& plan, Stack& stack) {
 
 void run_by_rule(const OpEntry& entry, Stack& stack) {
   const auto plan = cached_plan(entry, stack);
-  if (plan->mixes_weight_and_plain) {
-    check_plain_inputs(*plan, stack);
-  }
+  check_operands(entry, *plan, stack);
   if (plan->is_fallback) {
     refuse_if_strict([&] {
       return fmt::format("the fallback, since it has no sharding rule{}{}",

@@ -32,6 +32,9 @@ bool has_distributed_operand(const Stack& stack);
 /// Runs the op by its rule, or on gathered inputs if it has none.
 void run_by_rule(const OpEntry& entry, Stack& stack);
 
+/// Writes `result` to the `out=` argument of the op `name`.
+void assign_out(std::string_view name, const at::Tensor& out, const at::Tensor& result);
+
 /// Sets the handler of an op that `run_by_rule` alone does not serve, and says whether it did.
 bool choose_variant_handler(OpEntry& entry);
 bool choose_special_handler(OpEntry& entry);

@@ -1,9 +1,12 @@
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <tessera/dtensor/comm/claims.h>
 #include <tessera/dtensor/dispatch/plan.h>
 #include <tessera/dtensor/dispatch/strides.h>
 #include <tessera/dtensor/rules/solver.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/narrow_sums.h>
 #include <tessera/dtensor/tensor/access.h>
 
 namespace tessera::detail {
@@ -17,6 +20,9 @@ class Planner {
     for_each_placed_operand(stack, [&](const at::Tensor& tensor, size_t argument, int64_t) {
       const auto* alias = entry.op.schema().arguments()[argument].alias_info();
       operands_.push_back({tensor, state_of(tensor), alias != nullptr && alias->isWrite()});
+      if (operands_.back().state != nullptr) {
+        refuse_other_stage(*operands_.back().state);
+      }
     });
     plan_ = std::make_shared<Plan>(common_mesh());
     plan_->inputs.resize(operands_.size());
@@ -28,10 +34,13 @@ class Planner {
           operand.state != nullptr ? operand.state->spec->layout
                                    : replicated_layout(plan_->mesh, operand.tensor.sizes()));
       is_weight_.push_back(operand.marks().is_weight);
+      plan_->writes_weight |= operand.is_written && operand.marks().is_weight;
+      plan_->inputs[is_weight_.size() - 1].is_read = !operand.is_written;
       plan_->mixes_weight_and_plain |= operand.state == nullptr && !layout.sizes.empty();
     }
     plan_->mixes_weight_and_plain &=
         std::ranges::count(is_weight_, true) > 0 && !entry_.op.schema().is_mutable();
+    plan_->compares_ranks = compares_ranks(grid_of(plan_->mesh));
     if (!plan_grid_change() && !plan_storage_gather()) {
       plan_op();
     }
@@ -119,7 +128,11 @@ class Planner {
   void plan_op() {
     // A view runs on a meta tensor first, which checks its arguments against the global shape.
     const Tensors views = entry_.is_view ? run_on_meta(entry_.op, stack_) : Tensors{};
-    const BoundCall call(entry_.op, stack_, plan_->layouts);
+    BoundCall call(entry_.op, stack_, plan_->layouts);
+    // Whoever shards a weight or a batch has asked for its sums in the dtype that it has.
+    call.sums_in_own_dtype = narrow_sum_dtype != at::kFloat ||
+                             std::ranges::count(is_weight_, true) > 0 ||
+                             torch::autograd::get_current_graph_task_id() != -1;
     plan_->is_fallback = !entry_.rule;
     const auto rule = entry_.rule ? entry_.rule(call) : Rule().mutates("running_mean running_var");
     const Signature signature(RuleData::of(rule), call);
@@ -169,12 +182,20 @@ class Planner {
                                     describe(from, grid), describe(to, grid));
   }
 
+  /// `addmm` and its kin may then be given uninitialised memory.
+  bool ignores_addend() const {
+    const BoundCall call(entry_.op, stack_);
+    return call.has("beta") && call["beta"].toScalar().equal(0);
+  }
+
   void plan_inputs(const Signature& signature, const Solution& solution) {
     for (size_t index = 0; index < operands_.size(); ++index) {
       const auto& from = plan_->layouts[index];
       const auto& to = solution.inputs[index];
       auto& input = plan_->inputs[index];
       input.is_mutated = signature.inputs[index].is_mutated;
+      input.is_read = input.is_read && !signature.inputs[index].is_shape_only &&
+                      !(signature.inputs[index].is_addend && ignores_addend());
       if (from == to) {
         continue;
       }

@@ -17,6 +17,8 @@ struct Plan {
     /// For a mutated operand that moved, the way home.
     MovePtr move_back;
     bool is_mutated = false;
+    /// Whether its values can reach a distributed result. A target's may be uninitialised.
+    bool is_read = true;
     /// Under the first three modes, whether this operand is replaced, and under what spec.
     SpecPtr replacement;
     /// The op runs on zeros of these sizes in place of the shard.
@@ -67,6 +69,9 @@ struct Plan {
   /// The op's own kernel draws from LibTorch's generator.
   bool uses_generator = false;
   bool mixes_weight_and_plain = false;
+  /// The op writes to a parameter or to its gradient, which no rank may do alone.
+  bool writes_weight = false;
+  bool compares_ranks = false;
 };
 
 std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack);

@@ -1,6 +1,9 @@
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <tessera/dtensor/dispatch/plan.h>
 #include <tessera/dtensor/support/bounded_cache.h>
 #include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/narrow_sums.h>
 #include <tessera/dtensor/tensor/state.h>
 
 namespace tessera::detail {
@@ -31,8 +34,11 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
     }
     return mix(key, value.toListRef().size());
   }
-  if (value.isDouble() && reads_numbers) {
-    return mix(key, std::bit_cast<uint64_t>(value.toDouble()));
+  if (value.isDouble()) {
+    // Zero and infinity decide whether a product or a quotient is linear.
+    const double number = value.toDouble();
+    const bool matters = reads_numbers || number == 0 || !std::isfinite(number);
+    return matters ? mix(key + 1, std::bit_cast<uint64_t>(number)) : mix(~key, 2);
   }
   if (value.isComplexDouble() && reads_numbers) {
     const auto number = value.toComplexDouble();
@@ -60,7 +66,9 @@ size_t weigh(const std::shared_ptr<Plan>& plan) {
 
 std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
   thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
-  uint64_t key = entry.id;
+  const bool is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  uint64_t key =
+      mix(entry.id, 2 * static_cast<uint64_t>(narrow_sum_dtype) + (is_in_backward ? 1 : 0));
   for (const auto& value : stack) {
     key = mix_argument(key, value, entry.reads_numbers);
   }

@@ -1,6 +1,7 @@
 #include <c10/core/AutogradState.h>
 
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/local_code.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
@@ -40,7 +41,9 @@ void run_entry(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   const ScopedValue<std::string_view> op(Recording::op,
                                          Recording::op.empty() ? entry.name : Recording::op);
-  (is_deferring() ? run_deferring : entry.handler)(entry, stack);
+  if (!run_as_local_code(entry, stack)) {
+    (is_deferring() ? run_deferring : entry.handler)(entry, stack);
+  }
 }
 
 class Kernel final : public c10::OperatorKernel {

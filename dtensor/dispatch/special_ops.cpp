@@ -29,6 +29,7 @@ void decompose(const OpEntry& entry, Stack& stack) {
 void item(const OpEntry& /*entry*/, Stack& stack) {
   const auto self = stack[0].toTensor();
   auto& state = *state_of(self);
+  refuse_other_stage(state);
   TESSERA_CHECK(!is_stale(state),
                 "item: this is an element of a sharded tensor that has changed since. Reading it "
                 "needs every rank, so take the element again.");
@@ -88,12 +89,18 @@ void set_from_tensor(const OpEntry& entry, Stack& stack) {
   stack = {self.copy_(source)};
 }
 
-/// Right for a tensor that spans its own memory, which is how autograd uses it.
+/// Right for a tensor that spans its own memory, which is how autograd uses it, and for a view of
+/// all that memory.
 void as_strided(const OpEntry& entry, Stack& stack) {
-  auto& state = *state_of(stack[0].toTensor());
+  const auto self = stack[0].toTensor();
+  auto& state = *state_of(self);
   const auto& owner = *state.owner().spec;
-  if (state.spec->layout.sizes != owner.layout.sizes || state.spec->strides != owner.strides ||
-      state.owner().original) {
+  const bool is_owner =
+      state.spec->layout.sizes == owner.layout.sizes && state.spec->strides == owner.strides;
+  const bool covers_owner = self.is_non_overlapping_and_dense() &&
+                            self.numel() == product(owner.layout.sizes) &&
+                            self.dtype() == state.owner().local.dtype();
+  if (!(is_owner || covers_owner) || state.owner().original) {
     refuse(entry, stack);
   }
   run_by_rule(entry, stack);

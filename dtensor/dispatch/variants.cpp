@@ -33,19 +33,6 @@ std::optional<c10::OperatorHandle> functional_twin(const c10::OperatorHandle& op
   return std::nullopt;
 }
 
-void assign(const OpEntry& entry, const at::Tensor& out, const at::Tensor& result) {
-  TESSERA_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()),
-                "{}: a result of type {} cannot be written to an output of type {}.", entry.name,
-                c10::toString(result.scalar_type()), c10::toString(out.scalar_type()));
-  // An output of another shape gets new memory, unless it is a view, whose base would not follow.
-  if (const auto* state = state_of(out);
-      state != nullptr && !state->base && out.sizes() != result.sizes()) {
-    rebind(out, moved_to(result, spec_on(result, state->spec->mesh)).to(out.scalar_type()));
-  } else {
-    out.resize_(result.sizes()).copy_(result);
-  }
-}
-
 /// These ops must not round to their operands' dtype on the way to a wider output.
 void cast_operands(const std::string& name, Stack& stack, at::ScalarType dtype) {
   const bool joins = name == "cat" || name == "stack" || name == "_stack";
@@ -77,7 +64,8 @@ void run_out_variant(const OpEntry& entry, Stack& stack) {
   Tensors results;
   for_each_operand(stack, [&](const at::Tensor& result) { results.push_back(result); });
   size_t next = 0;
-  for_each_operand(outs, [&](const at::Tensor& out) { assign(entry, out, results.at(next++)); });
+  for_each_operand(outs,
+                   [&](const at::Tensor& out) { assign_out(entry.name, out, results.at(next++)); });
   outs.resize(entry.op.schema().returns().size());
   stack = std::move(outs);
 }
@@ -171,6 +159,19 @@ RuleFunction rule_for_lists(const std::string& name) {
 }
 
 }  // namespace
+
+void assign_out(std::string_view name, const at::Tensor& out, const at::Tensor& result) {
+  TESSERA_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()),
+                "{}: a result of type {} cannot be written to an output of type {}.", name,
+                c10::toString(result.scalar_type()), c10::toString(out.scalar_type()));
+  // An output of another shape gets new memory, unless it is a view, whose base would not follow.
+  if (const auto* state = state_of(out);
+      state != nullptr && !state->base && out.sizes() != result.sizes()) {
+    rebind(out, moved_to(result, spec_on(result, state->spec->mesh)).to(out.scalar_type()));
+  } else {
+    out.resize_(result.sizes()).copy_(result);
+  }
+}
 
 bool has_distributed_operand(const Stack& stack) {
   bool found = false;

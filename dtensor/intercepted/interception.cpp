@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/differentiable.h>
+#include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/dispatch/without_cudnn.h>
 #include <tessera/dtensor/intercepted/interception.h>
 #include <tessera/dtensor/support/library.h>
@@ -20,18 +21,18 @@ std::map<std::string, Interceptors>& interceptors_by_op() {
 
 class InterceptingKernel final : public c10::OperatorKernel {
  public:
-  explicit InterceptingKernel(const Interceptors& interceptors) : interceptors_(interceptors) {}
+  InterceptingKernel(const Interceptors& interceptors, c10::SafeKernelFunction replaced)
+      : interceptors_(interceptors), replaced_(std::move(replaced)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    using Key = c10::DispatchKey;
-    if (keys.has(kDispatchKey) && run_interceptors(op, *stack)) {
-      return;
-    }
-    if (op.hasKernelForDispatchKey(Key::Autograd)) {
-      op.callBoxedForDispatchKey(Key::Autograd, *stack);
-    } else {
-      decompose_without_cudnn(op, stack);
+    if (!keys.has(kDispatchKey)) {
+      replaced_.callBoxed(op, keys, stack);
+    } else if (!run_interceptors(op, *stack)) {
+      // Only an op that LibTorch makes of others can choose cuDNN.
+      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)
+          ? decompose_without_cudnn(op, stack)
+          : replaced_.callBoxed(op, keys, stack);
     }
   }
 
@@ -50,6 +51,8 @@ class InterceptingKernel final : public c10::OperatorKernel {
   }
 
   const Interceptors& interceptors_;
+  /// What LibTorch ran before, and still runs for plain tensors.
+  c10::SafeKernelFunction replaced_;
 };
 
 }  // namespace
@@ -71,6 +74,8 @@ bool is_on_one_grid(const OpCall& call, const Spec& leader) {
 }
 
 void install_interceptors() {
+  intercept_bags();
+  intercept_batch_norms();
   intercept_cut_gradients();
   intercept_masks();
   intercept_recurrences();
@@ -78,8 +83,10 @@ void install_interceptors() {
   for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
     auto& library = lasting_library(torch::Library::IMPL, "aten", key);
     for (const auto& [name, interceptors] : interceptors_by_op()) {
-      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                     std::make_unique<InterceptingKernel>(interceptors)));
+      auto replaced = find_op("aten::" + name).getComputedKernelForDispatchKey(key);
+      library.impl(name.c_str(),
+                   torch::CppFunction::makeFromBoxedFunctor(
+                       std::make_unique<InterceptingKernel>(interceptors, std::move(replaced))));
     }
   }
 }

@@ -25,6 +25,8 @@ at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like);
 /// Whether all the distributed operands lie on the grid of `leader`.
 bool is_on_one_grid(const OpCall& call, const Spec& leader);
 
+void intercept_bags();
+void intercept_batch_norms();
 void intercept_cut_gradients();
 void intercept_masks();
 void intercept_recurrences();

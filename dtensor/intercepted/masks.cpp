@@ -70,7 +70,7 @@ Tensors pick_from_own_rows(const BoundCall& call, const at::Tensor& mask) {
   if (spec->layout.cuts_of(0).empty() || std::ranges::any_of(spec->layout.axes, cuts_within_rows)) {
     return {};
   }
-  const auto own = unwrap_shard(conform(self, spec, kMasking), spec, /*gets_new_memory=*/true);
+  const auto own = unwrap_shard(conform(self, spec, kMasking), spec, {.gets_new_memory = true});
   const auto mask_spec = cut_by_rows(*spec, mask.sizes());
   const auto own_mask = unwrap_shard(conform(mask, mask_spec, kMasking), mask_spec);
   const auto picked = picked_layout(spec->layout, dims, count_by_row(own_mask, *spec));

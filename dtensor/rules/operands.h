@@ -31,6 +31,8 @@ struct BoundCall : OpCall {
 
   std::span<const Layout> layouts;
   std::span<const Region> regions;
+  /// Whether a sum over a sharded dim in half precision may round each rank's part of it.
+  bool sums_in_own_dtype = false;
 };
 
 std::vector<Operand> operands_of(const OpCall& call);

@@ -85,18 +85,21 @@ Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntA
   return own;
 }
 
-RuleFunction rounding_once(RuleFunction rule) {
-  return [rule = std::move(rule)](const OpCall& call) {
+RuleFunction rounding_once(RuleFunction rule, bool (*summed)(const OpCall& call)) {
+  return [rule = std::move(rule), summed](const OpCall& call) {
     const auto self = call.tensor();
     const auto dtype = call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type();
+    // One number is reduced at once in any case, so rounding it once costs nothing.
     const auto dims = call.integers("dim");
-    const bool is_total = !call.flag("keepdim") && (dims.empty() || std::ssize(dims) == self.dim());
-    const bool is_cut = std::ranges::any_of(BoundCall::of(call).layouts, [](const Layout& layout) {
-      return layout.axes_where(&AxisState::is_cut) != 0;
-    });
+    const bool is_total = !call.has("mat2") && !call.has("vec") && !call.has("batch2") &&
+                          !call.flag("keepdim") && (dims.empty() || std::ssize(dims) == self.dim());
     // Operands of two dtypes are for the op's own kernel to refuse.
-    if (!is_half_precision(dtype) || !is_total || !is_cut ||
-        operands_of(call).back().tensor.dtype() != self.dtype()) {
+    const auto is_alike = [&](const Operand& operand) {
+      return operand.tensor.dtype() == self.dtype();
+    };
+    if (!is_half_precision(dtype) || (!is_total && BoundCall::of(call).sums_in_own_dtype) ||
+        call.has("out_dtype") || !std::ranges::all_of(operands_of(call), is_alike) ||
+        !summed(call)) {
       return rule(call);
     }
     return Rule::composed([dtype](OpCall& global, Rule::Reduce /*reduced*/) {

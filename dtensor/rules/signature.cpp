@@ -3,6 +3,7 @@
 
 #include <tessera/dtensor/rules/signature.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/narrow_sums.h>
 
 namespace tessera::detail {
 namespace {
@@ -37,6 +38,53 @@ bool contains(const std::vector<std::string>& names, const std::string& name) {
   return std::ranges::find(names, name) != names.end();
 }
 
+/// What an op does to the parts of a Partial sum, besides its linear formula.
+struct Arithmetic {
+  Arithmetic(const OpCall& call, const std::vector<Operand>& operands) {
+    const auto& arguments = call.schema().arguments();
+    for (const auto& operand : operands) {
+      const auto dtype = operand.tensor.scalar_type();
+      has_fractions |= !at::isIntegralType(dtype, /*includeBool=*/true);
+      if (const auto* alias = arguments[operand.argument].alias_info();
+          !result && alias != nullptr && alias->isWrite()) {
+        result = dtype;
+      }
+    }
+    for (const auto& value : BoundCall::of(call).arguments()) {
+      has_fractions |= value.isDouble() || value.isComplexDouble();
+      has_infinity |= value.isDouble() && !std::isfinite(value.toDouble());
+    }
+    if (call.has("dtype") && call["dtype"].isInt()) {
+      result = call["dtype"].toScalarType();
+    }
+  }
+
+  /// Parts that cancel each other must not be rounded apart, nor be multiplied by infinity.
+  bool keeps_sums_of(at::ScalarType dtype) const {
+    if (dtype == at::kLong) {
+      return !has_fractions && result.value_or(dtype) == dtype;
+    }
+    if (has_infinity || at::isIntegralType(dtype, /*includeBool=*/true)) {
+      return false;
+    }
+    if (!result || *result == dtype) {
+      return true;
+    }
+    const auto precision = [](at::ScalarType type) {
+      return at::elementSize(c10::toRealValueType(type));
+    };
+    const bool is_asked_for = *result == narrow_sum_dtype && narrow_sum_dtype != at::kFloat;
+    return !at::isIntegralType(*result, /*includeBool=*/true) &&
+           (is_asked_for ||
+            precision(*result) >= std::max<size_t>(precision(dtype), sizeof(float)));
+  }
+
+  /// The dtype of the result, where the call sets one.
+  std::optional<at::ScalarType> result;
+  bool has_fractions = false;
+  bool has_infinity = false;
+};
+
 }  // namespace
 
 Signature::Signature(const RuleData& rule, const OpCall& call)
@@ -51,6 +99,7 @@ Signature::Signature(const RuleData& rule, const OpCall& call)
       kernel(rule.kernel),
       composite(rule.composite) {
   const auto operands = operands_of(call);
+  const Arithmetic arithmetic(call, operands);
   Tensors tensors;
   linear.resize(rule.linear.size() + (copies ? 1 : 0));
   for (const auto& operand : operands) {
@@ -60,8 +109,7 @@ Signature::Signature(const RuleData& rule, const OpCall& call)
     inputs.push_back({
         .numel = tensor.numel(),
         .bytes = tensor.numel() * tensor.element_size(),
-        .is_summable =
-            tensor.is_floating_point() || tensor.is_complex() || tensor.scalar_type() == at::kLong,
+        .is_summable = arithmetic.keeps_sums_of(tensor.scalar_type()),
         .is_addend = argument.name() == rule.addend,
         .is_shape_only = contains(rule.shape_only, argument.name()),
         .is_mutated = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||

@@ -11,7 +11,7 @@ struct Signature {
     Labels labels;
     int64_t numel = 0;
     int64_t bytes = 0;
-    /// Whether sums of this dtype survive the promotions of a linear op.
+    /// Whether the op, if it is linear on paper, stays so for this operand in floating point.
     bool is_summable = false;
     bool is_addend = false;
     bool is_shape_only = false;

@@ -22,6 +22,11 @@ class GeneratorStates {
     return kept;
   }
 
+  /// Gives the generators of `device` a seed, and returns their states then.
+  static GeneratorStates seeded(c10::Device device, uint64_t seed);
+  /// Whether nothing has been drawn since these states were taken.
+  bool are_present() const;
+
  private:
   void restore() const;
 

@@ -4,6 +4,8 @@
 #include <tessera/dtensor/support/device.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/agreement.h>
+#include <tessera/dtensor/tensor/lent_copies.h>
 #include <tessera/dtensor/tensor/transfer.h>
 
 namespace tessera::detail {
@@ -58,22 +60,34 @@ at::Tensor move_within_grid(const at::Tensor& shard, const Spec& spec, const Lay
 
 bool is_stale(TensorState& state) {
   auto& owner = state.owner();
-  return owner.original &&
-         (owner.original->owner().writes != owner.original_writes || is_stale(*owner.original));
+  return (owner.has_lent_copy && has_writes_to_collect(owner)) ||
+         (owner.original &&
+          (owner.original->changes() != owner.original_changes || is_stale(*owner.original)));
 }
 
 void bring_up_to_date(TensorState& state) {
   auto& owner = state.owner();
+  TESSERA_CHECK(!state.root().is_displaced,
+                "this is a view of a gradient whose sum over the ranks is still to come, as under "
+                "NoGradientSync. Use the parameter's grad() itself, or wait for that sum.");
+  if (state.root().has_lent_copy) {
+    collect_writes(state.root());
+  }
   if (owner.initializer) {
     const auto initializer = owner.initializer;
     shard_to_overwrite(owner);
     initializer(wrap(owner.local, owner.spec));
-  } else if (is_stale(owner)) {
+  } else if (owner.original && is_stale(owner)) {
     bring_up_to_date(*owner.original);
     copy_values(*owner.original, owner);
-    owner.original_writes = owner.original->owner().writes;
+    owner.original_changes = owner.original->changes();
     ++owner.writes;
   }
+}
+
+void keep_equal(TensorState& copy, StatePtr original) {
+  copy.original_changes = original->changes();
+  copy.original = std::move(original);
 }
 
 const at::Tensor& shard_to_overwrite(TensorState& state) {
@@ -104,7 +118,7 @@ void note_write(TensorState& state) {
   note_write(*owner.original);
   // Otherwise the copy is stale, since the write reached more elements than it did there.
   if (!overlaps) {
-    owner.original_writes = owner.original->owner().writes;
+    owner.original_changes = owner.original->changes();
   }
 }
 
@@ -120,9 +134,13 @@ at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy) 
                 "Partial(avg) needs a floating dtype, not {}.",
                 c10::toString(tensor.scalar_type()));
   auto* state = state_of(tensor);
+  if (state != nullptr) {
+    refuse_other_stage(*state);
+  }
   const auto source = state != nullptr ? shard_on_device(*state) : tensor.alias();
   at::Tensor shard;
   if (state == nullptr) {
+    claim_plain(target.mesh, tensor);
     const auto whole = replicated_layout(target.mesh, tensor.sizes());
     shard = target.grid().has_this_rank() ? move_within_grid(source, target, whole, target.layout)
                                           : source.new_empty({0});

@@ -11,7 +11,8 @@ void bring_up_to_date(TensorState& state);
 
 /// The shard, ready to be read. This initialises a deferred tensor and refreshes a stale one.
 inline const at::Tensor& current_shard(TensorState& state) {
-  if (const auto& owner = state.owner(); owner.original || owner.initializer) {
+  if (const auto& owner = state.owner();
+      owner.original || owner.initializer || owner.has_lent_copy || owner.is_displaced) {
     bring_up_to_date(state);
   }
   return state.local;
@@ -26,11 +27,14 @@ at::Tensor shard_on_device(TensorState& state);
 /// Must follow every write to a shard, on every rank. It passes a copy's change to its original.
 void note_write(TensorState& state);
 
+/// Makes `copy`, which has the values of `original`, follow its changes and pass on its own.
+void keep_equal(TensorState& copy, StatePtr original);
+
 /// The spec of a distributed tensor, or that of a plain one as replicated on `mesh`.
 SpecPtr spec_on(const at::Tensor& tensor, const DeviceMesh& mesh);
 
 /// The shard that `tensor`, distributed or plain, has under `target`. It may alias the tensor's own
-/// unless `copy` is set.
+/// unless `copy` is set. A plain tensor is claimed to be the same on all ranks.
 at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy = false);
 
 /// A tensor with the values of `tensor` and the spec `target`, in memory of its own.

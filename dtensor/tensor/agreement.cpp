@@ -1,16 +1,140 @@
-#include <ATen/ATen.h>
+#include <deque>
+#include <numeric>
 
+#include <ATen/ATen.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/agreement.h>
 
 namespace tessera::detail {
+namespace {
+
+/// A claim reads a tensor on the host whole up to this many elements, and otherwise a sample.
+constexpr int64_t kMostReadWhole = 1 << 18;
+constexpr int64_t kSampleSize = 1 << 14;
+/// Bounds the samples that wait in a program that runs no backward pass.
+constexpr size_t kMostLateClaims = 256;
+
+bool is_in_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+/// A claim about a tensor on a GPU, whose sample is still on its way to the host.
+struct LateClaim {
+  DeviceMesh mesh;
+  Claim claim;
+  std::string subject;
+  std::string module;
+  at::Tensor sample;
+  c10::Event copied;
+  /// Tell whether the same values come again, as a table of angles does in every layer.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  uint64_t place_and_version;
+  bool is_from_earlier_pass = false;
+};
+
+thread_local std::deque<LateClaim> late_claims;
+
+void add_oldest_late_claim() {
+  auto late = std::move(late_claims.front());
+  late_claims.pop_front();
+  late.copied.synchronize();
+  late.claim.subject = late.subject;
+  late.claim.module = late.module;
+  late.claim.value = mix(late.claim.value, fingerprint(late.sample));
+  add_claim(grid_of(late.mesh), late.claim);
+}
+
+void claim_later(const DeviceMesh& mesh, const at::Tensor& plain, Claim claim) {
+  const uint64_t place_and_version =
+      mix(mix(claim.value, plain.storage_offset()), plain.is_inference() ? 0 : plain._version());
+  if (std::ranges::any_of(late_claims, [&](const LateClaim& late) {
+        return late.storage._unsafe_get_target() == plain.storage().unsafeGetStorageImpl() &&
+               late.place_and_version == place_and_version && !late.is_from_earlier_pass;
+      })) {
+    return;
+  }
+  const auto sample = sample_of(plain, kSampleSize);
+  const auto on_host = at::empty(sample.sizes(), at::dtype(sample.dtype()).pinned_memory(true));
+  on_host.copy_(sample, /*non_blocking=*/true);
+  c10::Event copied(plain.device().type());
+  copied.record(c10::impl::VirtualGuardImpl(plain.device().type()).getStream(plain.device()));
+  claim.is_made_by_all = false;
+  late_claims.push_back({mesh, claim, std::string(claim.subject), std::string(claim.module),
+                         on_host, std::move(copied), plain.storage().getWeakStorageImpl(),
+                         place_and_version});
+  if (late_claims.size() > kMostLateClaims) {
+    add_oldest_late_claim();
+  }
+}
+
+/// The GPU has long finished the pass before this one, so reading its samples costs no wait.
+void add_claims_of_earlier_pass() {
+  while (!late_claims.empty() && late_claims.front().is_from_earlier_pass) {
+    add_oldest_late_claim();
+  }
+  for (auto& late : late_claims) {
+    late.is_from_earlier_pass = true;
+  }
+}
+
+void add_and_follow_up(const DeviceMesh& mesh, const Claim& claim) {
+  add_claim(grid_of(mesh), claim);
+  if (is_in_backward()) {
+    settle_after_backward(mesh);
+  }
+}
+
+void claim_tensor(const DeviceMesh& mesh, const at::Tensor& plain, Claim claim) {
+  if (plain.layout() != at::kStrided || plain.is_nested() || plain.is_quantized() ||
+      plain.is_meta() || plain._is_zerotensor()) {
+    return;
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  claim.value = mix_all(0, plain.sizes());
+  if (!plain.is_cpu()) {
+    claim_later(mesh, plain, claim);
+    return;
+  }
+  claim.value =
+      mix(claim.value,
+          fingerprint(plain.numel() <= kMostReadWhole ? plain : sample_of(plain, kSampleSize)));
+  add_and_follow_up(mesh, claim);
+}
+
+}  // namespace
 
 uint64_t fingerprint(const at::Tensor& plain) {
-  const auto dense = dense_on_host(plain.detach());
-  const uint64_t header = mix_all(static_cast<uint64_t>(dense.scalar_type()), dense.sizes());
-  return mix_bytes(header, bytes_of(dense));
+  const bool is_ready = plain.is_cpu() && plain.is_contiguous() && !plain.is_conj() &&
+                        !plain.is_neg() && !plain._is_zerotensor();
+  const auto dense = is_ready ? plain : dense_on_host(plain.detach());
+  const auto bytes = bytes_of(dense);
+  return mix(mix_all(static_cast<uint64_t>(dense.scalar_type()), dense.sizes()),
+             XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+at::Tensor sample_of(const at::Tensor& plain, int64_t most) {
+  if (plain.numel() <= most) {
+    return plain;
+  }
+  // A step that shares a factor with the sizes would meet the same few columns in every row.
+  int64_t step = (plain.numel() + most - 1) / most;
+  while (std::gcd(step, plain.numel()) > 1) {
+    ++step;
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return plain.is_contiguous()
+             ? plain.view(-1).slice(0, 0, std::nullopt, step)
+             : plain.take(at::arange(0, plain.numel(), step, plain.options().dtype(at::kLong)));
 }
 
 void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
@@ -27,6 +151,67 @@ void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_vi
                    fmt::format("{}{}a plain input", user, user.empty() ? "" : ": "),
                    "A plain tensor must be the same on every rank. Split a batch with "
                    "shard_batch, or declare each rank's part with from_local.");
+}
+
+void claim_value(const DeviceMesh& mesh, Claim::Kind kind, uint64_t value, bool is_made_by_all) {
+  if (compares_ranks(grid_of(mesh))) {
+    add_and_follow_up(
+        mesh, {kind, value, Recording::op, Recording::module, is_made_by_all || is_in_backward()});
+  }
+}
+
+void claim_plain(const DeviceMesh& mesh, const at::Tensor& plain) {
+  if (compares_ranks(grid_of(mesh))) {
+    claim_tensor(mesh, plain,
+                 {.kind = Claim::Kind::PlainTensor,
+                  .subject = Recording::op.empty() ? "user code" : Recording::op,
+                  .module = Recording::module});
+  }
+}
+
+void claim_replicas(TensorState& state, std::string_view name) {
+  const auto& spec = *state.spec;
+  if (compares_ranks(spec.grid())) {
+    claim_tensor(spec.mesh, state.local,
+                 {.kind = Claim::Kind::Replicas,
+                  .subject = name,
+                  .is_made_by_all = spec.layout.is_replicated(),
+                  .axes = spec.layout.axes_where(&AxisState::is_replicated)});
+  }
+}
+
+void settle_after_backward(const DeviceMesh& mesh) {
+  using Meshes = std::map<uint64_t, DeviceMesh>;
+  thread_local int known_pass = -1;
+  thread_local std::weak_ptr<Meshes> known_meshes;
+  const auto& grid = grid_of(mesh);
+  if (sync_pauses > 0 || !compares_ranks(grid)) {
+    return;
+  }
+  require_settling(grid);
+  auto meshes = known_meshes.lock();
+  if (const int pass = torch::autograd::get_current_graph_task_id();
+      std::exchange(known_pass, pass) != pass || !meshes) {
+    known_meshes = meshes = std::make_shared<Meshes>();
+    // Queued twice, so that it comes after the gradient sums, which may carry the claims for it.
+    auto& engine = torch::autograd::Engine::get_default_engine();
+    engine.queue_callback([&engine, meshes] {
+      engine.queue_callback([meshes] {
+        add_claims_of_earlier_pass();
+        for (const auto& [id, reached] : *meshes) {
+          settle_claims(grid_of(reached));
+        }
+      });
+    });
+  }
+  meshes->try_emplace(grid.id, mesh);
+}
+
+void settle_now(const DeviceMesh& mesh) {
+  if (const auto& grid = grid_of(mesh); compares_ranks(grid)) {
+    require_settling(grid);
+    settle_claims(grid);
+  }
 }
 
 }  // namespace tessera::detail

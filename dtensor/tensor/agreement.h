@@ -1,18 +1,42 @@
 #pragma once
 
-#include <tessera/dtensor/comm/grid.h>
+#include <atomic>
 
-// Checks that a plain tensor is the same on all ranks, as it is taken to be.
+#include <tessera/dtensor/comm/claims.h>
+#include <tessera/dtensor/tensor/state.h>
+
+// Checks that what counts as replicated really is the same on all ranks.
 
 namespace tessera::detail {
 
 /// The same in any process that has the same shape, dtype and values.
 uint64_t fingerprint(const at::Tensor& plain);
+/// At most `most` elements of a plain tensor, spread over all of it, on the tensor's device.
+at::Tensor sample_of(const at::Tensor& plain, int64_t most);
+
 /// Throws on all of `ranks` unless their plain tensors are equal. `advice` ends the message.
 void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view what,
                       std::string_view advice);
-
 /// The same over a whole grid, for the input of an op or a module.
 void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user);
+
+// The rest communicates nothing itself: the ranks compare in their next collective. What is claimed
+// during a backward pass is settled when that ends, at the latest.
+
+/// A claim by the op and the module that are running.
+void claim_value(const DeviceMesh& mesh, Claim::Kind kind, uint64_t value,
+                 bool is_made_by_all = false);
+/// Claims that every rank has this plain tensor. A large one is sampled, and one on a GPU is read
+/// only after the next backward pass, so that the host does not wait for it.
+void claim_plain(const DeviceMesh& mesh, const at::Tensor& plain);
+/// Claims that ranks which hold the same part of a tensor have the same values in it.
+void claim_replicas(TensorState& state, std::string_view name);
+
+/// Called in a backward pass. When it ends, no claim on the grid of `mesh` is left pending.
+void settle_after_backward(const DeviceMesh& mesh);
+/// Compares all pending claims on the grid of `mesh` now. Every rank of it must call this.
+void settle_now(const DeviceMesh& mesh);
+/// While this is positive, backward passes must not communicate, and leave their claims pending.
+inline std::atomic<int> sync_pauses = 0;
 
 }  // namespace tessera::detail

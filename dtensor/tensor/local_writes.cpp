@@ -6,7 +6,7 @@
 namespace tessera::detail {
 namespace {
 
-/// A version is one pointer, which it does not show.
+/// LibTorch cannot compare two version counters, but each is one pointer, so their bytes can be.
 bool is_same_counter(const c10::VariableVersion& first, const c10::VariableVersion& second) {
   static_assert(sizeof(first) == sizeof(void*));
   // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,bugprone-raw-memory-call-on-non-trivial-type)

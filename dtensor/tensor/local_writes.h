@@ -10,7 +10,7 @@ namespace tessera::detail {
 class LocalWrites {
  public:
   void watch(const c10::VariableVersion& version);
-  /// For one that may have gone unseen.
+  /// Counts a write that no version shows, such as one through a raw pointer.
   void add() { ++retired_; }
   /// It rises with each such write. Ranks may count differently.
   uint64_t count() const;

@@ -7,25 +7,23 @@
 namespace tessera::detail {
 namespace {
 
-/// All wrappers on a device share one storage with no data. Given one each, autograd would see a
-/// use count of 1 and accumulate in place into shards that other tensors alias.
-const c10::Storage& shared_storage(c10::Device device) {
-  const auto make = [](c10::Device where) {
-    c10::Storage storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, where));
-    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+/// The root keeps a second reference to it. Autograd accumulates in place into a tensor whose
+/// storage has only one, and could so write to a shard that another tensor shows.
+const c10::Storage& family_storage(TensorState& root, c10::Device device) {
+  if (!root.family || root.family.device() != device) {
+    root.family = c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device));
+    root.family.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
         "a distributed tensor has no memory of its own to read, print or serialise. Use "
         "tessera::full_tensor(tensor) or DistributedTensor(tensor).to_local().");
-    return storage;
-  };
-  static const auto* const host = new c10::Storage(make(at::kCPU));
-  if (device.is_cpu()) {
-    return *host;
   }
-  static std::mutex mutex;
-  static auto* const others = new std::unordered_map<c10::Device, c10::Storage>;
-  const std::scoped_lock lock(mutex);
-  const auto found = others->find(device);
-  return found != others->end() ? found->second : (*others)[device] = make(device);
+  return root.family;
+}
+
+/// Every rank has all of such a tensor, so it can show its memory, which lets a loss be printed.
+bool is_one_number(TensorState& state) {
+  const auto& root = state.root();
+  return &root == &state.owner() && root.local.numel() == 1 && root.spec->layout.is_replicated() &&
+         !root.initializer;
 }
 
 }  // namespace
@@ -34,9 +32,22 @@ void TensorState::release_resources() {
   local.reset();
   base.reset();
   gatherer.reset();
+  parameter.reset();
+  family = {};
   displaced.reset();
   original.reset();
   initializer = nullptr;
+}
+
+void refuse_other_stage(TensorState& state) {
+  if (const auto& owner = state.owner(); owner.parameter && !owner.spec->grid().has_this_rank()) {
+    fail(
+        "{} belongs to another stage of the pipeline, and rank {} is not in the mesh that holds "
+        "it. "
+        "Run the model through the Pipeline, read the tensor with Pipeline::gather, or name it in "
+        "each segment that uses it.",
+        owner.parameter->name, owner.spec->mesh.world().rank());
+  }
 }
 
 at::Tensor wrap(StatePtr state) {
@@ -44,10 +55,12 @@ at::Tensor wrap(StatePtr state) {
   const auto& spec = *state->spec;
   const auto device = spec.marks.is_offloaded ? spec.mesh.world().device() : local.device();
   const auto backend = c10::computeDispatchKey(std::nullopt, at::kStrided, device);
-  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(shared_storage(device)),
-                                                   c10::DispatchKeySet({backend, kDispatchKey}),
-                                                   local.dtype());
-  impl->set_sizes_and_strides(spec.layout.sizes, spec.strides);
+  const bool shows_memory = is_one_number(*state);
+  auto impl = c10::make_intrusive<c10::TensorImpl>(
+      c10::Storage(shows_memory ? local.storage() : family_storage(state->root(), device)),
+      c10::DispatchKeySet({backend, kDispatchKey}), local.dtype());
+  impl->set_sizes_and_strides(spec.layout.sizes, spec.strides,
+                              shows_memory ? local.storage_offset() : 0);
   if (local.is_conj() || local.is_neg()) {
     impl->_set_conj(local.is_conj());
     impl->_set_neg(local.is_neg());

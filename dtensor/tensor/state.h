@@ -19,9 +19,24 @@ class Gatherer {
   virtual ~Gatherer() = default;
   /// The gathered tensor in `dtype`, or an undefined one to decline.
   virtual at::Tensor gather(TensorState& state, at::ScalarType dtype) = 0;
+  /// Lets `next` take the place of a parameter's earlier state, which `set_data` is replacing.
+  virtual void replace(const struct ParameterRecord& /*parameter*/, TensorState& /*next*/) {}
 
   /// Set whenever `changes` rises, or may come to, for a tensor that it gathers.
   bool may_be_stale = true;
+};
+
+/// What stays with a distributed parameter when `set_data` gives it another state.
+struct ParameterRecord {
+  std::string name;
+  /// Where a plan has placed it.
+  SpecPtr home;
+  std::shared_ptr<Gatherer> gatherer;
+  /// Set if `set_data` had to copy its tensor. In one process, writes to that reach the parameter.
+  std::function<bool()> source_has_changed;
+  /// The state's two counts of writes when an op last used it.
+  uint64_t seen_writes = 0;
+  uint64_t seen_local_writes = 0;
 };
 
 /// What makes an at::Tensor of the global shape a distributed one.
@@ -32,6 +47,8 @@ struct TensorState final : c10::BackendMeta {
 
   /// The state that owns the memory: this one, unless it is a view.
   TensorState& owner() { return base ? *base : *this; }
+  /// The owner of the tensor that this is a view of, even where the view is of a copy.
+  TensorState& root() { return owner().original ? owner().original->root() : owner(); }
   StatePtr retained() { return StatePtr::reclaim_copy(this); }
   /// A gathered copy is current while this stays the same.
   uint64_t changes() { return owner().writes + owner().local_writes.count(); }
@@ -40,6 +57,8 @@ struct TensorState final : c10::BackendMeta {
   SpecPtr spec;
   StatePtr base;
   std::shared_ptr<Gatherer> gatherer;
+  /// Null unless this is a parameter that a plan has placed.
+  std::shared_ptr<ParameterRecord> parameter;
   /// The axes on which a style has fixed the layout of this very tensor's gradient.
   AxisMask pinned = 0;
   /// The memory that a parameter's gradient has left while it is not in the parameter's layout.
@@ -49,11 +68,17 @@ struct TensorState final : c10::BackendMeta {
 
   /// Counts in-place ops. Every rank counts alike, even one whose shard is empty.
   uint64_t writes = 0;
-  /// Watched only where there is a gatherer.
   LocalWrites local_writes;
   /// A view that needed communication is a view of a copy of this, kept equal to it.
   StatePtr original;
-  uint64_t original_writes = 0;
+  uint64_t original_changes = 0;
+  /// Set in a root while `to_local` has handed out the memory of such a copy of it.
+  bool has_lent_copy = false;
+  /// Set while this is the `displaced` memory of a gradient, and so out of date.
+  bool is_displaced = false;
+  /// What `storage()` gives for all the views of a root, so that `is_alias_of` is true of just
+  /// them.
+  c10::Storage family;
   /// Fills a tensor whose construction was put off. Until then `local` holds nothing.
   std::function<void(const at::Tensor&)> initializer;
   /// True until a parameter, or a cast of it, has met a plain input, which ranks then compare.
@@ -66,6 +91,9 @@ inline TensorState* state_of(const at::Tensor& tensor) {
              ? static_cast<TensorState*>(tensor.unsafeGetTensorImpl()->get_backend_meta())
              : nullptr;
 }
+
+/// Throws if the tensor is a parameter of another pipeline stage, of which this rank has no part.
+void refuse_other_stage(TensorState& state);
 
 /// A new tensor, with no autograd history, on this state.
 at::Tensor wrap(StatePtr state);

@@ -36,6 +36,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  void synchronizeEvent(void* /*event*/) const override {}
   void synchronizeStream(const c10::Stream& /*stream*/) const override {
     note_stall("synchronising a stream");
   }

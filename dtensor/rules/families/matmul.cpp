@@ -2,6 +2,7 @@
 
 #include <tessera/dtensor/rules/cpu_product.h>
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/dtensor/support/error.h>
 
 namespace tessera::detail {
 namespace {
@@ -18,6 +19,9 @@ RuleFunction plus_self(const char* equation, const Labels& result) {
                       : label.id == 'm' ? left.size(-2)
                                         : right.size(-1));
     }
+    TESSERA_CHECK(!call.schema().is_mutable() || call.tensor().sizes() == sizes,
+                  "{}: a distributed tensor cannot be resized from {} to {}.", call.schema().name(),
+                  call.tensor().sizes().vec(), sizes);
     return Rule(equation)
         .input("self", broadcast_labels(call.tensor(), result, sizes))
         .adds("self")
@@ -26,26 +30,44 @@ RuleFunction plus_self(const char* equation, const Labels& result) {
   };
 }
 
+/// Whether the dim that the last two operands share is sharded in either, or a batch that is
+/// summed.
+bool contracts_a_cut(const OpCall& call) {
+  const auto layouts = BoundCall::of(call).layouts.last(2);
+  const auto is_cut = [&](size_t operand, int64_t from_end) {
+    const int64_t ndim = std::ssize(layouts[operand].sizes);
+    return ndim > 0 && !layouts[operand].cuts_of(std::max<int64_t>(ndim - from_end, 0)).empty();
+  };
+  const bool sums_batch = base_name(call.schema().name()) == "addbmm";
+  return is_cut(0, 1) || is_cut(1, 2) || (sums_batch && (is_cut(0, 3) || is_cut(1, 3)));
+}
+
+RuleFunction product_of(const char* equation) {
+  return [equation](const OpCall& /*call*/) { return Rule(equation).linear_in_each(); };
+}
+
+RuleFunction with_faster_kernel(RuleFunction rule) {
+  return [rule = std::move(rule)](const OpCall& call) {
+    return rule(call).locally(faster_product(call));
+  };
+}
+
 }  // namespace
 
 void add_matmul_rules(RuleTable& rule) {
-  rule("mm", [](const OpCall& call) {
-    return Rule("mk,kn->mn").linear_in_each().locally(faster_product(call));
-  });
-  rule("bmm", [](const OpCall& call) {
-    return Rule("bmk,bkn->bmn").linear_in_each().locally(faster_product(call));
-  });
-  rule("mv", "mk,k->m").linear_in_each();
-  rule("dot vdot",
-       rounding_once([](const OpCall& /*call*/) { return Rule("k,k->").linear_in_each(); }));
+  const auto product = [&](std::string_view names, RuleFunction function) {
+    rule(names, rounding_once(std::move(function), contracts_a_cut));
+  };
+  product("mm", with_faster_kernel(product_of("mk,kn->mn")));
+  product("bmm", with_faster_kernel(product_of("bmk,bkn->bmn")));
+  product("mv", product_of("mk,k->m"));
+  product("dot vdot", product_of("k,k->"));
+  product("addmm", with_faster_kernel(plus_self(",mk,kn->mn", {{'m'}, {'n'}})));
+  product("addmv", plus_self(",mk,k->m", {{'m'}}));
+  product("baddbmm", plus_self(",bmk,bkn->bmn", {{'b'}, {'m'}, {'n'}}));
+  product("addbmm", plus_self(",bmk,bkn->mn", {{'m'}, {'n'}}));
   rule("_euclidean_dist _cdist_forward", "*m_,*n_->*mn").needs_elements();
   rule("_cdist_backward", "*mn,*m_,*n_,*mn->*m_").needs_elements();
-  rule("addmm", [](const OpCall& call) {
-    return plus_self(",mk,kn->mn", {{'m'}, {'n'}})(call).locally(faster_product(call));
-  });
-  rule("addmv", plus_self(",mk,k->m", {{'m'}}));
-  rule("baddbmm", plus_self(",bmk,bkn->bmn", {{'b'}, {'m'}, {'n'}}));
-  rule("addbmm", plus_self(",bmk,bkn->mn", {{'m'}, {'n'}}));
   rule("addr", [](const OpCall& call) {
     const Sizes sizes{call.tensor("vec1").numel(), call.tensor("vec2").numel()};
     return Rule(",m,n->mn").input("self", broadcast_labels(call.tensor(), {{'m'}, {'n'}}, sizes));

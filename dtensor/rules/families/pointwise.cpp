@@ -31,13 +31,12 @@ Rule sum_of_two(const OpCall& call) {
                                   : Rule::elementwise();
 }
 
+/// A tensor may hold a zero, and parts divided by zero would add up to NaN in place of infinity.
 Rule quotient(const OpCall& call) {
-  return call.has("rounding_mode") ? Rule::elementwise() : Rule::elementwise().linear_in("self");
-}
-
-Rule cast(const OpCall& call) {
-  const auto dtype = call.has("dtype") ? call["dtype"].toScalarType() : call.tensor().scalar_type();
-  return at::isFloatingType(dtype) ? Rule::elementwise().linear_in("self") : Rule::elementwise();
+  const bool is_linear = !call.has("rounding_mode") && !call["other"].isTensor() &&
+                         !call["other"].toScalar().equal(0) &&
+                         !at::isIntegralType(call.tensor().scalar_type(), /*includeBool=*/true);
+  return is_linear ? Rule::elementwise().linear_in("self") : Rule::elementwise();
 }
 
 Rule copy(const OpCall& call) {
@@ -45,10 +44,9 @@ Rule copy(const OpCall& call) {
     return (call[name].isList() ? call[name].toTensorList().get(0) : call.tensor(name))
         .scalar_type();
   };
-  // Rounding the parts of a sum to integers would change it.
-  const bool rounds =
-      at::isIntegralType(dtype_of("self"), true) && dtype_of("self") != dtype_of("src");
-  return rounds ? Rule::elementwise() : Rule::elementwise().linear_in("self src");
+  // The functional overload converts `src` to the dtype of `self` too, though it writes to neither.
+  const bool converts = !call.schema().is_mutable() && dtype_of("self") != dtype_of("src");
+  return converts ? Rule::elementwise() : Rule::elementwise().linear_in("self src");
 }
 
 /// `new_zeros` and its kin keep the cuts of the leading dims that they share with `self`.
@@ -85,7 +83,7 @@ void add_pointwise_rules(RuleTable& rule) {
   // Their results are contiguous, whatever the operands are.
   rule("masked_fill", "*,*,*->*");
   rule("mvlgamma", "*->*");
-  rule("_to_copy", cast);
+  rule("_to_copy", Rule::elementwise()).linear_in("self");
   rule("empty_like zeros_like ones_like full_like", Rule::elementwise()).shape_only("self");
   rule("new_empty new_zeros new_ones new_full new_empty_strided", new_tensor);
   // The second result is a buffer, which CUDA leaves empty.

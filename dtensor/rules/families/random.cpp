@@ -7,6 +7,7 @@
 #include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/random.h>
 
@@ -123,6 +124,21 @@ Quantile integers(const OpCall& call) {
   return rounds ? below(call, from, to, whole) : whole;
 }
 
+/// The key of the next field of random values, and where in it a micro-batch's elements begin.
+std::pair<uint64_t, int64_t> next_field(int64_t elements) {
+  const uint64_t key = next_random_key();
+  const auto [first, samples] = random_state().part;
+  if (samples == 0) {
+    return {key, 0};
+  }
+  // Micro-batches share a field only if their samples are equally large, or they would overlap.
+  const int64_t each = elements / samples;
+  if (elements % samples != 0) {
+    return {first == 0 ? key : mix(~key, first), 0};
+  }
+  return {random_state().always_has_part ? mix(key, each) : key, each * first};
+}
+
 /// An op that overwrites `self` with samples. Its functional twin does so to a new tensor.
 RuleFunction sampling(Distribution distribution) {
   return [distribution](const OpCall& call) {
@@ -131,11 +147,8 @@ RuleFunction sampling(Distribution distribution) {
       const auto self =
           local.schema().is_mutable() ? local.tensor() : at::empty_like(local.tensor());
       const auto& sizes = global_sizes(local, "self");
-      const auto& part = random_state().part;
-      const int64_t offset =
-          part.samples > 0 ? product(sizes) / part.samples * part.first_sample : 0;
-      fill_random(self, held_region(local, "self"), sizes, next_random_key(), offset,
-                  distribution(local));
+      const auto [key, offset] = next_field(product(sizes));
+      fill_random(self, held_region(local, "self"), sizes, key, offset, distribution(local));
       local.finish({self});
     });
   };
@@ -183,11 +196,17 @@ Tensors large_integers(const OpCall& call) {
   return {starts + draw(block)};
 }
 
-/// A GPU is spared the wait, and a dry run has no values.
+/// A GPU checks by itself, so that the host does not wait. A dry run has no values.
 void check_between(const at::Tensor& values, double most, std::string_view problem) {
-  TESSERA_CHECK(
-      !values.is_cpu() || skips_values || (values.ge(0) & values.le(most)).all().item<bool>(), "{}",
-      problem);
+  if (skips_values) {
+    return;
+  }
+  const auto is_valid = (values.ge(0) & values.le(most)).all();
+  if (values.is_cpu()) {
+    TESSERA_CHECK(is_valid.item<bool>(), "{}", problem);
+  } else {
+    at::_assert_async(is_valid, problem);
+  }
 }
 
 Tensors bernoulli_of_tensor(const OpCall& call) {
@@ -223,7 +242,7 @@ Tensors dropout(const OpCall& call) {
 void refuse_generator(const OpCall& call) {
   TESSERA_CHECK(!call.has("generator"),
                 "{}: a distributed tensor takes no generator, since its state may differ by rank. "
-                "Use tessera::manual_seed or RandomStream.",
+                "Use the default one, with torch::manual_seed, or a RandomStream.",
                 call.schema().name());
 }
 

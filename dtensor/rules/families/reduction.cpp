@@ -83,6 +83,10 @@ Rule sum(const OpCall& call) {
   return at::isFloatingType(result_type(call)) ? rule.linear_in("self") : rule;
 }
 
+bool reduces_a_cut(const OpCall& call) {
+  return Reduced(call).is_cut;
+}
+
 /// `any` and `all` over an empty list of dims reduce none.
 RuleFunction logical(ReduceOp op) {
   return [op](const OpCall& call) {
@@ -174,8 +178,8 @@ Tensors both_extremes(const OpCall& /*call*/, const Reduced& over, Rule::Reduce 
 }  // namespace
 
 void add_reduction_rules(RuleTable& rule) {
-  rule("sum", rounding_once(sum));
-  rule("nansum", rounding_once(combining(ReduceOp::Sum)));
+  rule("sum", rounding_once(sum, reduces_a_cut));
+  rule("nansum", rounding_once(combining(ReduceOp::Sum), reduces_a_cut));
   rule("count_nonzero", combining(ReduceOp::Sum));
   rule("prod", combining(ReduceOp::Product));
   rule("amax _is_any_true", combining(ReduceOp::Max));

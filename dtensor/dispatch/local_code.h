@@ -1,0 +1,21 @@
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include <tessera/dtensor/dispatch/op_entry.h>
+
+// In the function that `local_map` runs, plain tensors are one rank's parts, and not replicated. An
+// op that combines one with a distributed tensor, such as a parameter that the function captures,
+// takes that tensor's whole value and gives a plain result.
+namespace tessera::detail {
+
+/// Set while that function runs on this thread.
+inline thread_local bool is_in_local_code = false;
+
+/// Has the same hold while `node`, which such a function has made, runs in a backward pass.
+void mark_as_local_code(torch::autograd::Node& node);
+
+/// Runs the op, and returns true, if it is such a one.
+bool run_as_local_code(const OpEntry& entry, Stack& stack);
+
+}  // namespace tessera::detail

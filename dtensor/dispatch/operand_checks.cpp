@@ -1,0 +1,142 @@
+#include <set>
+
+#include <c10/util/Synchronized.h>
+
+#include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/dispatch/operand_checks.h>
+#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/tensor/agreement.h>
+
+namespace tessera::detail {
+namespace {
+
+/// The first plain input that meets a parameter is compared at once, so that the commonest mistake
+/// is reported where it is made.
+void check_first_plain_inputs(const Plan& plan, const Stack& stack) {
+  bool is_first_use = false;
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (auto* state = state_of(tensor); state != nullptr && state->owner().awaits_input_check) {
+      is_first_use |= std::exchange(*state->owner().awaits_input_check, false);
+    }
+  });
+  if (!is_first_use) {
+    return;
+  }
+  const auto& grid = grid_of(plan.mesh);
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (state_of(tensor) == nullptr) {
+      check_plain_input(tensor, grid, Recording::op);
+    }
+  });
+}
+
+void check_parameter(const Plan& plan, const at::Tensor& tensor, TensorState& state) {
+  auto& record = *state.parameter;
+  TESSERA_CHECK(!record.source_has_changed || !record.source_has_changed(),
+                "{} was given new values by set_data, and their tensor has been written since. A "
+                "sharded parameter keeps a copy, which that write did not reach. Call set_data or "
+                "vector_to_parameters again, or pass it a clone.",
+                record.name);
+  if (!plan.compares_ranks) {
+    return;
+  }
+  add_claim(grid_of(plan.mesh),
+            {Claim::Kind::Frozen, tensor.requires_grad() ? 1U : 0U, record.name});
+  // An op on the parameter raises both counts, and a write through `to_local` only the second.
+  auto& owner = state.owner();
+  const bool op_wrote = std::exchange(record.seen_writes, owner.writes) != owner.writes;
+  const uint64_t local_writes = owner.local_writes.count();
+  if (std::exchange(record.seen_local_writes, local_writes) != local_writes && !op_wrote) {
+    claim_replicas(state, record.name);
+  }
+}
+
+/// Zero if the arguments hold no number.
+uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
+  for (const auto& value : values) {
+    if (value.isInt()) {
+      hash = mix(hash, value.toInt());
+    } else if (value.isDouble()) {
+      hash = mix(hash, std::bit_cast<uint64_t>(value.toDouble()));
+    } else if (value.isList()) {
+      hash = mix_numbers(hash, value.toListRef());
+    }
+  }
+  return hash;
+}
+
+void claim_arguments(const Plan& plan, const Stack& stack) {
+  if (plan.uses_generator) {
+    claim_value(plan.mesh, Claim::Kind::Generator, peek_random_key());
+  }
+  size_t index = 0;
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (plan.inputs[index++].is_read && state_of(tensor) == nullptr) {
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        claim_value(plan.mesh, Claim::Kind::Numbers, fingerprint(tensor));
+      } else {
+        claim_plain(plan.mesh, tensor);
+      }
+    }
+  });
+  if (const uint64_t numbers = mix_numbers(0, stack); numbers != 0 || plan.writes_weight) {
+    claim_value(plan.mesh, Claim::Kind::Numbers, numbers, /*is_made_by_all=*/plan.writes_weight);
+  }
+}
+
+/// By id. Never destroyed, so that it outlives every pipeline.
+auto& stage_grids() {
+  static auto* const grids = new c10::Synchronized<std::multiset<uint64_t>>;
+  return *grids;
+}
+
+/// LibTorch's `clip_grad_norm_` cannot be intercepted, and on a stage it would take the norm of
+/// that stage alone. It shows itself by scaling several gradients by one distributed number.
+void refuse_clipping_by_stage(const Plan& plan, const Stack& stack) {
+  using WeakState = c10::weak_intrusive_ptr<TensorState>;
+  thread_local WeakState last_target{StatePtr()};
+  thread_local WeakState last_factor{StatePtr()};
+  if (!stage_grids().withLock([&](auto& grids) { return grids.contains(grid_of(plan.mesh).id); })) {
+    return;
+  }
+  auto* target = state_of(stack[0].toTensor());
+  auto* factor = state_of(stack[1].toTensor());
+  TESSERA_CHECK(
+      last_factor._unsafe_get_target() != factor || last_target._unsafe_get_target() == target,
+      "gradients of a pipeline stage are scaled by a number that this stage computed alone, as "
+      "LibTorch's clip_grad_norm_ does. Use tessera::clip_grad_norm, which takes the norm over all "
+      "stages. If the number is meant to be the stage's own, pass its item().");
+  last_target = WeakState(target->retained());
+  last_factor = WeakState(factor->retained());
+}
+
+}  // namespace
+
+void check_operands(const OpEntry& entry, const Plan& plan, const Stack& stack) {
+  if (plan.mixes_weight_and_plain) {
+    check_first_plain_inputs(plan, stack);
+  }
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (auto* state = state_of(tensor); state != nullptr && state->parameter) {
+      check_parameter(plan, tensor, *state);
+    }
+  });
+  if (plan.writes_weight && entry.name == "mul_.Tensor" && stack[1].toTensor().dim() == 0 &&
+      state_of(stack[1].toTensor()) != nullptr) {
+    refuse_clipping_by_stage(plan, stack);
+  }
+  if (plan.compares_ranks && plan.mode >= Plan::Mode::Composite) {
+    claim_arguments(plan, stack);
+  }
+}
+
+std::shared_ptr<void> mark_as_stage(const Grid& grid) {
+  stage_grids().withLock([&](auto& grids) { grids.insert(grid.id); });
+  return {nullptr, [id = grid.id](void* /*nothing*/) {
+            stage_grids().withLock([&](auto& grids) { grids.erase(grids.find(id)); });
+          }};
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <set>
+#include <unordered_set>
+
+#include <tessera/dtensor/comm/device_mesh.h>
+#include <tessera/dtensor/support/weak_tensor_map.h>
+
+namespace tessera::detail {
+
+/// The trained tensors outside the model that segments or the loss use in one step, such as a
+/// temperature that the loss function has captured. Each mesh has only its own part of their
+/// gradients. They have no names, so meshes know them by where they are used and by their values.
+class CapturedParameters {
+ public:
+  /// `is_known` tells the leaves whose gradients are taken care of elsewhere.
+  explicit CapturedParameters(std::function<bool(const at::Tensor&)> is_known)
+      : is_known_(std::move(is_known)) {}
+  /// If the step has failed, the gradients go back to what they were before it.
+  ~CapturedParameters();
+  CapturedParameters(const CapturedParameters&) = delete;
+  CapturedParameters& operator=(const CapturedParameters&) = delete;
+
+  /// The autograd nodes of a stage's earlier segments.
+  using Visited = std::unordered_set<const void*>;
+  /// Finds those that a segment has used on its way to `output`, before their gradients come.
+  void find(size_t segment, const at::Tensor& output, Visited& visited);
+
+  bool is_empty() const;
+  /// Gives each its whole gradient on every mesh that uses it. Every rank must call it.
+  void sum_gradients(const DeviceMesh& mesh);
+
+ private:
+  struct Captured {
+    /// Weak, so that a leaf that a segment has made for itself is gone when the step ends.
+    WeakTensor tensor;
+    at::Tensor earlier_gradient;
+    std::set<size_t> segments;
+  };
+
+  std::function<bool(const at::Tensor&)> is_known_;
+  std::vector<Captured> captured_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <tessera/dtensor/comm/world.h>
+#include <tessera/dtensor/support/tensors.h>
+
+// A sum over all of a pipelined model's gradients, such as their norm, spans the stages. These let
+// code that is given only the parameters take it.
+namespace tessera::detail {
+
+struct StageShare {
+  World world;
+  /// Whether this rank adds the parameter to the sum. Several meshes may hold it.
+  bool is_counted;
+  /// Every rank knows the model's parameters, but a captured tensor only where it is used.
+  bool is_in_model = true;
+};
+
+void set_stage_share(const at::Tensor& parameter, StageShare share);
+std::optional<StageShare> stage_share_of(const at::Tensor& parameter);
+
+/// While the result lives, an empty list of parameters is taken for a stage that has none.
+[[nodiscard]] std::shared_ptr<World> expect_empty_stage(const World& world);
+/// The world over which a sum of these parameters runs, if they are those of several meshes.
+std::optional<World> world_of_stages(const Tensors& parameters);
+
+}  // namespace tessera::detail

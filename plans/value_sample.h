@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace tessera::detail {
+
+/// A few of this rank's values of a tensor, to tell whether a second pass computes it again.
+class ValueSample {
+ public:
+  /// Other tensors, such as a kernel's workspace, may hold memory that was never written.
+  static bool suits(const at::Tensor& tensor);
+
+  explicit ValueSample(const at::Tensor& tensor);
+
+  /// Throws unless `again` has the same values, up to rounding in the dtype that the pass computes
+  /// in. The message starts with `user`. A GPU compares by itself, so that the host does not wait.
+  void check(const at::Tensor& again, at::ScalarType compute_dtype, std::string_view user) const;
+
+ private:
+  at::Tensor values_;
+};
+
+}  // namespace tessera::detail
