@@ -26,8 +26,7 @@ struct Claim {
 
 inline constexpr std::string_view kGeneratorAdvice =
     "Give every rank the same seed, and give what a rank draws for itself, such as augmentation, "
-    "an "
-    "at::Generator of its own.";
+    "an at::Generator of its own.";
 
 /// False if there is nobody to compare with: on one rank, outside the grid, or in a dry run.
 bool compares_ranks(const Grid& grid);

@@ -1,8 +1,20 @@
 #include <ATen/ATen.h>
+#include <c10/core/RefcountedDeleter.h>
 
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/state.h>
+
+/// `is_alias_of` asks this of any two storages that are not the same. LibTorch's own definition
+/// reads their pointers, which a distributed tensor's storage refuses, so the linker takes this one
+/// in its place. For other storages the answer is the same.
+bool c10::isSharedStorageAlias(const Storage& storage0, const Storage& storage1) {
+  const auto shared_block = [](const Storage& storage) -> void* {
+    const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+    return pointer.get_deleter() == &refcounted_deleter ? pointer.get_context() : nullptr;
+  };
+  return shared_block(storage0) != nullptr && shared_block(storage0) == shared_block(storage1);
+}
 
 namespace tessera::detail {
 namespace {
@@ -43,8 +55,8 @@ void refuse_other_stage(TensorState& state) {
   if (const auto& owner = state.owner(); owner.parameter && !owner.spec->grid().has_this_rank()) {
     fail(
         "{} belongs to another stage of the pipeline, and rank {} is not in the mesh that holds "
-        "it. "
-        "Run the model through the Pipeline, read the tensor with Pipeline::gather, or name it in "
+        "it. Run the model through the Pipeline, read the tensor with Pipeline::gather, or name it "
+        "in "
         "each segment that uses it.",
         owner.parameter->name, owner.spec->mesh.world().rank());
   }

@@ -29,11 +29,33 @@ at::Tensor filled_by_rows(const at::Tensor& source) {
   return result * source;
 }
 
+/// Has `write` fill an `out=` argument that is a transposed view of `memory`.
+template <typename Write>
+at::Tensor into_transposed(const at::Tensor& memory, Write write) {
+  auto out = constant(memory).transpose(0, 1);
+  write(out);
+  return out;
+}
+
 }  // namespace
 
 // clang-format off
 std::vector<OpSampler> other_samplers() {
   return {
+      // Targets that are transposed, or that are views of an operand.
+      OP("ABMK,ABKN,BAMN", into_transposed(x[2], [&](auto& out) { at::matmul_out(out, constant(x[0]), constant(x[1])); })),
+      OP("AMK,KN,MAN", into_transposed(x[2], [&](auto& out) { at::matmul_out(out, constant(x[0]), constant(x[1])); })),
+      OP("MK,NK,NM", into_transposed(x[2], [&](auto& out) { at::linear_out(out, constant(x[0]), constant(x[1])); })),
+      OP("ABC,BA", into_transposed(x[1], [&](auto& out) { at::sum_out(out, constant(x[0]), 2); })),
+      OP("AB,BA", into_transposed(x[1], [&](auto& out) { at::cumsum_out(out, constant(x[0]), draw.below(2)); })),
+      OP("ABC,BA", into_transposed(x[1], [&](auto& out) { at::quantile_out(out, constant(x[0]), 0.4, 2); })),
+      OP("AB,AB", [&] { auto out = constant(x[0]); return at::sub_out(out, constant(x[1]), out); }()),
+      OP("AB,BK,KA", x[0].t().addmm_(x[1], x[2])), OP("2AB", x[0][0].add_(x[0][1], 2)), OP("A2", x[0].select(1, 1).copy_(x[0].select(1, 0))),
+      OP("AA,A", x[0].diagonal().mul_(x[1].detach())), OP("AB,BA", x[0].t().lerp_(x[1], 0.25)),
+      // Batches that broadcast, and may be empty.
+      OP("a1MK,1bKN", x[0].matmul(x[1])), OP("aMK,KN", x[0].matmul(x[1])), OP("MK,abKN", x[0].matmul(x[1])), OP("K,abKN", x[0].matmul(x[1])),
+      OP("abMK,K", x[0].matmul(x[1])), OP("a133,b3N", at::linalg_solve(x[0] + at::eye(3) * 8, x[1].unsqueeze(0))),
+      OP("a1MK,1bNK", at::cdist(x[0], x[1] + 0.01)), OP("a1K,1bK", at::linalg_vecdot(x[0], x[1])), OP("a1K,1bK", at::einsum("...k,...k->...", x)),
       OP("*:4", at::_unique2(x[0], true, true, true)), OP("a:3", at::unique_consecutive(x[0], true, true)),
       OP("A:4", at::bincount(x[0])), OP("*", at::histc(constant(x[0]), 4, -2, 2)), OP("A*:4", at::one_hot(x[0])),
       OP("*,a", at::isin(constant(x[0]), constant(x[1]))), OP("a,*", at::searchsorted(std::get<0>(constant(x[0]).sort()), constant(x[1]).contiguous())),
