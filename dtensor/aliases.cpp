@@ -155,7 +155,7 @@ at::Tensor local_view(const at::Tensor& tensor, const SpecPtr& gradient) {
     owner.local_writes.watch(part.unsafeGetTensorImpl()->version_counter());
   }
   if (owner.gatherer) {
-    owner.gatherer->may_be_stale = true;
+    owner.gatherer->expose(owner);
   }
   if (owner.original) {
     lend_copy(state, part);

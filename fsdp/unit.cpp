@@ -1,6 +1,8 @@
 #include <tessera/dtensor/comm/recording.h>
+#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/fsdp/unit.h>
 #include <tessera/plans/parameters.h>
 
@@ -128,12 +130,25 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
+  if (is_gathered_ && member.exposed_values && member.exposed_values != fingerprint(state.local)) {
+    state.local_writes.add();
+    may_be_stale = true;
+  }
   schedule_->use(shared_from_this());
   // For a change to any member, since a rank whose shard is empty may not have seen this one's.
   start();
   finish();
   const auto held = member.gathered.scalar_type();
   return held == dtype || held == stored ? member.gathered.to(dtype) : at::Tensor();
+}
+
+void Unit::expose(const TensorState& state) {
+  const std::scoped_lock lock(schedule_->mutex);
+  may_be_stale = true;
+  auto& member = members_[places_.at(&state)];
+  if (!member.exposed_values && state.local.is_cpu() && !skips_values) {
+    member.exposed_values = fingerprint(state.local);
+  }
 }
 
 void Unit::unshard() {
@@ -189,6 +204,9 @@ void Unit::start() {
     if (const auto parameter = member.parameter.lock()) {
       items.push_back({shard_on_device(*parameter).to(member.dtype), member.move, member.identity});
       member.changes = parameter->changes();
+      if (member.exposed_values) {
+        member.exposed_values = fingerprint(parameter->local);
+      }
       member.is_requested = true;
     }
   }

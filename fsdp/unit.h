@@ -17,6 +17,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   void add(TensorState& parameter, uint64_t identity);
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override;
   void replace(const ParameterRecord& parameter, TensorState& next) override;
+  void expose(const TensorState& state) override;
   void unshard();
   void reshard();
 
@@ -31,6 +32,9 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
     at::ScalarType dtype;
     bool needs_stored_dtype = false;
     uint64_t changes = 0;
+    /// A fingerprint of the shard that was gathered, once the program has seen its memory. Only
+    /// that shows a write through a raw pointer.
+    std::optional<uint64_t> exposed_values;
     bool is_requested = false;
     at::Tensor gathered;
   };

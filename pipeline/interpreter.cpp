@@ -137,19 +137,31 @@ void Interpreter::backward(const Action& action) {
   const auto& input = flight.input.tensor;
   const bool is_last = action.stage + 1 == stages_.count();
   const at::AutoGradMode records(true);
-  if (flight.generators && flight.module) {
-    const auto replayed = flight.generators->replay();
-    flight.module->repeat([&] { flight.output = compute(action, input); });
-    if (flight.first_output) {
-      flight.first_output->check(flight.output, stages_.options.dtype, "Pipeline, with recompute");
+  const auto differentiate = [&] {
+    const auto seed =
+        is_last
+            ? at::Tensor()
+            : mailbox_.receive(stages_.mesh_of(action.stage + 1), label_of(action), flight.output)
+                  .tensor;
+    if (flight.output.requires_grad() && (is_last || seed.defined())) {
+      flight.output.backward(seed);
     }
-  }
-  const auto seed =
-      is_last ? at::Tensor()
-              : mailbox_.receive(stages_.mesh_of(action.stage + 1), label_of(action), flight.output)
-                    .tensor;
-  if (flight.output.requires_grad() && (is_last || seed.defined())) {
-    flight.output.backward(seed);
+  };
+  if (flight.generators && flight.module) {
+    flight.module->repeat_and_differentiate(
+        [&] {
+          const auto replayed = flight.generators.value().replay();
+          flight.output = compute(action, input);
+        },
+        [&] {
+          if (flight.first_output) {
+            flight.first_output->check(flight.output, stages_.options.dtype,
+                                       "Pipeline, with recompute");
+          }
+          differentiate();
+        });
+  } else {
+    differentiate();
   }
   if (const Action next{action.kind, action.stage - 1, action.micro_batch}; next.stage >= 0) {
     const auto gradient = input.grad().defined()
@@ -220,7 +232,8 @@ std::array<bool, 2> Interpreter::finish() {
   Sizes own{has_drawn_ ? 1 : 0, static_cast<int64_t>(random_key_), captured_.is_empty() ? 0 : 1,
             has_gradient(inputs_), has_gradient(targets_)};
   std::ranges::copy(changes_.report(), std::back_inserter(own));
-  const auto all = meshes.size() > 1 ? everyone_in(meshes[0].world()).share(own) : std::vector<Sizes>{own};
+  const auto all =
+      meshes.size() > 1 ? everyone_in(meshes[0].world()).share(own) : std::vector<Sizes>{own};
   const auto on_any = [&](Field field) {
     return std::ranges::any_of(all, [&](const Sizes& report) { return report[field] != 0; });
   };

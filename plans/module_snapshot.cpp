@@ -49,14 +49,15 @@ bool may_be_state(const at::Tensor& parameter) {
          (state == nullptr || state->spec->marks.storage == 0);
 }
 
-/// While it lives, a tensor has other data, and a version counter of its own so that the graphs
-/// that have saved the tensor see no write.
+/// While it lives, a tensor has the data and the version counter of another, so the graphs that
+/// have saved the tensor see no write.
 class Substitution {
  public:
   Substitution(at::Tensor tensor, const at::Tensor& data)
       : tensor_(std::move(tensor)), own_(tensor_.tensor_data()) {
     rebind(tensor_, data);
-    tensor_.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+    tensor_.unsafeGetTensorImpl()->set_version_counter(
+        data.unsafeGetTensorImpl()->version_counter());
   }
   Substitution(const Substitution&) = delete;
   Substitution& operator=(const Substitution&) = delete;
@@ -181,6 +182,30 @@ Tensors ModuleSnapshot::run_on_copies(const std::function<void()>& pass) const {
     written.push_back(mark_of(tensor) != marks[index] ? tensor.tensor_data() : at::Tensor());
   }
   return written;
+}
+
+void ModuleSnapshot::repeat_and_differentiate(const std::function<void()>& pass,
+                                              const std::function<void()>& backward) const {
+  // A graph that has saved a tensor itself must find in it what the pass left there.
+  std::map<size_t, at::Tensor> saved;
+  std::vector<size_t> owners;
+  for (const auto& state : states_) {
+    owners.push_back(state.tensor.use_count());
+  }
+  repeat([&] {
+    pass();
+    saved.clear();
+    for (size_t index = 0; index < states_.size(); ++index) {
+      if (const auto& tensor = states_[index].tensor; tensor.use_count() > owners[index]) {
+        saved[index] = tensor.tensor_data();
+      }
+    }
+  });
+  std::list<Substitution> substitutions;
+  for (const auto& [index, data] : saved) {
+    substitutions.emplace_back(states_[index].tensor, data);
+  }
+  backward();
 }
 
 ModuleSnapshot::Modes ModuleSnapshot::read_modes() const {

@@ -26,6 +26,9 @@ class ModuleSnapshot {
   /// Runs `pass` with the module as it was, and then leaves the module as it is now. To find caches
   /// it may run `pass` again, and the last run is the one that counts.
   void repeat(const std::function<void()>& pass) const;
+  /// The same, for a pass whose own graph `backward` then runs.
+  void repeat_and_differentiate(const std::function<void()>& pass,
+                                const std::function<void()>& backward) const;
 
  private:
   struct Modes {

@@ -94,13 +94,24 @@ void add_and_follow_up(const DeviceMesh& mesh, const Claim& claim) {
   }
 }
 
-void claim_tensor(const DeviceMesh& mesh, const at::Tensor& plain, Claim claim) {
-  if (plain.layout() != at::kStrided || plain.is_nested() || plain.is_quantized() ||
-      plain.is_meta() || plain._is_zerotensor()) {
+/// An expanded tensor would be made whole to be read.
+at::Tensor without_repeats(at::Tensor plain) {
+  for (int64_t dim = 0; dim < plain.dim(); ++dim) {
+    if (plain.stride(dim) == 0 && plain.size(dim) > 1) {
+      plain = plain.narrow(dim, 0, 1);
+    }
+  }
+  return plain;
+}
+
+void claim_tensor(const DeviceMesh& mesh, const at::Tensor& given, Claim claim) {
+  if (given.layout() != at::kStrided || given.is_nested() || given.is_quantized() ||
+      given.is_meta() || given._is_zerotensor()) {
     return;
   }
   const at::AutoDispatchBelowADInplaceOrView guard;
-  claim.value = mix_all(0, plain.sizes());
+  const auto plain = without_repeats(given);
+  claim.value = mix_all(0, given.sizes());
   if (!plain.is_cpu()) {
     claim_later(mesh, plain, claim);
     return;

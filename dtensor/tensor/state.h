@@ -21,6 +21,8 @@ class Gatherer {
   virtual at::Tensor gather(TensorState& state, at::ScalarType dtype) = 0;
   /// Lets `next` take the place of a parameter's earlier state, which `set_data` is replacing.
   virtual void replace(const struct ParameterRecord& /*parameter*/, TensorState& /*next*/) {}
+  /// Says that `to_local` has handed out the shard, so that the program may write to it.
+  virtual void expose(const TensorState& /*state*/) {}
 
   /// Set whenever `changes` rises, or may come to, for a tensor that it gathers.
   bool may_be_stale = true;

@@ -40,6 +40,15 @@ TEST_CASE_RANKS("parameters stay as they were sharded", 2) {
     model->forward(batch);
     CHECK(recorder.collectives().size() == 1);
   }
+  SUBCASE("and a gathered unit sees a write through a raw pointer") {
+    fully_shard(*model, mesh).unshard();
+    for (int round = 0; round < 2; ++round) {
+      const auto part = local_part(model->parameters()[0]);
+      std::fill_n(part.data_ptr<float>(), part.numel(), round);
+      reference->parameters()[0].detach().fill_(round);
+      check_same_gradients(model, reference, mesh);
+    }
+  }
   SUBCASE("by a plan, if fully_shard ignores them") {
     parallelize_module(*model[0], mesh, {{"", ColwiseParallel()}});
     fully_shard(*model, mesh, {.ignored = model[0]->parameters()});

@@ -98,8 +98,8 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
     };
     step(split_at("2", 1), /*trains=*/true);
     step(split_at("2", 2), /*trains=*/false);
-    assert_throws([&] { step(split_at("2", 2), /*trains=*/true); }, {"norm", "whole batch"});
-    assert_throws([&] { step(side_by_side(1), /*trains=*/true); }, {"norm", "whole batch"});
+    assert_throws([&] { step(split_at("2", 2), /*trains=*/true); }, {"norm", "part of the batch"});
+    assert_throws([&] { step(side_by_side(1), /*trains=*/true); }, {"norm", "part of the batch"});
   }
   SUBCASE("another stage's parameter") {
     const Pipeline pipeline(world, *model, chain_of(model), split_at("4", 1));

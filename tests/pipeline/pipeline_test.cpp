@@ -62,19 +62,19 @@ TEST_SUITE("pipelines, on any device and over gloo too") {
 
 TEST_CASE_RANKS("a stage that is recomputed draws the same plain noise again", 1) {
   auto [model, reference] = twins(stack_of_layers);
-  auto chain = chain_of(model);
-  chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
-    return layer(activation + torch::randn(activation.sizes()), inputs);
+  const auto draw_after_step = [&](torch::nn::Sequential& layers, bool recomputes) {
+    auto chain = chain_of(layers);
+    chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
+      return layer(activation + torch::randn(activation.sizes()), inputs);
+    };
+    Pipeline pipeline(world, *layers, chain, {PipelineLayout{}}, {gpipe, recomputes});
+    const auto batch = counting({3, 6}).sin();
+    manual_seed(2);
+    pipeline.forward_backward(batch, batch, squared_error);
+    return torch::randn({2});
   };
-  Pipeline pipeline(world, *model, chain, {PipelineLayout{}}, {gpipe, /*recompute=*/true});
-  const auto batch = counting({3, 6}).sin();
-  manual_seed(2);
-  pipeline.forward_backward(batch, batch, squared_error);
-  const auto next = torch::randn({2});
-  manual_seed(2);
-  squared_error(reference->forward(batch + torch::randn({3, 6})), batch).backward();
-  assert_stage_gradients(pipeline, *reference);
-  CHECK(next.equal(torch::randn({2})));
+  CHECK(draw_after_step(model, true).equal(draw_after_step(reference, false)));
+  assert_grads_close(*model, *reference, kSums);
 }
 
 TEST_CASE_RANKS("a recomputed stage that ends in a complex tensor gets its gradients", 2) {
