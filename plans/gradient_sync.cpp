@@ -6,6 +6,7 @@
 #include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/plans/gradient_hook.h>
 #include <tessera/plans/gradient_memory.h>
 #include <tessera/plans/gradient_sync.h>
 #include <tessera/plans/parameters.h>
@@ -250,18 +251,6 @@ struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
 };
 
 }  // namespace
-
-void before_each_gradient(const at::Tensor& parameter,
-                          std::function<void(const at::Tensor&)> hook) {
-  if (!parameter.defined() || parameter.is_inference() ||
-      !(parameter.is_floating_point() || parameter.is_complex())) {
-    return;
-  }
-  // A tensor takes hooks only while it requires a gradient.
-  const bool is_trainable = parameter.requires_grad();
-  parameter.requires_grad_(true).register_hook(std::move(hook));
-  parameter.requires_grad_(is_trainable);
-}
 
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot) {

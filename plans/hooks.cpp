@@ -2,10 +2,10 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/plans/gradient_hook.h>
 #include <tessera/plans/module_hooks.h>
 #include <tessera/plans/module_names.h>
 #include <tessera/plans/moved_arguments.h>
-#include <tessera/plans/parameters.h>
 
 namespace tessera {
 namespace detail {

@@ -57,8 +57,6 @@ void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
 /// Claims that all ranks which hold these parameters change them with this number, such as a rate.
 void claim_setting(const std::vector<at::Tensor>& parameters, double number);
 
-/// Has `hook` see each gradient that comes for the parameter, even if it is frozen now.
-void before_each_gradient(const at::Tensor& parameter, std::function<void(const at::Tensor&)> hook);
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot);
 /// Whether all of a grid's ranks have run a backward pass. Other grids must be left as they are.

@@ -3,7 +3,7 @@
 #include <list>
 #include <mutex>
 
-#include <tessera/dtensor/comm/backend.h>
+#include <tessera/dtensor/comm/call.h>
 #include <tessera/dtensor/comm/diagnosis.h>
 
 namespace tessera::detail {

@@ -9,9 +9,10 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/Synchronized.h>
 
+#include <tessera/dtensor/comm/call.h>
 #include <tessera/dtensor/comm/job.h>
 #include <tessera/dtensor/comm/recorder.h>
-#include <tessera/dtensor/layout/placement.h>
+#include <tessera/dtensor/support/collective.h>
 
 namespace tessera::detail {
 
@@ -22,33 +23,6 @@ using Message = std::vector<at::Tensor>;
 using Completion = std::function<void()>;
 
 int64_t byte_size(const Message& message);
-
-/// What every rank of a group must agree on, in a form that can be sent as bytes.
-struct Call {
-  Collective kind;
-  ReduceOp op;
-  at::ScalarType dtype;
-  bool is_in_backward;
-  /// Such a call sends nothing through the host, where the members compare it.
-  bool uses_nccl;
-  int64_t bytes;
-  /// Stands for the shapes and layouts of the tensors, and for the module.
-  uint64_t tag;
-  /// Sums to zero over the members if each expects of every other the size that it is sent.
-  uint64_t balance;
-  /// A hash of the claims that the call carries. A difference in it does not stop the collective.
-  uint64_t claims;
-
-  // The rest is only shown.
-  /// Counts the group's collectives.
-  int64_t sequence;
-  /// Of this rank's first tensor.
-  int64_t dims;
-  std::array<int64_t, 5> sizes;
-  std::array<char, 32> axis;
-  /// The op and the module.
-  std::array<char, 104> origin;
-};
 
 struct Membership {
   Ranks ranks;
@@ -67,7 +41,6 @@ struct Membership {
 
 /// Throws the same error on every rank unless all of `calls`, one for each member, agree.
 void check_calls_agree(std::span<const Call> calls, const Membership& members);
-std::string describe(const Call& call);
 
 /// Moves data among the ranks of one group. Lists have a message for each member, of any size.
 /// Reductions are never Avg, and their pieces all have the call's dtype.

@@ -2,9 +2,9 @@
 #include <set>
 
 #include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/comm/grid.h>
 #include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/tensor/mesh_state.h>
 
 namespace tessera {
 
@@ -21,6 +21,8 @@ std::shared_ptr<const MeshState> make_root(const World& world, const std::vector
   std::set<std::string> names;
   std::vector<std::string> factors;
   std::vector<MeshState::Axis> named;
+  std::vector<std::string> ordered_names;
+  detail::Sizes sizes;
   double needed = 1;
   for (const auto& [name, size] : axes) {
     TESSERA_CHECK(!name.empty() && names.insert(name).second,
@@ -28,6 +30,8 @@ std::shared_ptr<const MeshState> make_root(const World& world, const std::vector
     TESSERA_CHECK(size > 0, "DeviceMesh: the size of \"{}\" must be positive, not {}.", name, size);
     factors.push_back(fmt::format("{} {}", name, size));
     named.push_back({name, {named.size()}});
+    ordered_names.push_back(name);
+    sizes.push_back(size);
     needed *= static_cast<double>(size);
   }
   TESSERA_CHECK(needed == static_cast<double>(ranks.size()),
@@ -40,8 +44,9 @@ std::shared_ptr<const MeshState> make_root(const World& world, const std::vector
                   world.size(), rank);
     TESSERA_CHECK(seen.insert(rank).second, "DeviceMesh: rank {} is used twice.", rank);
   }
-  return std::make_shared<MeshState>(std::make_shared<detail::Grid>(world, axes, std::move(ranks)),
-                                     std::move(named));
+  return std::make_shared<MeshState>(
+      std::make_shared<detail::Grid>(world, ordered_names, sizes, std::move(ranks)),
+      std::move(named));
 }
 
 }  // namespace

@@ -1,18 +1,17 @@
 #include <tessera/dtensor/comm/grid.h>
-#include <tessera/dtensor/layout/route.h>
 #include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/support/hash.h>
 
 namespace tessera::detail {
 
-Grid::Grid(World world, const std::vector<MeshAxis>& axes, Ranks ranks)
+Grid::Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks)
     : world(std::move(world)),
+      names(std::move(names)),
+      sizes(std::move(sizes)),
       ranks(std::move(ranks)),
       id(mix_all(WorldState::of(this->world).id, this->ranks)) {
-  for (const auto& axis : axes) {
-    names.push_back(axis.name);
-    sizes.push_back(axis.size);
-    id = mix(mix_bytes(id, axis.name), axis.size);
+  for (size_t axis = 0; axis < ndim(); ++axis) {
+    id = mix(mix_bytes(id, this->names[axis]), this->sizes[axis]);
   }
   own_ = coordinates_of(this->world.rank());
 }
@@ -63,39 +62,6 @@ const Grid::Line& Grid::line(AxisMask axes) const {
     }
   }
   return lines_[axes] = {&group_of(world, members), name};
-}
-
-MeshState::MeshState(std::shared_ptr<const Grid> grid, std::vector<Axis> axes)
-    : grid(std::move(grid)), axes(std::move(axes)), hash(this->grid->id) {
-  for (const auto& axis : this->axes) {
-    hash = mix_all(mix_bytes(hash, axis.name), axis.parts);
-    for (const size_t part : axis.parts) {
-      mask |= axis_bit(part);
-    }
-  }
-}
-
-DeviceMesh MeshState::handle(std::shared_ptr<const Grid> grid, std::vector<Axis> axes) {
-  return DeviceMesh(std::make_shared<MeshState>(std::move(grid), std::move(axes)));
-}
-
-int64_t MeshState::size_of(const Axis& axis) const {
-  int64_t size = 1;
-  for (const size_t part : axis.parts) {
-    size *= grid->sizes[part];
-  }
-  return size;
-}
-
-DeviceMesh submesh(const DeviceMesh& mesh, AxisMask axes) {
-  const auto& grid = MeshState::of(mesh).grid;
-  std::vector<MeshState::Axis> kept;
-  for (size_t axis = 0; axis < grid->ndim(); ++axis) {
-    if (has_axis(axes, axis)) {
-      kept.push_back({grid->names[axis], {axis}});
-    }
-  }
-  return MeshState::handle(grid, std::move(kept));
 }
 
 }  // namespace tessera::detail

@@ -15,11 +15,6 @@ std::vector<CollectiveRecorder*> recorders;
 
 }  // namespace
 
-std::string to_string(Collective kind) {
-  constexpr std::array kNames{"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"};
-  return kNames.at(static_cast<size_t>(kind));
-}
-
 CollectiveRecorder::CollectiveRecorder() {
   const std::scoped_lock lock(recorders_mutex);
   recorders.push_back(this);

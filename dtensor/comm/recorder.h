@@ -5,16 +5,13 @@
 #include <string_view>
 #include <vector>
 
+#include <tessera/dtensor/support/collective.h>
+
 namespace tessera {
 
 namespace detail {
 struct Recording;
 }
-
-/// Send is this rank's part of a move to another stage of a pipeline.
-enum class Collective : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll, Send };
-
-std::string to_string(Collective kind);
 
 struct CollectiveRecord {
   Collective kind;

@@ -4,7 +4,7 @@
 
 #include <c10/core/ScalarType.h>
 
-#include <tessera/dtensor/layout/placement.h>
+#include <tessera/dtensor/support/collective.h>
 
 namespace tessera::detail {
 

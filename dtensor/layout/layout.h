@@ -1,19 +1,9 @@
 #pragma once
 
 #include <tessera/dtensor/layout/owners.h>
+#include <tessera/dtensor/support/axes.h>
 
 namespace tessera::detail {
-
-/// A set of a grid's axes, one bit each.
-using AxisMask = uint64_t;
-
-constexpr AxisMask axis_bit(size_t axis) {
-  return AxisMask{1} << axis;
-}
-
-constexpr bool has_axis(AxisMask mask, size_t axis) {
-  return (mask & axis_bit(axis)) != 0;
-}
 
 /// What one axis does to a tensor. The default is to replicate it.
 struct AxisState {

@@ -7,11 +7,6 @@
 
 namespace tessera {
 
-std::string to_string(ReduceOp op) {
-  constexpr std::array kNames{"sum", "avg", "max", "min", "product"};
-  return kNames.at(static_cast<size_t>(op));
-}
-
 std::string to_string(const Placement& placement) {
   if (const auto* partial = std::get_if<Partial>(&placement)) {
     return fmt::format("Partial({})", to_string(partial->op));

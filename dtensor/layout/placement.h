@@ -6,9 +6,9 @@
 #include <variant>
 #include <vector>
 
-namespace tessera {
+#include <tessera/dtensor/support/collective.h>
 
-enum class ReduceOp : uint8_t { Sum, Avg, Max, Min, Product };
+namespace tessera {
 
 /// Where a Shard may cut its dim.
 struct ShardOptions {
@@ -51,7 +51,6 @@ using Placement = std::variant<Replicate, Shard, Partial>;
 /// earlier ones left on the rank.
 using Placements = std::vector<Placement>;
 
-std::string to_string(ReduceOp op);
 std::string to_string(const Placement& placement);
 std::string to_string(const Placements& placements);
 std::ostream& operator<<(std::ostream& stream, const Placement& placement);

@@ -25,9 +25,6 @@ struct Hop {
 
 using Route = std::vector<Hop>;
 
-/// The coordinates of the ranks that differ from `coordinates` only on `axes`, in grid order.
-std::vector<Sizes> peers_along(AxisMask axes, const Sizes& grid, const Sizes& coordinates);
-
 /// The hops of the rank at `coordinates`. Their kinds and axes are the same on every rank.
 Route plan_route(const Layout& from, const Layout& to, const Sizes& grid, const Sizes& coordinates);
 

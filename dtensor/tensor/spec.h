@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/dtensor/comm/grid.h>
+#include <tessera/dtensor/tensor/mesh_state.h>
 
 namespace tessera::detail {
 

@@ -6,7 +6,7 @@ add_dependencies(comm_tests faulty_rank soak tessera_cli)
 
 # The shared-memory protocol alone, so that ThreadSanitizer's build of it is small.
 set(protocol activity backend diagnosis message_cursor recorder reduce_kernel shm_backend
-  shm_channel streaming ../layout/placement ../support/error)
+  shm_channel streaming call ../support/collective ../support/error)
 list(TRANSFORM protocol REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/dtensor/comm/\\1.cpp")
 add_executable(shm_threads EXCLUDE_FROM_ALL
   programs/shm_threads.cpp programs/mixed_collectives.cpp ${protocol})
