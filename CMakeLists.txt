@@ -12,6 +12,7 @@ include(TesseraDependencies)
 include(TesseraTargets)
 
 # From the bottom up: a folder uses only those before it.
+add_subdirectory(runtime)
 add_subdirectory(dtensor)
 add_subdirectory(plans)
 add_subdirectory(fsdp)

@@ -2,18 +2,15 @@
 
 // The whole public API. Anything in a namespace `detail` may change in any release.
 
-#include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/comm/recorder.h>
-#include <tessera/dtensor/comm/world.h>
 #include <tessera/dtensor/cross_entropy.h>
-#include <tessera/dtensor/dispatch/deferred_init.h>
-#include <tessera/dtensor/dispatch/registry.h>
-#include <tessera/dtensor/dispatch/strict_mode.h>
+#include <tessera/dtensor/deferred_init.h>
+#include <tessera/dtensor/device_mesh.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/factories.h>
-#include <tessera/dtensor/fused/fused.h>
+#include <tessera/dtensor/fused.h>
 #include <tessera/dtensor/local_map.h>
-#include <tessera/dtensor/support/random.h>
+#include <tessera/dtensor/registry.h>
+#include <tessera/dtensor/strict_mode.h>
 #include <tessera/fsdp/fully_shard.h>
 #include <tessera/models/gpt2.h>
 #include <tessera/models/hugging_face.h>
@@ -29,6 +26,9 @@
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/state_dict.h>
 #include <tessera/plans/styles.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/recorder.h>
+#include <tessera/runtime/world.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/explain.h>
 #include <tessera/training/gradients.h>

@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <torch/torch.h>
 
-#include <tessera/dtensor/comm/world_state.h>
+#include <tessera/runtime/comm/world_state.h>
 #include <tessera/tessera.h>
 
 namespace tessera {

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include <tessera/dtensor/kernels/lanes.h>
+#include <tessera/runtime/kernels/cpu/lanes.h>
 
 namespace tessera::detail {
 namespace {

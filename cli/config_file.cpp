@@ -8,8 +8,8 @@
 #include <toml++/toml.h>
 #pragma pop_macro("NDEBUG")
 
-#include <tessera/dtensor/io/file.h>
-#include <tessera/dtensor/support/error.h>
+#include <tessera/runtime/io/file.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera::cli {
 namespace {

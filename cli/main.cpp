@@ -1,15 +1,15 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <tessera/dtensor/comm/job.h>
-#include <tessera/dtensor/comm/launcher.h>
-#include <tessera/dtensor/comm/terminal.h>
-#include <tessera/dtensor/dispatch/registry.h>
-#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/registry.h>
+#include <tessera/runtime/job/job.h>
+#include <tessera/runtime/job/terminal.h>
+#include <tessera/runtime/launch/launcher.h>
+#include <tessera/runtime/support/error.h>
 #include <tessera/training/explain.h>
-#include <tessera/training/proposal.h>
-#include <tessera/training/run_inputs.h>
-#include <tessera/training/stages.h>
+#include <tessera/training/explain/proposal.h>
+#include <tessera/training/run/run_inputs.h>
+#include <tessera/training/run/stages.h>
 
 #include "train_flags.h"
 

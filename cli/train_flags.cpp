@@ -3,9 +3,9 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include <tessera/dtensor/io/json.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/training/resumption.h>
+#include <tessera/runtime/io/json.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/training/run/resumption.h>
 
 #include "config_file.h"
 

@@ -43,6 +43,13 @@ function(tessera_library folder)
   set_target_properties(tessera_${folder} PROPERTIES EXPORT_NAME ${folder})
   set_property(GLOBAL APPEND PROPERTY TESSERA_LIBRARIES tessera_${folder})
   tessera_configure(tessera_${folder})
+  # Each room is one unit, so that a new file does not shift the others into other units.
+  set_target_properties(tessera_${folder} PROPERTIES UNITY_BUILD_MODE GROUP OPTIMIZE_DEPENDENCIES ON)
+  foreach(source IN LISTS arg_SOURCES)
+    cmake_path(GET source PARENT_PATH room)
+    cmake_path(GET room FILENAME room)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${room})
+  endforeach()
   target_link_libraries(tessera_${folder} PUBLIC ${arg_USES})
 endfunction()
 

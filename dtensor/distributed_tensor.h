@@ -2,8 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/layout/placement.h>
+#include <tessera/dtensor/device_mesh.h>
+#include <tessera/dtensor/placement.h>
 
 namespace tessera {
 

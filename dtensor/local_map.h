@@ -3,7 +3,7 @@
 #include <functional>
 
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/support/tensors.h>
+#include <tessera/runtime/support/tensors.h>
 
 namespace tessera {
 

@@ -48,7 +48,10 @@ void train_unequal(const Settings& settings) {
   } else {
     optimizer = std::make_unique<optim::Adam>(pipeline.stage());
   }
-  const TokenData data(settings.data, {.sequence_length = kLength, .vocab_size = model->vocab_size(), .shuffle_seed = 0, .model = settings.model});
+  const TokenData data(settings.data, {.sequence_length = kLength,
+                                       .vocab_size = model->vocab_size(),
+                                       .shuffle_seed = 0,
+                                       .model = settings.model});
 
   // Every token of the step weighs the same, whichever pipeline it goes through.
   constexpr double kTokens = kBatchesPerStep * kBatch * kLength;

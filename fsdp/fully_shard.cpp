@@ -1,11 +1,11 @@
 #include <ranges>
 
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/tensors.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/fsdp/fully_shard.h>
 #include <tessera/fsdp/unit.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/tensors.h>
 
 namespace tessera {
 

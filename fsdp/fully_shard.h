@@ -2,7 +2,7 @@
 
 #include <torch/nn/module.h>
 
-#include <tessera/dtensor/comm/device_mesh.h>
+#include <tessera/dtensor/device_mesh.h>
 #include <tessera/plans/gradient_sync.h>
 
 namespace tessera {

@@ -1,10 +1,10 @@
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/support/memory_meter.h>
-#include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/fsdp/unit.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/memory_meter.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 

@@ -1,2 +1,2 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 tessera_library(models SOURCES ${sources} USES tessera_pipeline)

@@ -1,5 +1,5 @@
-#include <tessera/dtensor/support/error.h>
 #include <tessera/models/config.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera::detail {
 namespace {

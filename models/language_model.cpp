@@ -1,9 +1,9 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/rules/random_field.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/models/attention.h>
 #include <tessera/models/language_model.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera::models {
 namespace {

@@ -1,8 +1,8 @@
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/dispatch/deferred_init.h>
+#include <tessera/dtensor/deferred_init.h>
 #include <tessera/models/gpt2.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/models/motif.h>
+#include <tessera/runtime/comm/world_state.h>
 
 namespace tessera::models {
 namespace {

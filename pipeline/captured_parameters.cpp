@@ -2,15 +2,15 @@
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/pipeline/captured_parameters.h>
 #include <tessera/pipeline/stage_shares.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <set>
 #include <unordered_set>
 
-#include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/support/weak_tensor_map.h>
+#include <tessera/dtensor/device_mesh.h>
+#include <tessera/runtime/support/weak_tensor_map.h>
 
 namespace tessera::detail {
 

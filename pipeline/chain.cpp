@@ -1,5 +1,5 @@
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/pipeline/chain.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera {
 

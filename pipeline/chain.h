@@ -7,7 +7,7 @@
 #include <ATen/core/Tensor.h>
 #include <torch/nn/modules/container/sequential.h>
 
-#include <tessera/dtensor/support/random.h>
+#include <tessera/runtime/random.h>
 
 namespace tessera {
 

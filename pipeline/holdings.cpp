@@ -4,19 +4,19 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/dispatch/operand_checks.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/pipeline/holdings.h>
 #include <tessera/pipeline/stage_shares.h>
+#include <tessera/plans/gradients/parameters.h>
 #include <tessera/plans/hooks.h>
-#include <tessera/plans/module_names.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/hooks/module_names.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,18 +1,18 @@
-#include <tessera/dtensor/comm/claims.h>
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/differentiable.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/intercepted/split_batch.h>
-#include <tessera/dtensor/io/shards.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
+#include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/dtensor/torch_hooks/split_batch.h>
 #include <tessera/pipeline/interpreter.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/gradient_sync.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/comm/claims.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <tessera/dtensor/support/generators.h>
 #include <tessera/pipeline/captured_parameters.h>
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/pipeline/state_changes.h>
 #include <tessera/plans/hooks.h>
-#include <tessera/plans/module_snapshot.h>
-#include <tessera/plans/value_sample.h>
+#include <tessera/plans/recompute/module_snapshot.h>
+#include <tessera/plans/recompute/value_sample.h>
+#include <tessera/runtime/support/generators.h>
 
 namespace tessera::detail {
 

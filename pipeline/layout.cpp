@@ -2,8 +2,8 @@
 #include <numeric>
 #include <set>
 
-#include <tessera/dtensor/support/error.h>
 #include <tessera/pipeline/layout.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera {
 namespace {

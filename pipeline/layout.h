@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <tessera/dtensor/comm/device_mesh.h>
+#include <tessera/dtensor/device_mesh.h>
 
 namespace tessera {
 

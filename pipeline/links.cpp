@@ -7,10 +7,10 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/pipeline/links.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <tessera/dtensor/comm/world.h>
+#include <tessera/runtime/world.h>
 
 namespace tessera::detail {
 

@@ -1,11 +1,11 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/pipeline/mailbox.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 namespace {

@@ -2,18 +2,18 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/intercepted/split_batch.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/torch_hooks/split_batch.h>
 #include <tessera/pipeline/holdings.h>
 #include <tessera/pipeline/interpreter.h>
 #include <tessera/pipeline/pipeline.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera {
 

@@ -3,8 +3,8 @@
 
 #include <fmt/ranges.h>
 
-#include <tessera/dtensor/support/error.h>
 #include <tessera/pipeline/schedule.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera {
 namespace {

@@ -1,5 +1,5 @@
-#include <tessera/dtensor/support/weak_tensor_map.h>
 #include <tessera/pipeline/stage_shares.h>
+#include <tessera/runtime/support/weak_tensor_map.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tessera/dtensor/comm/world.h>
-#include <tessera/dtensor/support/tensors.h>
+#include <tessera/runtime/support/tensors.h>
+#include <tessera/runtime/world.h>
 
 // A sum over all of a pipelined model's gradients, such as their norm, spans the stages. These let
 // code that is given only the parameters take it.

@@ -1,10 +1,10 @@
-#include <tessera/dtensor/comm/world_state.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/pipeline/state_changes.h>
-#include <tessera/plans/module_snapshot.h>
+#include <tessera/plans/recompute/module_snapshot.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {

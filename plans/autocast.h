@@ -3,7 +3,7 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
-#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera {
 

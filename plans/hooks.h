@@ -4,7 +4,7 @@
 
 #include <torch/nn/module.h>
 
-#include <tessera/dtensor/support/tensors.h>
+#include <tessera/runtime/support/tensors.h>
 
 namespace tessera {
 

@@ -1,8 +1,8 @@
 #include <doctest/doctest.h>
 
-#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/state.h>
-#include <tessera/plans/parameters.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/support/error.h>
 #include <tessera/testing/assertions.h>
 
 namespace tessera::testing {

@@ -1,8 +1,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/autograd.h>
 
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 #include <tessera/testing/comparison.h>
 
 namespace tessera::testing {

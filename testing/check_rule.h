@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/dtensor/support/tensors.h>
+#include <tessera/runtime/support/tensors.h>
 #include <tessera/testing/assertions.h>
 
 namespace tessera::testing {

@@ -2,11 +2,11 @@
 
 #include <ATen/Context.h>
 
-#include <tessera/dtensor/comm/job.h>
-#include <tessera/dtensor/comm/launcher.h>
-#include <tessera/dtensor/comm/rank_variables.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/random.h>
+#include <tessera/runtime/job/job.h>
+#include <tessera/runtime/job/rank_variables.h>
+#include <tessera/runtime/launch/launcher.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
 #include <tessera/testing/ranks.h>
 
 namespace tessera::testing {

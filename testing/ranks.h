@@ -4,7 +4,7 @@
 
 #include <doctest/doctest.h>
 
-#include <tessera/dtensor/comm/world.h>
+#include <tessera/runtime/world.h>
 
 /// A doctest case whose body runs as real processes, with a `tessera::World world`:
 ///

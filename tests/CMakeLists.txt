@@ -1,4 +1,4 @@
-# Each folder with a *_test.cpp becomes the program <folder>_tests.
+# Each folder of the library has one here, which becomes the program <folder>_tests.
 
 file(GLOB support CONFIGURE_DEPENDS main.cpp support/*.cpp)
 add_library(test_support STATIC ${support})
@@ -17,16 +17,15 @@ add_subdirectory(fuzz)
 add_subdirectory(parity)
 
 include("${doctest_DIR}/doctest.cmake")
-foreach(folder comm dtensor io plans fsdp pipeline models training cli project)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(sources)
-    tessera_program(${folder}_tests SOURCES ${sources} USES test_support)
-    tessera_leave_unoptimised(${folder}_tests)
-    doctest_discover_tests(${folder}_tests TEST_PREFIX "${folder}: ")
-  endif()
+foreach(folder runtime dtensor plans testing fsdp pipeline models training cli project)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/tests/runtime/programs/")
+  tessera_program(${folder}_tests SOURCES ${sources} USES test_support)
+  tessera_leave_unoptimised(${folder}_tests)
+  doctest_discover_tests(${folder}_tests TEST_PREFIX "${folder}: ")
 endforeach()
 
-add_subdirectory(comm)
+add_subdirectory(runtime)
 add_subdirectory(hosts)
 add_subdirectory(simulated_gpu)
 
@@ -37,6 +36,6 @@ function(tessera_test_over_gloo folder)
     set_tests_properties("${folder}: over Gloo" PROPERTIES ENVIRONMENT TESSERA_TEST_BACKEND=gloo)
   endif()
 endfunction()
-foreach(folder comm fsdp pipeline training)
+foreach(folder runtime fsdp pipeline training)
   tessera_test_over_gloo(${folder} --test-suite=*gloo*)
 endforeach()

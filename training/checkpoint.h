@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <future>
 
-#include <tessera/dtensor/comm/world.h>
 #include <tessera/plans/state_dict.h>
+#include <tessera/runtime/world.h>
 
 namespace tessera {
 

@@ -5,8 +5,8 @@
 
 #include <torch/nn/module.h>
 
-#include <tessera/dtensor/comm/recorder.h>
-#include <tessera/dtensor/comm/world.h>
+#include <tessera/runtime/recorder.h>
+#include <tessera/runtime/world.h>
 
 namespace tessera {
 

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include <tessera/dtensor/comm/world.h>
+#include <tessera/runtime/world.h>
 
 namespace tessera {
 

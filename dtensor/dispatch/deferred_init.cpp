@@ -1,9 +1,9 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/dispatch/deferred_init.h>
+#include <tessera/dtensor/deferred_init.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/runtime/random.h>
 
 namespace tessera {
 namespace detail {

@@ -2,14 +2,14 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 
-#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/operand_checks.h>
 #include <tessera/dtensor/dispatch/results.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/generators.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/generators.h>
 
 namespace tessera::detail {
 namespace {

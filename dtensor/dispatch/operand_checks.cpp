@@ -2,12 +2,12 @@
 
 #include <c10/util/Synchronized.h>
 
-#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/operand_checks.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
-#include <tessera/dtensor/support/random.h>
 #include <tessera/dtensor/tensor/agreement.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

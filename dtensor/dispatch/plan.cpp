@@ -1,13 +1,13 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <tessera/dtensor/comm/claims.h>
 #include <tessera/dtensor/dispatch/plan.h>
 #include <tessera/dtensor/dispatch/strides.h>
 #include <tessera/dtensor/rules/solver.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/narrow_sums.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/runtime/comm/claims.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/narrow_sums.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,10 +1,10 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <tessera/dtensor/dispatch/plan.h>
-#include <tessera/dtensor/support/bounded_cache.h>
-#include <tessera/dtensor/support/hash.h>
-#include <tessera/dtensor/support/narrow_sums.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/support/bounded_cache.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/narrow_sums.h>
 
 namespace tessera::detail {
 namespace {

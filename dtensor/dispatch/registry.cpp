@@ -1,18 +1,18 @@
 #include <c10/core/AutogradState.h>
 
-#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/local_code.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/dispatch/registry.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
+#include <tessera/dtensor/registry.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/rules/signature.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
-#include <tessera/dtensor/support/memory_meter.h>
-#include <tessera/dtensor/support/scoped_value.h>
-#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/memory_meter.h>
+#include <tessera/runtime/support/scoped_value.h>
+#include <tessera/runtime/support/text.h>
 
 namespace tessera {
 namespace detail {

@@ -4,8 +4,8 @@
 #include <ATen/OpMathType.h>
 
 #include <tessera/dtensor/dispatch/shapes_only.h>
-#include <tessera/dtensor/support/memory_meter.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/support/scoped_value.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 

@@ -2,9 +2,9 @@
 
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/text.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/text.h>
 
 // Ops about memory and metadata, and those that return no tensor, which labels cannot describe.
 namespace tessera::detail {

@@ -1,9 +1,9 @@
 #include <atomic>
 
-#include <tessera/dtensor/comm/recording.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/dispatch/strict_mode.h>
-#include <tessera/dtensor/support/error.h>
+#include <tessera/dtensor/strict_mode.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera {
 namespace {

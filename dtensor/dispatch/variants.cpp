@@ -2,8 +2,8 @@
 
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/runtime/support/error.h>
 
 // The out=, in-place view and foreach variants of an op, derived from its schema.
 namespace tessera::detail {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <tessera/dtensor/layout/layout.h>
-#include <tessera/dtensor/support/hash.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tessera/dtensor/layout/owners.h>
-#include <tessera/dtensor/support/axes.h>
+#include <tessera/runtime/support/axes.h>
 
 namespace tessera::detail {
 

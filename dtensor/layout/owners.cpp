@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 
 #include <tessera/dtensor/layout/owners.h>
-#include <tessera/dtensor/support/hash.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <span>
 
-#include <tessera/dtensor/layout/placement.h>
-#include <tessera/dtensor/layout/region.h>
+#include <tessera/dtensor/placement.h>
+#include <tessera/runtime/support/region.h>
 
 namespace tessera::detail {
 

@@ -3,7 +3,7 @@
 
 #include <fmt/format.h>
 
-#include <tessera/dtensor/layout/placement.h>
+#include <tessera/dtensor/placement.h>
 
 namespace tessera {
 

@@ -1,9 +1,9 @@
 #include <ATen/ExpandUtils.h>
 
-#include <tessera/dtensor/kernels/attention.h>
-#include <tessera/dtensor/kernels/choice.h>
 #include <tessera/dtensor/rules/cpu_attention.h>
-#include <tessera/dtensor/support/memory_meter.h>
+#include <tessera/runtime/kernels/cpu/attention.h>
+#include <tessera/runtime/kernels/cpu/choice.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,11 +1,11 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 
-#include <tessera/dtensor/kernels/choice.h>
-#include <tessera/dtensor/kernels/product.h>
 #include <tessera/dtensor/rules/cpu_product.h>
-#include <tessera/dtensor/support/memory_meter.h>
-#include <tessera/dtensor/support/parallel.h>
+#include <tessera/runtime/kernels/cpu/choice.h>
+#include <tessera/runtime/kernels/cpu/product.h>
+#include <tessera/runtime/support/memory_meter.h>
+#include <tessera/runtime/support/parallel.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/dtensor/rules/rule.h>
+#include <tessera/dtensor/rule.h>
 
 namespace tessera::detail {
 

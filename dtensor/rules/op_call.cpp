@@ -1,5 +1,5 @@
 #include <tessera/dtensor/rules/operands.h>
-#include <tessera/dtensor/support/error.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera {
 

@@ -2,7 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <tessera/dtensor/support/tensors.h>
+#include <tessera/runtime/support/tensors.h>
 
 namespace tessera {
 

@@ -1,5 +1,5 @@
 #include <tessera/dtensor/rules/operands.h>
-#include <tessera/dtensor/support/values.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
 namespace {

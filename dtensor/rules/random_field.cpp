@@ -3,7 +3,7 @@
 #include <ATen/native/Math.h>
 
 #include <tessera/dtensor/rules/random_field.h>
-#include <tessera/dtensor/support/memory_meter.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {

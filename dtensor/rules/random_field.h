@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <tessera/dtensor/layout/region.h>
+#include <tessera/runtime/support/region.h>
 
 namespace tessera::detail {
 

@@ -1,6 +1,6 @@
 #include <tessera/dtensor/rules/rule_data.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/text.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/text.h>
 
 namespace tessera {
 

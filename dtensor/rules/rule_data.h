@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include <tessera/dtensor/rule.h>
 #include <tessera/dtensor/rules/operands.h>
-#include <tessera/dtensor/rules/rule.h>
 
 namespace tessera::detail {
 

@@ -3,9 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/text.h>
-#include <tessera/dtensor/support/values.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/text.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
 

@@ -2,8 +2,8 @@
 #include <set>
 
 #include <tessera/dtensor/rules/signature.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/narrow_sums.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/narrow_sums.h>
 
 namespace tessera::detail {
 namespace {

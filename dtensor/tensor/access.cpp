@@ -1,12 +1,12 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 
-#include <tessera/dtensor/support/device.h>
-#include <tessera/dtensor/support/error.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/lent_copies.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/runtime/support/device.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera::detail {
 namespace {

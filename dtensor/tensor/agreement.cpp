@@ -9,11 +9,11 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include <tessera/dtensor/comm/recording.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
-#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/agreement.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
 namespace {

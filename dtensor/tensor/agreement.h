@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include <tessera/dtensor/comm/claims.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/comm/claims.h>
 
 // Checks that what counts as replicated really is the same on all ranks.
 

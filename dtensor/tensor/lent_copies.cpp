@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/support/scoped_value.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/lent_copies.h>
+#include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,5 +1,5 @@
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/mesh_state.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 

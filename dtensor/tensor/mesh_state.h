@@ -1,8 +1,8 @@
 #pragma once
 
-#include <tessera/dtensor/comm/device_mesh.h>
-#include <tessera/dtensor/comm/grid.h>
+#include <tessera/dtensor/device_mesh.h>
 #include <tessera/dtensor/layout/layout.h>
+#include <tessera/runtime/comm/grid.h>
 
 namespace tessera::detail {
 

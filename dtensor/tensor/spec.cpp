@@ -1,9 +1,9 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/util/strides.h>
 
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/spec.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

@@ -1,9 +1,9 @@
 #include <ATen/ATen.h>
 #include <c10/core/RefcountedDeleter.h>
 
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/values.h>
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/values.h>
 
 /// `is_alias_of` asks this of any two storages that are not the same. LibTorch's own definition
 /// reads their pointers, which a distributed tensor's storage refuses, so the linker takes this one

@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/comm/world_state.h>
-#include <tessera/dtensor/support/bounded_cache.h>
-#include <tessera/dtensor/support/hash.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/bounded_cache.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {

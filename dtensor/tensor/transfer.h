@@ -3,8 +3,8 @@
 #include <span>
 
 #include <tessera/dtensor/layout/route.h>
-#include <tessera/dtensor/tensor/pieces.h>
 #include <tessera/dtensor/tensor/spec.h>
+#include <tessera/runtime/support/pieces.h>
 
 namespace tessera::detail {
 

@@ -1,4 +1,4 @@
-#include <tessera/dtensor/comm/rank_variables.h>
+#include <tessera/runtime/job/rank_variables.h>
 
 #include "cli/program.h"
 

@@ -1,5 +1,5 @@
 #include "cli/program.h"
-#include "io/formats.h"
+#include "support/formats.h"
 
 namespace tessera::testing {
 namespace {

@@ -1,7 +1,7 @@
 #include <sys/stat.h>
 
 #include "cli/program.h"
-#include "io/formats.h"
+#include "support/formats.h"
 
 namespace tessera::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include <tessera/dtensor/support/memory_meter.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 #include "fsdp/network.h"
 #include "support/common.h"

@@ -2,7 +2,7 @@
 
 # The readers are compiled again, since the library's own objects are not instrumented.
 function(tessera_fuzzer name)
-  list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/dtensor/" OUTPUT_VARIABLE readers)
+  list(TRANSFORM ARGN PREPEND "${PROJECT_SOURCE_DIR}/runtime/" OUTPUT_VARIABLE readers)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL ${name}_fuzzer.cpp ${readers})
   tessera_set_options(${name}_fuzzer)
   set_target_properties(${name}_fuzzer PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -15,4 +15,4 @@ endfunction()
 
 tessera_fuzzer(npy io/npy.cpp support/error.cpp)
 tessera_fuzzer(safetensors
-  io/safetensors.cpp io/file.cpp io/json.cpp layout/region.cpp support/error.cpp tensor/pieces.cpp)
+  io/safetensors.cpp io/file.cpp io/json.cpp support/error.cpp support/pieces.cpp support/region.cpp)

@@ -2,7 +2,7 @@
 
 #include <c10/util/Exception.h>
 
-#include <tessera/dtensor/io/npy.h>
+#include <tessera/runtime/io/npy.h>
 
 #include "framing.h"
 

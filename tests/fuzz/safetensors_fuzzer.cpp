@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include <tessera/dtensor/io/safetensors.h>
-#include <tessera/dtensor/support/values.h>
+#include <tessera/runtime/io/safetensors.h>
+#include <tessera/runtime/support/values.h>
 
 #include "framing.h"
 

@@ -1,5 +1,5 @@
 # These need root, so only `make test-hosts` builds and runs them.
-tessera_program(hosts_tests SOURCES hosts_test.cpp ../comm/processes.cpp USES test_support)
+tessera_program(hosts_tests SOURCES hosts_test.cpp USES test_support)
 tessera_leave_unoptimised(hosts_tests)
 set_target_properties(hosts_tests PROPERTIES EXCLUDE_FROM_ALL ON)
 add_library(slow_shm MODULE EXCLUDE_FROM_ALL slow_shm.cpp)

@@ -1,6 +1,6 @@
-#include "comm/processes.h"
 #include "support/common.h"
 #include "support/metrics.h"
+#include "support/processes.h"
 
 namespace tessera::testing {
 namespace {

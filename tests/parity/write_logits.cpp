@@ -1,7 +1,7 @@
 // Writes a folder's logits for real_weights.py to compare: write_logits FOLDER TP INPUT OUTPUT.
 // Both files are safetensors. The ranks that TP leaves over shard the weights and the batch.
 
-#include <tessera/dtensor/io/safetensors.h>
+#include <tessera/runtime/io/safetensors.h>
 #include <tessera/tessera.h>
 
 using namespace tessera;

@@ -1,6 +1,6 @@
-#include <tessera/dtensor/support/memory_meter.h>
-#include <tessera/training/learner.h>
-#include <tessera/training/stages.h>
+#include <tessera/runtime/support/memory_meter.h>
+#include <tessera/training/run/learner.h>
+#include <tessera/training/run/stages.h>
 
 #include "support/common.h"
 

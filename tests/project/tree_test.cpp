@@ -33,23 +33,59 @@ std::string without_spaces(std::string text) {
   return text;
 }
 
+/// From the bottom up. A room's own rooms count as part of it.
+const std::vector<std::string> kRooms{"runtime/support/",
+                                      "runtime/kernels/",
+                                      "runtime/io/",
+                                      "runtime/job/",
+                                      "runtime/launch/",
+                                      "runtime/comm/",
+                                      "dtensor/layout/",
+                                      "dtensor/rules/",
+                                      "dtensor/tensor/",
+                                      "dtensor/dispatch/",
+                                      "dtensor/ops/",
+                                      "dtensor/torch_hooks/",
+                                      "plans/hooks/",
+                                      "plans/gradients/",
+                                      "plans/styles/",
+                                      "plans/recompute/",
+                                      "testing/",
+                                      "fsdp/",
+                                      "pipeline/",
+                                      "models/",
+                                      "training/optim/",
+                                      "training/data/",
+                                      "training/checkpoint/",
+                                      "training/options/",
+                                      "training/report/",
+                                      "training/run/",
+                                      "training/explain/",
+                                      "cli/"};
+
+/// A public header stands at the top of its folder, and belongs to the room that has its source.
+size_t level_of(const fs::path& file) {
+  for (size_t level = 0; level < kRooms.size(); ++level) {
+    const fs::path room = kRooms[level];
+    const auto source = kRoot / room / file.filename().replace_extension(".cpp");
+    if (file.string().starts_with(kRooms[level]) ||
+        (file.parent_path() == room.parent_path().parent_path() && exists(source))) {
+      return level;
+    }
+  }
+  FAIL(file.string(), " is in no room");
+  return 0;
+}
+
 TEST_CASE("a folder includes only those below it") {
-  // The rest of dtensor/ lies on the folders that are listed here.
-  const std::vector<std::string> layers{
-      "version.h",      "dtensor/support/", "dtensor/kernels/", "dtensor/layout/",
-      "dtensor/rules/", "dtensor/comm/",    "dtensor/tensor/",  "dtensor/dispatch/",
-      "dtensor/",       "plans/",           "testing/",         "fsdp/",
-      "pipeline/",      "models/",          "training/",        "cli/"};
-  const auto level_of = [&](const std::string& path) {
-    return std::ranges::find_if(layers,
-                                [&](const auto& layer) { return path.starts_with(layer); }) -
-           layers.begin();
-  };
-  for (const auto& layer : layers | std::views::drop(1)) {
-    for (const auto& file : files_in(layer)) {
+  for (const char* folder : {"runtime", "dtensor", "plans", "testing", "fsdp", "pipeline", "models",
+                             "training", "cli"}) {
+    for (const auto& file : files_in(folder)) {
       const std::string name = file.lexically_relative(kRoot);
       for (const auto& included : parts_between(read_file(file), "#include <tessera/", ">")) {
-        CHECK_MESSAGE(level_of(included) <= level_of(name), name, " includes ", included);
+        if (file.filename() != "CMakeLists.txt" && included != "version.h") {
+          CHECK_MESSAGE(level_of(included) <= level_of(name), name, " includes ", included);
+        }
       }
     }
   }

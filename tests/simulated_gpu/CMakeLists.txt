@@ -11,12 +11,12 @@ target_link_libraries(simulated_gpu PRIVATE tessera::tessera)
 target_include_directories(simulated_gpu PRIVATE ..)
 target_compile_definitions(simulated_gpu INTERFACE TESSERA_CAN_SIMULATE_GPUS)
 
-foreach(folder comm dtensor plans fsdp pipeline models training)
+foreach(folder runtime dtensor plans fsdp pipeline models training)
   target_link_libraries(${folder}_tests PRIVATE simulated_gpu)
 endforeach()
 
 # The rest of the suites take minutes more, and are left to `make test-simulated-gpus`.
-add_test(NAME "comm: on simulated GPUs" COMMAND comm_tests "--test-suite=*any device*")
+add_test(NAME "runtime: on simulated GPUs" COMMAND runtime_tests "--test-suite=*any device*")
 add_test(NAME "training: on simulated GPUs" COMMAND training_tests "--test-suite=what differs*")
-set_tests_properties("comm: on simulated GPUs" "training: on simulated GPUs" PROPERTIES
+set_tests_properties("runtime: on simulated GPUs" "training: on simulated GPUs" PROPERTIES
   ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")

@@ -5,7 +5,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <tessera/dtensor/comm/c10d_backend.h>
+#include <tessera/runtime/comm/c10d_backend.h>
 
 #include "simulated_gpu/memory.h"
 #include "simulated_gpu/simulation.h"

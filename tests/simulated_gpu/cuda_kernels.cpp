@@ -8,7 +8,7 @@
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 
-#include <tessera/dtensor/support/library.h>
+#include <tessera/runtime/support/library.h>
 
 #include "simulated_gpu/simulation.h"
 

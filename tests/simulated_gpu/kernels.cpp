@@ -4,7 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <tessera/dtensor/rules/operands.h>
-#include <tessera/dtensor/support/library.h>
+#include <tessera/runtime/support/library.h>
 
 #include "simulated_gpu/memory.h"
 #include "simulated_gpu/simulation.h"

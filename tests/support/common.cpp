@@ -1,6 +1,6 @@
 #include "support/common.h"
 
-#include <tessera/dtensor/comm/world_state.h>
+#include <tessera/runtime/comm/world_state.h>
 
 namespace tessera::testing {
 

@@ -1,6 +1,6 @@
 #include "support/draw.h"
 
-#include <tessera/training/stages.h>
+#include <tessera/training/run/stages.h>
 
 namespace tessera::testing {
 

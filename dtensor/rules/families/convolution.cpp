@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/text.h>
+#include <tessera/runtime/support/text.h>
 
 namespace tessera::detail {
 namespace {

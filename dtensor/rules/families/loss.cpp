@@ -3,8 +3,8 @@
 
 #include <tessera/dtensor/rules/indices.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/text.h>
-#include <tessera/dtensor/support/values.h>
+#include <tessera/runtime/support/text.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <tessera/dtensor/rules/cpu_product.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
+#include <tessera/runtime/support/error.h>
 
 namespace tessera::detail {
 namespace {

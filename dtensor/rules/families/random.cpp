@@ -6,10 +6,10 @@
 
 #include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/error.h>
-#include <tessera/dtensor/support/hash.h>
-#include <tessera/dtensor/support/memory_meter.h>
-#include <tessera/dtensor/support/random.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 namespace tessera::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include <ATen/OpMathType.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/dtensor/support/values.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
 namespace {

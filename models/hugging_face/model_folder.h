@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include <tessera/models/config.h>
+#include <tessera/runtime/io/file.h>
+
+// The files of a Hugging Face folder: which they are, and how an export puts them in place.
+namespace tessera::detail {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+
+/// model.safetensors, or the files that its index lists.
+std::vector<Path> weight_files(const Path& folder);
+/// Every file that is read from a source: none of a preset, a config, or a folder's model.
+std::vector<Path> source_files(const Path& source);
+/// Whether the folder, or that of a config.json, has a tokenizer's files.
+bool has_tokenizer(const Path& source);
+/// Whether a file of this name, in a model's folder, is a part of that model.
+bool is_model_file(const std::string& name);
+
+/// The contents of an export's files other than the weights, by their paths within it.
+using Companions = std::map<Path, std::string>;
+Companions read_companions(const models::ModelConfig& config, const Path& source);
+
+/// Whether `path` is `folder`, or lies in it at any depth, by any links. Neither need exist.
+bool lies_in(const Path& path, const Path& folder);
+/// Throws if an export to `folder` could replace a file of `source`.
+void check_spares_source(const Path& folder, const Path& source);
+
+struct ExportPlan {
+  Path folder;
+  Companions companions;
+  /// Removes an earlier model's tokenizer and code too, and not only its weights.
+  bool clears_earlier_model = false;
+  /// Gets the finished weights file just before anything is replaced.
+  std::function<void(const Path&)> before_publishing;
+};
+
+/// A hidden folder inside the export's, so that the export's may be a mount point or hold other
+/// files. Whatever it has at the end is removed.
+class UnfinishedExport {
+ public:
+  static constexpr const char* kFolder = ".unfinished-export";
+
+  explicit UnfinishedExport(const ExportPlan& plan);
+  ~UnfinishedExport();
+  UnfinishedExport(const UnfinishedExport&) = delete;
+  UnfinishedExport& operator=(const UnfinishedExport&) = delete;
+
+  /// Where to write the weights.
+  Path weights() const { return hidden_ / "new" / kWeightsFile; }
+  /// Old weights go first and new ones come last, so the folder never loads as a mixture of two
+  /// models. A file that is replaced keeps its permissions.
+  void publish();
+
+ private:
+  const ExportPlan& plan_;
+  Path hidden_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,282 @@
+#include <torch/csrc/autograd/engine.h>
+
+#include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/tensor/agreement.h>
+#include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/gradients/gradient_memory.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/plans/hooks/gradient_hook.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/scoped_value.h>
+
+// A parameter's `grad` always has the right value. All that happens here is that its layout
+// changes: to the incoming gradient's, so that accumulation is local, and later to the parameter's.
+namespace tessera {
+namespace detail {
+namespace {
+
+using Slots = std::vector<std::shared_ptr<ParameterSlot>>;
+
+constexpr std::string_view kOperation = "gradient sync";
+
+/// Not by version where that can be helped, since gradients in one flat buffer share theirs.
+uint64_t count_writes(const at::Tensor& gradient) {
+  auto* state = state_of(gradient);
+  return state != nullptr ? state->owner().writes : gradient._version();
+}
+
+/// One collective move of many gradients towards their parameters' layouts.
+class Reduction {
+ public:
+  Reduction(const Slots& slots, AxisMask axes) {
+    std::vector<Transfer::Item> items;
+    for (const auto& slot : slots) {
+      const auto parameter = slot->tensor();
+      if (!parameter.defined() || !parameter.grad().defined() || state_of(parameter) == nullptr) {
+        continue;
+      }
+      auto& gradient = parameter.mutable_grad();
+      const auto& home = state_of(parameter)->spec;
+      const auto source = spec_on(gradient, home->mesh);
+      if (gradient.requires_grad() || source->grid().id != home->grid().id) {
+        const at::AutoGradMode differentiable(true);
+        gradient = conform(gradient, home, kOperation);
+      } else if (source->hash != home->hash || state_of(gradient) == nullptr) {
+        auto layout = source->layout;
+        for (size_t axis = 0; axis < layout.axes.size(); ++axis) {
+          layout.axes[axis] = (has_axis(axes, axis) ? home->layout : layout).axes[axis];
+        }
+        const auto shard =
+            state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
+        items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
+        targets_.push_back({gradient, count_writes(gradient),
+                            layout == home->layout ? home : make_spec(home->mesh, layout),
+                            slot->has_new_gradient ? nullptr : home});
+      }
+    }
+    transfer_.emplace(std::move(items));
+  }
+
+  void finish() {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    auto shards = transfer_.value().finish();
+    for (size_t index = 0; index < shards.size(); ++index) {
+      const auto& [gradient, writes, spec, home] = targets_[index];
+      // A hook has written to it since. It is still queued, so the end of the pass reduces it.
+      if (count_writes(gradient) != writes) {
+        continue;
+      }
+      // A slice of a larger gradient would keep all of it alive.
+      const bool is_slice = shards[index].storage().nbytes() > shards[index].nbytes();
+      const auto moved = wrap(is_slice ? shards[index].clone() : shards[index], spec);
+      home ? relocate_gradient(gradient, moved, *home) : gradient.set_data(moved);
+    }
+  }
+
+  /// Leaves the gradients as they are.
+  void abandon() { transfer_.value().finish(); }
+
+ private:
+  struct Target {
+    at::Tensor gradient;
+    uint64_t writes;
+    SpecPtr spec;
+    /// Null for a new gradient, which may lie in backward's temporaries.
+    SpecPtr home;
+  };
+
+  std::vector<Target> targets_;
+  std::optional<Transfer> transfer_;
+};
+
+/// A frozen or unused parameter, for which its bucket must not wait.
+bool is_outside_this_pass(const std::weak_ptr<ParameterSlot>& member) {
+  const auto slot = member.lock();
+  const auto parameter = slot ? slot->tensor() : at::Tensor();
+  return !parameter.defined() ||
+         !torch::autograd::get_current_graph_task_nodes_in_graph()->contains(
+             torch::autograd::impl::try_get_grad_accumulator(parameter).get());
+}
+
+bool lies_within(const Grid& inner, const Grid& outer) {
+  return &WorldState::of(inner.world) == &WorldState::of(outer.world) &&
+         std::ranges::all_of(
+             inner.ranks, [&](int64_t rank) { return std::ranges::count(outer.ranks, rank) > 0; });
+}
+
+class GradientSync {
+ public:
+  static GradientSync& get() {
+    static auto* const sync = new GradientSync;
+    return *sync;
+  }
+
+  void before_accumulation(const std::shared_ptr<ParameterSlot>& slot, const at::Tensor& incoming) {
+    const std::scoped_lock lock(mutex_);
+    if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
+      // Only an exception or a nested pass leaves one behind. Its gradients may have been zeroed.
+      if (auto reduction = std::exchange(running_, std::nullopt)) {
+        reduction->abandon();
+      }
+      reset_buckets();
+      reached_.clear();
+      pass_ = pass;
+      torch::autograd::Engine::get_default_engine().queue_callback([this] { after_backward(); });
+    }
+    if (!std::exchange(slot->is_queued, true)) {
+      queued_.push_back(slot);
+    }
+    const auto parameter = slot->tensor();
+    const auto* state = state_of(parameter);
+    if (state == nullptr) {
+      return;
+    }
+    const auto& home = *state->spec;
+    if (reached_.try_emplace(home.grid().id, MeshState::of(home.mesh).grid).second) {
+      settle_after_backward(home.mesh);
+    }
+    const auto& existing = parameter.grad();
+    slot->has_new_gradient = !existing.defined();
+    if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
+        state_of(incoming) == nullptr) {
+      return;
+    }
+    const auto& wanted = *state_of(incoming)->spec;
+    const auto present = spec_on(existing, wanted.mesh);
+    if (present->grid().id != wanted.grid().id) {
+      return;
+    }
+    if (present->layout != wanted.layout &&
+        !plan_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
+      relocate_gradient(existing, moved_to(existing, make_spec(wanted.mesh, wanted.layout)), home);
+    } else if (present->marks.is_offloaded && !wanted.marks.is_offloaded) {
+      relocate_gradient(existing, moved_to(existing, make_spec(present->mesh, present->layout)),
+                        home);
+    }
+  }
+
+  void after_accumulation(const ParameterSlot& slot) {
+    const std::scoped_lock lock(mutex_);
+    if (!slot.bucket || slot.bucket->axes == 0 || sync_pauses > 0) {
+      return;
+    }
+    auto& bucket = *slot.bucket;
+    if (bucket.arrived == 0) {
+      bucket.arrived = std::ranges::count_if(bucket.members, is_outside_this_pass);
+    }
+    if (++bucket.arrived == bucket.members.size()) {
+      Slots members;
+      for (const auto& member : bucket.members) {
+        if (auto alive = member.lock()) {
+          members.push_back(std::move(alive));
+        }
+      }
+      // It runs while backward computes the next bucket.
+      const ScopedValue op(Recording::op, kOperation);
+      finish_running();
+      running_.emplace(members, bucket.axes);
+    }
+  }
+
+  void finish(const Grid& grid) {
+    const std::scoped_lock lock(mutex_);
+    const ScopedValue op(Recording::op, kOperation);
+    reduce_queued([&](const Grid& other) { return other.id == grid.id; });
+  }
+
+  std::vector<void (*)(const IsInPass&)> callbacks;
+
+ private:
+  void after_backward() {
+    const std::scoped_lock lock(mutex_);
+    const ScopedValue op(Recording::op, kOperation);
+    pass_ = -1;
+    finish_running();
+    reset_buckets();
+    const IsInPass is_in_pass = [reached = std::exchange(reached_, {})](const Grid& grid) {
+      return reached.contains(grid.id) || std::ranges::any_of(reached, [&](const auto& entry) {
+               return lies_within(grid, *entry.second);
+             });
+    };
+    for (const auto callback : callbacks) {
+      callback(is_in_pass);
+    }
+    reduce_queued(is_in_pass);
+  }
+
+  void reduce_queued(const IsInPass& is_in_pass) {
+    if (sync_pauses > 0) {
+      return;
+    }
+    Slots slots;
+    for (auto& slot : std::exchange(queued_, {})) {
+      const auto* state = state_of(slot->tensor());
+      slot->is_queued = state != nullptr && !is_in_pass(state->spec->grid());
+      (slot->is_queued ? queued_ : slots).push_back(std::move(slot));
+    }
+    Reduction(slots, ~AxisMask{0}).finish();
+  }
+
+  void finish_running() {
+    if (auto reduction = std::exchange(running_, std::nullopt)) {
+      reduction->finish();
+    }
+  }
+
+  void reset_buckets() const {
+    for (const auto& slot : queued_) {
+      if (slot->bucket) {
+        slot->bucket->arrived = 0;
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  int pass_ = -1;
+  /// Those whose gradients may not be in their final layout.
+  Slots queued_;
+  /// The grids of this pass's parameters, by id.
+  std::map<uint64_t, std::shared_ptr<const Grid>> reached_;
+  std::optional<Reduction> running_;
+};
+
+struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
+  explicit AfterAccumulation(std::shared_ptr<ParameterSlot> slot) : slot(std::move(slot)) {}
+  void operator()(const at::Tensor& /*parameter*/) override {
+    GradientSync::get().after_accumulation(*slot);
+  }
+  std::shared_ptr<ParameterSlot> slot;
+};
+
+}  // namespace
+
+void install_gradient_hooks(const at::Tensor& parameter,
+                            const std::shared_ptr<ParameterSlot>& slot) {
+  before_each_gradient(parameter, [slot](const at::Tensor& gradient) {
+    GradientSync::get().before_accumulation(slot, gradient);
+  });
+  torch::autograd::impl::set_post_acc_grad_hooks(parameter,
+                                                 std::make_unique<AfterAccumulation>(slot));
+}
+
+void finish_gradient_sync(const DeviceMesh& mesh) {
+  GradientSync::get().finish(grid_of(mesh));
+}
+
+void after_each_backward(void (*callback)(const IsInPass&)) {
+  GradientSync::get().callbacks.push_back(callback);
+}
+
+}  // namespace detail
+
+NoGradientSync::NoGradientSync() {
+  ++detail::sync_pauses;
+}
+
+NoGradientSync::~NoGradientSync() {
+  --detail::sync_pauses;
+}
+
+}  // namespace tessera

@@ -1,0 +1,55 @@
+#include <fmt/ranges.h>
+
+#include <tessera/plans/hooks/module_hooks.h>
+#include <tessera/plans/hooks/module_names.h>
+#include <tessera/runtime/support/text.h>
+
+namespace tessera::detail {
+namespace {
+
+void collect(const torch::nn::Module& module, const std::string& name, bool with_aliases,
+             std::vector<std::pair<std::string, torch::nn::Module*>>& found) {
+  // LibTorch hands out children as mutable even from a const parent.
+  found.emplace_back(name, const_cast<torch::nn::Module*>(&module));
+  const auto prefix = name.empty() ? name : name + ".";
+  for (const auto& child : module.named_children()) {
+    collect(*child.value(), prefix + child.key(), with_aliases, found);
+    if (const auto hooks = with_aliases ? hooks_of(*child.value()) : nullptr) {
+      for (const auto& alias : hooks->aliases) {
+        collect(*child.value(), prefix + alias, with_aliases, found);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
+    const torch::nn::Module& root, bool with_aliases) {
+  std::vector<std::pair<std::string, torch::nn::Module*>> found;
+  collect(root, "", with_aliases, found);
+  return found;
+}
+
+std::string with_wildcards(const std::string& name) {
+  auto parts = split(name, '.');
+  std::ranges::replace_if(
+      parts, [](const auto& part) { return !part.empty() && std::ranges::all_of(part, isdigit); },
+      "*");
+  return fmt::format("{}", fmt::join(parts, "."));
+}
+
+void name_modules(const torch::nn::Module& root) {
+  for (const auto& [name, module] : modules_by_name(root)) {
+    // A name from an outer root is longer, and says more.
+    if (const auto hooks = entry_for(*module); name.size() > hooks->name.size()) {
+      hooks->name = name;
+    }
+  }
+}
+
+void add_plan_alias(torch::nn::Module& module, std::string alias) {
+  entry_for(module)->aliases.push_back(std::move(alias));
+}
+
+}  // namespace tessera::detail

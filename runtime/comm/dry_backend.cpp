@@ -1,0 +1,44 @@
+#include <tessera/runtime/comm/message_cursor.h>
+
+namespace tessera::detail {
+namespace {
+
+class DryBackend final : public Backend {
+ public:
+  explicit DryBackend(int64_t member) : member_(member) {}
+
+  std::string_view name() const override { return "dry run"; }
+
+  Completion all_reduce(const Call& /*call*/, const Message& /*input*/,
+                        const Message& /*output*/) override {
+    return {};
+  }
+  Completion all_gather(const Call& /*call*/, const Message& input,
+                        const std::vector<Message>& outputs) override {
+    // Shapes may follow from gathered counts. Large tensors must stay untouched, to take no memory.
+    if (constexpr int64_t kMostBytes = 128 << 10; byte_size(input) <= kMostBytes) {
+      MessageCursor source(input);
+      MessageCursor(outputs[member_]).write(source, kMostBytes);
+    }
+    return {};
+  }
+  Completion reduce_scatter(const Call& /*call*/, const std::vector<Message>& /*inputs*/,
+                            const Message& /*output*/) override {
+    return {};
+  }
+  Completion all_to_all(const Call& /*call*/, const std::vector<Message>& /*inputs*/,
+                        const std::vector<Message>& /*outputs*/) override {
+    return {};
+  }
+
+ private:
+  int64_t member_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_dry_backend(int64_t member) {
+  return std::make_unique<DryBackend>(member);
+}
+
+}  // namespace tessera::detail

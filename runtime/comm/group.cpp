@@ -1,0 +1,305 @@
+#include <ATen/ATen.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <tessera/runtime/comm/claims.h>
+#include <tessera/runtime/comm/group.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/job/activity.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/values.h>
+
+namespace tessera::detail {
+namespace {
+
+/// Fills a zeroed array, as far as the texts fit.
+void write_texts(std::span<char> target, std::initializer_list<std::string_view> texts) {
+  size_t used = 0;
+  for (const auto text : texts) {
+    used += text.copy(target.data() + used, target.size() - 1 - used);
+  }
+}
+
+/// Before anything is sent, since a backend would find out only on ranks that have work to do.
+void check_reducible(ReduceOp op, at::ScalarType dtype) {
+  const bool is_real = at::isIntegralType(dtype, /*includeBool=*/true)
+                           ? !at::isBarebonesUnsignedType(dtype)
+                           : at::isFloatingType(dtype) && at::elementSize(dtype) > 1;
+  const bool is_complex = dtype == at::kComplexFloat || dtype == at::kComplexDouble;
+  TESSERA_CHECK(is_real || (is_complex && op != ReduceOp::Max && op != ReduceOp::Min),
+                "ranks cannot take the {} of {} tensors. Convert them to another dtype first.",
+                to_string(op), c10::toString(dtype));
+}
+
+uint64_t hash_sizes(const std::vector<Message>& messages) {
+  uint64_t hash = 0;
+  for (const auto& message : messages) {
+    hash = mix(hash, byte_size(message));
+  }
+  return hash;
+}
+
+/// Once a process, since the reason is the same for all its groups.
+void mention_fallback(const Ranks& ranks, const std::string& obstacle) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    fmt::print(stderr, "Note: {} use Gloo, which is slower than shared memory: {}.\n",
+               name_ranks(ranks), obstacle);
+  });
+}
+
+/// Backends read raw memory, and are slow on a tensor with no adjacent elements.
+void make_sendable(Message& message) {
+  for (auto& piece : message) {
+    if (piece.is_conj() || piece.is_neg() || piece._is_zerotensor()) {
+      piece = materialized(piece);
+    }
+    if (piece.dim() > 0 && piece.stride(-1) != 1) {
+      piece = piece.contiguous();
+    }
+  }
+}
+
+int64_t total_size(const std::vector<Message>& messages) {
+  int64_t bytes = 0;
+  for (const auto& message : messages) {
+    bytes += byte_size(message);
+  }
+  return bytes;
+}
+
+/// A sum in fp16 may overflow where the average does not.
+bool needs_fp32(const Purpose& purpose, const Message& output) {
+  return purpose.op == ReduceOp::Avg && output[0].scalar_type() == at::kHalf;
+}
+
+Message widened_pieces(Message message) {
+  std::ranges::transform(message, message.begin(), widened);
+  return message;
+}
+
+/// `reduce` starts a collective that fills an fp32 stand-in for `output`.
+Completion through_fp32(const Message& output,
+                        const std::function<Completion(const Message&)>& reduce) {
+  Message wide;
+  for (const auto& piece : output) {
+    wide.push_back(piece.new_empty(piece.sizes(), at::kFloat));
+  }
+  return [done = reduce(wide), wide, output] {
+    done();
+    for (size_t index = 0; index < wide.size(); ++index) {
+      output[index].copy_(wide[index]);
+    }
+  };
+}
+
+Completion or_nothing(Completion completion) {
+  return completion ? std::move(completion) : [] {};
+}
+
+}  // namespace
+
+Group::Group(Membership members, BackendKind backend)
+    : members_(std::move(members)),
+      kind_(backend),
+      host_backend_(members_.is_dry_run ? make_dry_backend(members_.index) : nullptr) {}
+
+Backend& Group::host_backend() {
+  if (!host_backend_ && kind_ != BackendKind::Gloo) {
+    std::string obstacle;
+    host_backend_ = make_shm_backend(members_, obstacle);
+    TESSERA_CHECK(
+        host_backend_ || kind_ != BackendKind::SharedMemory,
+        "the shm backend was asked for, but {} cannot share memory: {}. Use auto or gloo.",
+        name_ranks(ranks()), obstacle.empty() ? "they are on different hosts" : obstacle);
+    if (!obstacle.empty() && index() == 0) {
+      mention_fallback(ranks(), obstacle);
+    }
+  }
+  if (!host_backend_) {
+    host_backend_ = make_gloo_backend(members_);
+  }
+  return *host_backend_;
+}
+
+bool Group::uses_nccl(at::Device device) const {
+  return device.is_cuda() && kind_ != BackendKind::Gloo;
+}
+
+Backend& Group::backend_for(at::Device device) {
+  if (uses_nccl(device)) {
+    if (!device_backend_) {
+      device_backend_ = make_nccl_backend(members_, device, host_backend());
+    }
+    return *device_backend_;
+  }
+  return host_backend();
+}
+
+Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample,
+                       int64_t bytes, uint64_t sizes) {
+  Call call{.kind = kind,
+            .op = purpose.op == ReduceOp::Avg ? ReduceOp::Sum : purpose.op,
+            .dtype = sample.scalar_type(),
+            .uses_nccl = uses_nccl(sample.device()),
+            .bytes = bytes,
+            .tag = mix(mix(purpose.tag, sizes), static_cast<uint64_t>(purpose.op)),
+            .sequence = ++calls_,
+            .dims = sample.dim()};
+  if (kind == Collective::AllReduce || kind == Collective::ReduceScatter) {
+    check_reducible(call.op, call.dtype);
+  }
+  // Equal tensors fill a model, so only the place shows that a rank has skipped or swapped a part.
+  // The two ends of a send, though, are in different places.
+  if (kind != Collective::AllToAll) {
+    call.is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
+    call.tag = mix_bytes(call.tag, Recording::module);
+  }
+  std::copy_n(sample.sizes().begin(), std::min<size_t>(call.dims, call.sizes.size()),
+              call.sizes.begin());
+  write_texts(call.axis, {purpose.axis});
+  write_texts(call.origin, {Recording::op.empty() ? "user code" : Recording::op,
+                            Recording::module.empty() ? "" : " of ", Recording::module});
+  if (!purpose.axis.empty()) {
+    Recording::add_collective(kind, purpose.axis, bytes);
+  }
+  Activity::get().record(call);
+  return call;
+}
+
+Completion Group::carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start) {
+  if (members_.is_link || members_.is_dry_run) {
+    return or_nothing(start(call));
+  }
+  CarriedClaims claims(ranks());
+  call.claims = claims.hash();
+  return [this, done = start(call), claims = std::move(claims), number = call.sequence,
+          disputed = members_.disputed] {
+    if (done) {
+      done();
+    }
+    if (disputed->withLock([&](auto& numbers) { return numbers.erase(number) > 0; })) {
+      claims.compare(*this);
+    }
+  };
+}
+
+std::string_view Group::backend_name(at::Device device) {
+  const std::scoped_lock lock(mutex_);
+  return size() == 1 ? "none" : backend_for(device).name();
+}
+
+Completion Group::averaged(const Purpose& purpose, const Message& output, Completion sum) const {
+  if (purpose.op != ReduceOp::Avg) {
+    return sum;
+  }
+  return [sum = std::move(sum), output, members = size()] {
+    sum();
+    for (const auto& piece : output) {
+      piece.div_(members);
+    }
+  };
+}
+
+Completion Group::all_reduce(const Purpose& purpose, Message input, const Message& output) {
+  if (needs_fp32(purpose, output)) {
+    return through_fp32(output, [&](const Message& wide) {
+      return all_reduce(purpose, widened_pieces(input), wide);
+    });
+  }
+  RECORD_USER_SCOPE("tessera::all_reduce");
+  const std::scoped_lock lock(mutex_);
+  make_sendable(input);
+  uint64_t shapes = 0;
+  for (const auto& piece : input) {
+    shapes = mix_all(shapes, piece.sizes());
+  }
+  const auto call = begin_call(Collective::AllReduce, purpose, input[0], byte_size(input), shapes);
+  return averaged(purpose, output, carrying_claims(call, [&](const Call& sent) {
+                    return backend_for(input[0].device()).all_reduce(sent, input, output);
+                  }));
+}
+
+Completion Group::all_gather(const Purpose& purpose, Message input,
+                             const std::vector<Message>& outputs) {
+  RECORD_USER_SCOPE("tessera::all_gather");
+  const std::scoped_lock lock(mutex_);
+  make_sendable(input);
+  const auto call = begin_call(Collective::AllGather, purpose, input[0], total_size(outputs),
+                               hash_sizes(outputs));
+  return carrying_claims(call, [&](const Call& sent) {
+    return backend_for(input[0].device()).all_gather(sent, input, outputs);
+  });
+}
+
+Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
+                                 const Message& output) {
+  if (needs_fp32(purpose, output)) {
+    std::ranges::transform(inputs, inputs.begin(), widened_pieces);
+    return through_fp32(output,
+                        [&](const Message& wide) { return reduce_scatter(purpose, inputs, wide); });
+  }
+  RECORD_USER_SCOPE("tessera::reduce_scatter");
+  const std::scoped_lock lock(mutex_);
+  std::ranges::for_each(inputs, make_sendable);
+  const auto call = begin_call(Collective::ReduceScatter, purpose, output[0], total_size(inputs),
+                               hash_sizes(inputs));
+  return averaged(purpose, output, carrying_claims(call, [&](const Call& sent) {
+                    return backend_for(output[0].device()).reduce_scatter(sent, inputs, output);
+                  }));
+}
+
+Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<Message> inputs,
+                             const std::vector<Message>& outputs) {
+  RECORD_USER_SCOPE("tessera::all_to_all");
+  const std::scoped_lock lock(mutex_);
+  std::ranges::for_each(inputs, make_sendable);
+  auto call = begin_call(Collective::AllToAll, purpose, inputs[0][0], bytes, 0);
+  for (int64_t member = 0; member < size(); ++member) {
+    call.balance += mix(mix(index(), member), byte_size(inputs[member])) -
+                    mix(mix(member, index()), byte_size(outputs[member]));
+  }
+  return carrying_claims(call, [&](const Call& sent) {
+    return backend_for(inputs[0][0].device()).all_to_all(sent, inputs, outputs);
+  });
+}
+
+std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {
+  std::vector<std::vector<int64_t>> shared(size(), values);
+  if (size() == 1 || members_.is_dry_run) {
+    return shared;
+  }
+  // Tensors that own their memory, since a backend may hold them after a timeout.
+  const auto allocate = [&] { return at::empty({std::ssize(values)}, at::kLong); };
+  const auto own = allocate();
+  std::ranges::copy(values, own.data_ptr<int64_t>());
+  std::vector<Message> outputs(size());
+  std::ranges::generate(outputs, [&] { return Message{allocate()}; });
+  all_gather({}, {own}, outputs)();
+  for (int64_t member = 0; member < size(); ++member) {
+    std::copy_n(outputs[member][0].data_ptr<int64_t>(), values.size(), shared[member].begin());
+  }
+  return shared;
+}
+
+std::vector<std::string> Group::exchange(std::string_view purpose, const std::string& text) {
+  if (members_.is_dry_run) {
+    return {members_.ranks.size(), text};
+  }
+  return Job::get().exchange(fmt::format("{}/{}", members_.key, exchanges_++), ranks(), text,
+                             members_.timeout, purpose);
+}
+
+Ranks Group::dissenters(uint64_t value) {
+  const auto values = share({static_cast<int64_t>(value)});
+  Ranks different;
+  for (int64_t member = 1; member < size(); ++member) {
+    if (values[member] != values[0]) {
+      different.push_back(ranks()[member]);
+    }
+  }
+  return different;
+}
+
+}  // namespace tessera::detail

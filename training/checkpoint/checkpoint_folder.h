@@ -1,0 +1,30 @@
+#pragma once
+
+#include <tessera/training/checkpoint/checkpoint_format.h>
+
+// The checkpoints in one folder: how they are named, when they appear, and which may be deleted.
+namespace tessera::detail {
+
+Path step_folder(const Path& folder, int64_t step);
+/// Whether `step_folder` gives this name.
+bool is_step_name(const std::string& name);
+/// Where a save is written.
+Path unfinished_folder(const Path& folder, int64_t step);
+/// Nothing if there is no checkpoint, or no such folder.
+std::optional<int64_t> newest_step(const Path& folder);
+/// Nothing if it cannot be read, either. Loading says why.
+std::optional<Manifest> newest_manifest(const Path& folder);
+
+/// Throws if `folder` is one checkpoint, where a folder of them is meant.
+void check_not_a_step(const Path& folder);
+/// Throws if a later checkpoint would hide this one, or if it would replace something that is
+/// neither its run's own nor the checkpoint of `loaded_step`.
+void check_place_for(const Manifest& manifest, const Path& folder,
+                     std::optional<int64_t> loaded_step);
+void remove_unfinished(const Path& folder);
+/// Gives a finished checkpoint its name in one step.
+void publish(const Path& folder, int64_t step);
+/// Deletes those of the run's checkpoints that neither their own `keep` nor that of `newest` holds.
+void prune(const Path& folder, const Manifest& newest);
+
+}  // namespace tessera::detail

@@ -1,0 +1,120 @@
+#include <bit>
+
+#include <ATen/ATen.h>
+
+#include <tessera/models/hugging_face/model_folder.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
+#include <tessera/training/data/token_file.h>
+#include <tessera/training/token_data.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+constexpr int64_t kPadding = -100;
+
+/// A permutation of 0 to `size` - 1 that needs no table: a Feistel network over the next power of
+/// four, applied again until the result is in range.
+uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
+  const int half = (static_cast<int>(std::bit_width(size - 1)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  do {
+    for (uint64_t round = 0; round < 6; ++round) {
+      const uint64_t low = index & mask;
+      index = low << half | ((index >> half) ^ (mix(mix(key, round), low) & mask));
+    }
+  } while (index >= size);
+  return index;
+}
+
+void check_suits(const TokenFile& file, const std::filesystem::path& model) {
+  TESSERA_CHECK(!file.is_text() || !has_tokenizer(model),
+                "{} is text, but {} comes with a tokenizer, and bytes are not its tokens. Make "
+                "token ids with scripts/tokenize_text.py.",
+                file.name(), model.string());
+}
+
+}  // namespace
+
+at::Tensor read_tokens(const std::filesystem::path& path, const std::filesystem::path& model) {
+  const TokenFile file(path);
+  check_suits(file, model);
+  TESSERA_CHECK(file.size() > 0, "{} has no tokens.", path.string());
+  auto result = at::empty({file.size()}, at::kLong);
+  file.read(file.open(), 0, std::span(result.data_ptr<int64_t>(), file.size()));
+  return result;
+}
+
+TokenData::TokenData(const DataFiles& paths, const TokenDataOptions& options) : options_(options) {
+  const int64_t length = options.sequence_length;
+  TESSERA_CHECK(length > 0, "TokenData: the sequence length must be positive.");
+  TESSERA_CHECK(!paths.empty(), "TokenData: no file was given.");
+  const int64_t least = options.pads_last_sequence ? 1 : length;
+  for (const auto& path : paths) {
+    const auto& file = *files_.emplace_back(std::make_shared<TokenFile>(path));
+    check_suits(file, options.model);
+    TESSERA_CHECK(file.size() > least, "{} has {} tokens, but one sequence of {} needs {}.",
+                  file.name(), file.size(), least, least + 1);
+    starts_.push_back(starts_.back() + (file.size() - 1 + length - least) / length);
+  }
+}
+
+int64_t TokenData::sequences() const {
+  return starts_.back();
+}
+
+int64_t TokenData::sequence_at(int64_t position) const {
+  const int64_t index = position % sequences();
+  if (!options_.shuffle_seed) {
+    return index;
+  }
+  return static_cast<int64_t>(
+      permuted(index, sequences(), mix(mix(0, *options_.shuffle_seed), position / sequences())));
+}
+
+void TokenData::check_row(const TokenFile& file, int64_t start,
+                          std::span<const int64_t> row) const {
+  for (int64_t index = 0; index < std::ssize(row); ++index) {
+    const int64_t token = row[index];
+    if (token == kPadding && file.is_signed()) {
+      continue;
+    }
+    TESSERA_CHECK(token >= 0 && token < options_.vocab_size,
+                  "{}: token {} at position {} is outside the model's vocabulary of {}.",
+                  file.name(), token, start + index, options_.vocab_size);
+    TESSERA_CHECK(index == 0 || index == options_.sequence_length || row[index - 1] != kPadding,
+                  "{}: the -100 at position {} has real tokens after it in its sequence, which "
+                  "would be trained on without the token that it stands for. Give the input ids "
+                  "and not the labels, and pad only the end of a sequence.",
+                  file.name(), start + index - 1);
+  }
+}
+
+TokenBatch TokenData::batch(int64_t position, int64_t count) const {
+  TESSERA_CHECK(position >= 0 && count >= 0,
+                "TokenData: the position ({}) and the count ({}) must not be negative.", position,
+                count);
+  const int64_t length = options_.sequence_length;
+  const auto tokens = at::full({count, length + 1}, kPadding, at::kLong);
+  const TokenFile* last_file = nullptr;
+  Descriptor opened;
+  for (int64_t row = 0; row < count; ++row) {
+    const int64_t sequence = sequence_at(position + row);
+    const auto index = std::ranges::upper_bound(starts_, sequence) - starts_.begin() - 1;
+    const auto& file = *files_[index];
+    if (std::exchange(last_file, &file) != &file) {
+      opened = file.open();
+    }
+    const int64_t start = (sequence - starts_[index]) * length;
+    const std::span values(tokens.data_ptr<int64_t>() + row * (length + 1),
+                           std::min(length + 1, file.size() - start));
+    file.read(opened, start, values);
+    check_row(file, start, values);
+  }
+  return {tokens.narrow(1, 0, length).clamp_min(0), tokens.narrow(1, 1, length).contiguous()};
+}
+
+}  // namespace tessera

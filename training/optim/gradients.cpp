@@ -1,0 +1,197 @@
+#include <unordered_set>
+
+#include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/pipeline/stage_shares.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/scoped_value.h>
+#include <tessera/training/gradients.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+constexpr double kInitialScale = 65536;
+constexpr int64_t kStepsBeforeGrowth = 2000;
+
+Tensors distinct_with_gradient(Tensors parameters) {
+  std::unordered_set<const void*> seen;
+  std::erase_if(parameters, [&](const at::Tensor& parameter) {
+    return !parameter.grad().defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second;
+  });
+  return parameters;
+}
+
+Tensors distinct_gradients(const Tensors& parameters) {
+  auto gradients = distinct_with_gradient(parameters);
+  std::ranges::transform(gradients, gradients.begin(),
+                         [](const auto& each) { return each.grad(); });
+  return gradients;
+}
+
+/// For each dtype, the tensors on the GPU. It takes such a list in a few kernels.
+std::map<at::ScalarType, Tensors> lists_on_gpu(const Tensors& tensors) {
+  std::map<at::ScalarType, Tensors> lists;
+  for (const auto& tensor : tensors) {
+    if (!tensor.is_cpu()) {
+      lists[tensor.scalar_type()].push_back(tensor);
+    }
+  }
+  return lists;
+}
+
+at::Tensor sum_of_squares(const Tensors& tensors) {
+  const auto sum_dtype = [](at::ScalarType dtype) {
+    return at::elementSize(dtype) < 4 ? std::optional(at::kFloat) : std::nullopt;
+  };
+  const auto total_of = [](const at::Tensor& norms) {
+    return norms.to(at::kDouble).square().sum();
+  };
+  // On the host, one long sum in fp32 would lose digits, so rows are summed in double.
+  Tensors rows{at::zeros({1})};
+  for (const auto& values : tensors) {
+    if (values.is_cpu()) {
+      rows.push_back(at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false,
+                                            sum_dtype(values.scalar_type()))
+                         .flatten());
+    }
+  }
+  auto total = total_of(at::cat(rows));
+  for (const auto& [dtype, list] : lists_on_gpu(tensors)) {
+    total = total + total_of(at::stack(at::_foreach_norm(list, 2, sum_dtype(dtype))));
+  }
+  return total;
+}
+
+void multiply(const Tensors& gradients, const at::Tensor& factor) {
+  if (factor.is_cpu() && factor.item<double>() == 1) {
+    return;
+  }
+  Tensors shards;
+  std::ranges::transform(gradients, std::back_inserter(shards), local_values);
+  for (const auto& [dtype, list] : lists_on_gpu(shards)) {
+    at::_foreach_mul_(list, dtype == at::kFloat ? factor.to(dtype) : factor);
+  }
+  if (std::ranges::any_of(shards, &at::Tensor::is_cpu)) {
+    const auto number = factor.item<double>();
+    for (const auto& shard : shards) {
+      if (shard.is_cpu() && number != 1) {
+        shard.mul_(number);
+      }
+    }
+  }
+  std::ranges::for_each(gradients, mark_written);
+}
+
+/// The values whose squares this rank adds to the sum over the gradient's grid.
+at::Tensor share_of(const at::Tensor& gradient) {
+  const auto& spec = *state_of(gradient)->spec;
+  const auto& grid = spec.grid();
+  const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
+  const auto whole =
+      is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
+  // Replicas have equal values, so each reads only its share of the rows.
+  const auto& replicas =
+      *grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group;
+  const auto values = at::atleast_1d(local_values(whole));
+  const int64_t rows = values.size(0);
+  return values.slice(0, rows * replicas.index() / replicas.size(),
+                      rows * (replicas.index() + 1) / replicas.size());
+}
+
+at::Tensor summed_over(Group& group, std::string_view axis, const at::Tensor& share) {
+  auto total = share.clone();
+  if (group.size() > 1) {
+    group.all_reduce({.axis = axis}, {share}, {total})();
+  }
+  return total;
+}
+
+/// `stages` is set if other meshes of that world hold other parameters of the same model.
+at::Tensor all_squares(const Tensors& parameters, const std::optional<World>& stages,
+                       const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
+  Tensors plain;
+  Tensors of_stage;
+  std::map<uint64_t, std::pair<const Grid*, Tensors>> by_grid;
+  for (const auto& parameter : distinct_with_gradient(parameters)) {
+    const auto& gradient = parameter.grad();
+    const auto* state = state_of(gradient);
+    if (const auto counted = stages ? is_counted(parameter) : std::nullopt) {
+      if (*counted) {
+        of_stage.push_back(state != nullptr ? share_of(gradient) : gradient);
+      }
+    } else if (state != nullptr) {
+      auto& [grid, shares] = by_grid[state->spec->grid().id];
+      grid = &state->spec->grid();
+      shares.push_back(share_of(gradient));
+    } else {
+      plain.push_back(gradient);
+    }
+  }
+  auto total = sum_of_squares(plain);
+  for (const auto& [id, entry] : by_grid) {
+    const auto& line = entry.first->line(entry.first->all_axes());
+    total = total + summed_over(*line.group, line.name, sum_of_squares(entry.second));
+  }
+  if (stages) {
+    // Every rank's sum must be on the device, wherever its gradients are.
+    const auto zero = at::zeros({}, at::dtype(at::kDouble).device(stages->device()));
+    total = total + summed_over(everyone_in(*stages), "world", zero + sum_of_squares(of_stage));
+  }
+  return total;
+}
+
+at::Tensor clip(const Tensors& parameters, double max_norm, const std::optional<World>& stages,
+                const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
+  TESSERA_CHECK(max_norm > 0, "clip_grad_norm: max_norm must be positive, not {}.", max_norm);
+  const at::NoGradGuard no_grad;
+  const ScopedValue<std::string_view> op(Recording::op, "clip_grad_norm");
+  claim_setting(parameters, max_norm);
+  const auto norm = all_squares(parameters, stages, is_counted).sqrt();
+  multiply(distinct_gradients(parameters),
+           at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
+  return norm.to(at::kFloat);
+}
+
+}  // namespace
+
+at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  return clip(parameters, max_norm, world_of_stages(parameters), [](const at::Tensor& parameter) {
+    const auto share = stage_share_of(parameter);
+    return share ? std::optional(share->is_counted) : std::nullopt;
+  });
+}
+
+at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
+  return clip(pipeline.stage().parameters(), max_norm, pipeline.mesh().world(),
+              [&](const at::Tensor& parameter) { return pipeline.is_first_holder(parameter); });
+}
+
+LossScaler::LossScaler(bool enabled)
+    : enabled_(enabled),
+      scale_(at::full({}, kInitialScale, at::kDouble)),
+      good_steps_(at::zeros({}, at::kLong)) {}
+
+void LossScaler::unscale(const std::vector<at::Tensor>& parameters) const {
+  multiply(distinct_gradients(parameters), at::full({}, 1 / scale(), at::kDouble));
+}
+
+bool LossScaler::overflowed(double gradient_norm) {
+  if (!std::isfinite(gradient_norm) && scale() > 1) {
+    scale_.div_(2);
+    good_steps_.zero_();
+    return true;
+  }
+  if (enabled_ && good_steps_.add_(1).item<int64_t>() >= kStepsBeforeGrowth) {
+    scale_.mul_(2);
+    good_steps_.zero_();
+  }
+  return false;
+}
+
+}  // namespace tessera

@@ -1,0 +1,190 @@
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/plans/gradients/parameters.h>
+#include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/scoped_value.h>
+#include <tessera/runtime/support/tensors.h>
+#include <tessera/runtime/support/values.h>
+#include <tessera/training/optim/blanks.h>
+#include <tessera/training/optimizers.h>
+
+namespace tessera::optim {
+
+using namespace detail;
+
+namespace {
+
+at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
+  const auto* state = state_of(parameter);
+  return state != nullptr ? conform(tensor, state->spec, "optimizer")
+                          : full_tensor(tensor).to(parameter.device());
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate)
+    : learning_rate(learning_rate) {
+  TESSERA_CHECK(learning_rate >= 0, "the learning rate must not be negative, but is {}.",
+                learning_rate);
+  for (const auto& [name, tensor] : distinct_parameters(module)) {
+    slots_.push_back({name, tensor});
+  }
+}
+
+void Optimizer::prepare(Slot& slot) const {
+  for (const auto& kind : state_kinds(slot)) {
+    auto& tensor = slot.state[kind];
+    if (kind == "step") {
+      const auto* state = state_of(slot.parameter);
+      const bool is_offloaded = state != nullptr && state->spec->marks.is_offloaded;
+      const auto device = is_offloaded ? at::kCPU : slot.parameter.device();
+      tensor = tensor.defined() ? tensor.to(device)
+                                : at::zeros({}, at::dtype(at::kFloat).device(device));
+    } else if (tensor.defined()) {
+      tensor = laid_out_as(tensor, slot.parameter);
+    } else if (const auto* state = state_of(slot.parameter)) {
+      // `zeros_like` would make a deferred parameter draw values that a checkpoint may replace.
+      tensor = allocate(state->spec, slot.parameter.options()).zero_();
+    } else {
+      tensor = at::zeros_like(slot.parameter);
+    }
+  }
+}
+
+void Optimizer::prepare_blank(Slot& slot) const {
+  const auto spec_of = [](const at::Tensor& tensor) {
+    return state_of(tensor) != nullptr ? state_of(tensor)->spec : nullptr;
+  };
+  for (const auto& kind : state_kinds(slot)) {
+    const auto model = kind == "step" ? at::empty({}, at::kFloat) : slot.parameter;
+    // An earlier state_dict may still be written to, so its tensors stay while they fit.
+    if (auto& tensor = slot.state[kind]; !tensor.defined() || spec_of(tensor) != spec_of(model)) {
+      tensor = blank_like(model);
+    }
+  }
+}
+
+void Optimizer::step() {
+  const at::NoGradGuard no_grad;
+  std::vector<Slot*> active;
+  Tensors parameters;
+  for (auto& slot : slots_) {
+    parameters.push_back(slot.parameter);
+    if (slot.parameter.grad().defined()) {
+      prepare(slot);
+      slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter);
+      active.push_back(&slot);
+    }
+  }
+  {
+    const ScopedValue<std::string_view> op(Recording::op, "the optimizer's step");
+    claim_setting(parameters, learning_rate);
+  }
+  update(active);
+  for (auto* slot : active) {
+    slot->gradient.reset();
+    mark_written(slot->parameter);
+  }
+}
+
+void Optimizer::zero_grad() {
+  for (auto& slot : slots_) {
+    slot.parameter.mutable_grad().reset();
+  }
+}
+
+StateDict Optimizer::state_dict() {
+  const at::NoGradGuard no_grad;
+  StateDict all;
+  for (auto& slot : slots_) {
+    const bool has_values =
+        std::ranges::any_of(slot.state, [](const auto& entry) { return !is_blank(entry.second); });
+    if (slot.parameter.requires_grad() || has_values) {
+      prepare(slot);
+    } else {
+      prepare_blank(slot);
+    }
+    for (const auto& [kind, tensor] : slot.state) {
+      all[slot.name + "." + kind] = tensor;
+    }
+  }
+  return all;
+}
+
+Adam::Adam(const torch::nn::Module& module, const AdamOptions& options, bool decouples_decay)
+    : Optimizer(module, options.lr), options_(options), decouples_decay_(decouples_decay) {
+  TESSERA_CHECK(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1,
+                "Adam: the betas must be in [0, 1), but are {} and {}.", options.beta1,
+                options.beta2);
+}
+
+std::vector<std::string> Adam::state_kinds(const Slot& /*slot*/) const {
+  return {"exp_avg", "exp_avg_sq", "step"};
+}
+
+void Adam::update(const std::vector<Slot*>& slots) {
+  struct Lists {
+    std::vector<at::Tensor> parameters, gradients, averages, squares, steps;
+  };
+  std::map<std::pair<at::ScalarType, bool>, Lists> batches;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
+  for (auto* slot : slots) {
+    const auto shard = local_values(slot->parameter);
+    // The kernel walks all its tensors' memory in step, and knows no gaps.
+    const auto pattern = shard.is_non_overlapping_and_dense() ? shard : at::empty_like(shard);
+    const auto in_step = [&](const at::Tensor& tensor, bool is_written) {
+      auto values = local_values(tensor);
+      if (lies_as(values, pattern.strides())) {
+        return values;
+      }
+      auto copy = at::empty_like(pattern).copy_(values);
+      if (is_written) {
+        written_copies.emplace_back(values, copy);
+      }
+      return copy;
+    };
+    auto& lists = batches[{shard.scalar_type(), shard.is_cpu()}];
+    lists.parameters.push_back(in_step(slot->parameter, true));
+    lists.gradients.push_back(in_step(slot->gradient, false));
+    lists.averages.push_back(in_step(slot->state["exp_avg"], true));
+    lists.squares.push_back(in_step(slot->state["exp_avg_sq"], true));
+    lists.steps.push_back(slot->state["step"]);
+  }
+  for (const auto& [key, lists] : batches) {
+    at::_foreach_add_(lists.steps, 1);
+    const auto kernel =
+        decouples_decay_ ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
+    kernel(lists.parameters, lists.gradients, lists.averages, lists.squares, {}, lists.steps,
+           learning_rate, options_.beta1, options_.beta2, options_.weight_decay, options_.eps,
+           /*amsgrad=*/false,
+           /*maximize=*/false, std::nullopt, std::nullopt);
+  }
+  for (const auto& [values, copy] : written_copies) {
+    values.copy_(copy);
+  }
+}
+
+SGD::SGD(const torch::nn::Module& module, const SgdOptions& options)
+    : Optimizer(module, options.lr), options_(options) {}
+
+std::vector<std::string> SGD::state_kinds(const Slot& /*slot*/) const {
+  return options_.momentum != 0 ? std::vector<std::string>{"momentum"} : std::vector<std::string>{};
+}
+
+void SGD::update(const std::vector<Slot*>& slots) {
+  for (auto* slot : slots) {
+    const auto parameter = local_values(slot->parameter);
+    auto change = local_values(slot->gradient);
+    if (options_.weight_decay != 0) {
+      change = change.add(parameter, options_.weight_decay);
+    }
+    if (options_.momentum != 0) {
+      change = local_values(slot->state["momentum"]).mul_(options_.momentum).add_(change);
+    }
+    parameter.sub_(change, learning_rate);
+  }
+}
+
+}  // namespace tessera::optim

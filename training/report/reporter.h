@@ -1,0 +1,61 @@
+#pragma once
+
+#include <tessera/training/report/metrics_file.h>
+#include <tessera/training/report/tensorboard.h>
+#include <tessera/training/report/troubles.h>
+
+namespace tessera::detail {
+
+struct StepMetrics {
+  int64_t step;
+  double loss;
+  double grad_norm;
+  double learning_rate;
+  double step_ms;
+  double tokens_per_s;
+  double peak_rss_mb;
+  std::optional<double> eval_loss;
+  std::optional<double> peak_gpu_mb;
+  std::optional<double> mfu;
+};
+
+/// Tells the user about a run: on the terminal, in the metrics file and in TensorBoard.
+/// On ranks other than 0 it does nothing. A log that fails is dropped, and `troubles` hears why.
+class Reporter {
+ public:
+  Reporter(const TrainOptions& options, int64_t rank, Troubles& troubles);
+  ~Reporter();
+
+  /// Throws if one cannot be opened. Returns where this run's lines begin in any metrics file.
+  std::optional<int64_t> open_logs(const LogPosition& position);
+  void close_logs();
+  /// The newest step's line of metrics.
+  const std::string& last_line() const { return last_line_; }
+
+  void say(std::string_view line);
+  /// On standard error.
+  void note(std::string_view text);
+  void report(const StepMetrics& metrics);
+  /// For a step that was taken before this run started.
+  void report_evaluation(int64_t step, double loss);
+
+ private:
+  void print(const std::string& text);
+  void end_progress_line();
+  void show_progress(const StepMetrics& metrics);
+  template <typename Log, typename Write>
+  void write_to(std::optional<Log>& log, Write write);
+
+  const TrainOptions& options_;
+  Troubles& troubles_;
+  bool is_active_;
+  bool can_print_;
+  bool is_terminal_;
+  bool is_line_open_ = false;
+  std::string last_line_;
+  std::optional<double> smoothed_ms_;
+  std::optional<MetricsFile> metrics_;
+  std::optional<TensorBoardWriter> tensorboard_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,115 @@
+#include <tessera/runtime/io/json.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/training/checkpoint/checkpoint_folder.h>
+#include <tessera/training/run/resumption.h>
+
+namespace tessera::detail {
+namespace {
+
+/// Escaped, since a path need not be valid UTF-8.
+NamedTexts quoted_paths(const TrainOptions& options) {
+  return {{"model", fmt::format("{:?}", options.model.string())},
+          {"data", fmt::format("{:?}", name_files(options.data))}};
+}
+
+NamedTexts flags_in(const NamedTexts& notes) {
+  // Version 1 has LibTorch's names of dtypes, and "any" for steps that the rate does not depend on.
+  const NamedTexts dtypes{{"Float", "fp32"}, {"BFloat16", "bf16"}, {"Half", "fp16"}};
+  NamedTexts flags;
+  for (const auto& [flag, unused] : settings({})) {
+    if (const auto saved = notes.find(flag); saved != notes.end() && saved->second != "any") {
+      flags[flag] = dtypes.contains(saved->second) ? dtypes.at(saved->second) : saved->second;
+    }
+  }
+  return flags;
+}
+
+/// Empty if it is the same model.
+std::string difference_of_models(const NamedTexts& notes, const RunInputs& inputs) {
+  // Read and written again, in case this release has keys that the one that saved it lacked.
+  auto saved = nlohmann::json::parse(
+      models::config_json(parse_config(notes.at("fingerprint.config"), "the checkpoint's config")));
+  auto present = nlohmann::json::parse(inputs.fingerprints.at("config"));
+  auto both = saved;
+  both.update(present);
+  for (const auto& item : both.items()) {
+    if (const auto& key = item.key(); saved[key] != present[key]) {
+      return fmt::format("{} was {}, and is now {}", key, saved[key].dump(), present[key].dump());
+    }
+  }
+  return notes.at("fingerprint.weights") == inputs.fingerprints.at("weights")
+             ? ""
+             : "it started from other weights";
+}
+
+}  // namespace
+
+NamedTexts checkpoint_notes(const TrainOptions& options, const RunInputs& inputs) {
+  auto notes = settings(options);
+  notes.merge(quoted_paths(options));
+  for (const char* part : {"config", "weights", "data"}) {
+    notes[std::string("fingerprint.") + part] = inputs.fingerprints.at(part);
+  }
+  return notes;
+}
+
+NamedTexts saved_flags(const Path& folder) {
+  const auto manifest = newest_manifest(folder);
+  auto flags = manifest ? flags_in(manifest->info.notes) : NamedTexts();
+  if (manifest && !manifest->run.empty()) {
+    flags["keep"] = fmt::to_string(manifest->keep);
+  }
+  return flags;
+}
+
+Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions& options,
+                      const RunInputs& inputs) {
+  const auto folder = options.checkpoint.string();
+  auto saved = flags_in(notes);
+  auto present = settings(options);
+  if (options.learning_rate.decay == LearningRateSchedule::Decay::Constant) {
+    saved.erase("steps");
+  }
+  // Of the files of a version 1 checkpoint, only the names are known.
+  const bool knows_files = notes.contains("fingerprint.config");
+  std::string new_data;
+  if (knows_files) {
+    const auto difference = difference_of_models(notes, inputs);
+    TESSERA_CHECK(
+        difference.empty(),
+        "{} holds a run of another model: {}. Give the --model that it had ({}), or a new "
+        "--checkpoint folder.",
+        folder, difference, notes.at("model"));
+    if (notes.at("fingerprint.data") != inputs.fingerprints.at("data")) {
+      new_data = fmt::format("{} is not the data that it had", name_files(options.data));
+    }
+  } else {
+    present.merge(quoted_paths(options));
+    saved.insert(notes.lower_bound("data"), notes.upper_bound("data"));
+    saved.insert(notes.lower_bound("model"), notes.upper_bound("model"));
+  }
+  Changes changes;
+  for (const auto& [flag, value] : saved) {
+    if (value != present.at(flag)) {
+      const auto change = fmt::format("--{} was {}, and is now {}", flag, value, present.at(flag));
+      changes.notes.push_back(change + ".");
+      if (knows_files && (flag == "seq" || flag == "seed" || flag == "no-shuffle")) {
+        new_data = change;
+      }
+    }
+  }
+  changes.has_new_data = !new_data.empty();
+  TESSERA_CHECK(!changes.has_new_data || options.allows_new_data,
+                "{} holds a run on other data, or in another order: {}. If that is meant, add "
+                "--allow-new-data. For a new run, give a new --checkpoint folder.",
+                folder, new_data);
+  if (changes.has_new_data) {
+    changes.notes.emplace_back("the data is new, and is read from its start.");
+  }
+  TESSERA_CHECK(step <= options.steps,
+                "{} is at step {}, which is past --steps ({}). Give --steps {} or more.", folder,
+                step, options.steps, step);
+  return changes;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,380 @@
+#include <fstream>
+
+#include <ATen/DeviceAccelerator.h>
+
+#include <tessera/runtime/comm/together.h>
+#include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/training/checkpoint/checkpoint_folder.h>
+#include <tessera/training/options/costs.h>
+#include <tessera/training/report/reporter.h>
+#include <tessera/training/run/capacity.h>
+#include <tessera/training/run/learner.h>
+#include <tessera/training/run/resumption.h>
+#include <tessera/training/run/run_outputs.h>
+#include <tessera/training/trace.h>
+#include <tessera/training/trainer.h>
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+const char* const kLastMetrics = "metrics-line";
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double in_mebibytes(int64_t bytes) {
+  return static_cast<double>(bytes) / (1 << 20);
+}
+
+/// `getrusage` would count the process that started this one, if that was larger.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return 1024 * kibibytes;
+}
+
+int64_t peak_gpu_bytes(c10::Device device) {
+  return device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
+                          : 0;
+}
+
+class Trainer {
+ public:
+  /// Only rank 0 has `outputs`. It lets go of them when it has written them.
+  Trainer(const World& world, const TrainOptions& options, const RunInputs& inputs,
+          std::optional<RunOutputs>& outputs)
+      : world_(world),
+        options_(options),
+        inputs_(inputs),
+        outputs_(outputs),
+        learner_(world, options),
+        troubles_(world, options),
+        reporter_(options, world.rank(), troubles_) {
+    if (!options.checkpoint.empty()) {
+      // The ranks have the same flags, model and data, so only rounding can part their replicas.
+      checkpointer_.emplace(
+          world, options.checkpoint,
+          CheckpointOptions{.keep = options.keep, .background = true, .allows_drift = true});
+    }
+  }
+
+  void run() {
+    introduce();
+    open_logs(resume());
+    if (step_ < options_.steps) {
+      read_batch();
+      take_stock();
+    } else if (const auto loss = inputs_.eval_data ? evaluate(*inputs_.eval_data) : std::nullopt) {
+      reporter_.report_evaluation(step_, *loss);
+    }
+    while (step_ < options_.steps && !is_stopping_) {
+      advance();
+    }
+    finish();
+  }
+
+ private:
+  /// What the ranks tell each other after a step: the largest of each.
+  struct Stock {
+    int64_t host_bytes = 0;
+    int64_t gpu_bytes = 0;
+    bool is_save_overdue = false;
+  };
+
+  std::string describe_layout() const {
+    const auto& stages = options_.stages;
+    const auto mesh = learner_.pipelined.pipeline.mesh().to_string();
+    if (!stages.tp.empty()) {
+      return fmt::format("pipelines of tp degrees {}", stages.tp);
+    }
+    return stages.pp > 1 ? fmt::format("{} x {}", stages.pp, mesh) : mesh;
+  }
+
+  void introduce() {
+    const auto& model = *learner_.pipelined.model;
+    int64_t count = 0;
+    for (const auto& parameter : model.parameters()) {
+      count += parameter.numel();
+    }
+    reporter_.say(fmt::format(
+        "{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens, lr {}",
+        model.name(), count, describe_layout(), world_.device().str(), world_.backend(),
+        inputs_.data.sequences(), options_.sequence_length, options_.learning_rate.peak.value()));
+  }
+
+  StateDict state() {
+    auto all = learner_.state();
+    all["data.position"] = position_;
+    return all;
+  }
+
+  LogPosition resume() {
+    auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
+    if (!info) {
+      return {.offset = outputs_ ? outputs_->unsaved_metrics() : std::nullopt};
+    }
+    step_ = saved_step_ = info->step;
+    reporter_.say(
+        fmt::format("Resumed after step {} from {}", step_, options_.checkpoint.string()));
+    const auto changes = changes_since(step_, info->notes, options_, inputs_);
+    for (const auto& note : changes.notes) {
+      reporter_.note(note);
+    }
+    if (changes.has_new_data) {
+      position_.zero_();
+    }
+    // The flags govern from here on, as the note says.
+    manual_seed(options_.seed);
+    return {step_, info->notes[kLastMetrics]};
+  }
+
+  void open_logs(const LogPosition& position) {
+    // A run that resumes after the traced steps leaves their trace as it is.
+    if (!options_.trace.empty()) {
+      if (std::ranges::any_of(options_.trace_steps, [&](int64_t step) { return step > step_; })) {
+        trace_.emplace();
+      } else {
+        reporter_.note("the --trace-steps have passed, so no trace is written.");
+      }
+    }
+    on_first_rank(world_, "open the logs", [&] {
+      if (trace_) {
+        const OutputFile writable(options_.trace, /*append=*/true);
+      }
+      if (const auto start = reporter_.open_logs(position); start && step_ == 0) {
+        outputs_.value().note_first_metrics(*start);
+      }
+    });
+  }
+
+  /// It is read a step ahead, so that a fault on one rank is known to all before they need it.
+  void read_batch() {
+    troubles_.attempt(
+        [&] { batch_ = inputs_.data.batch(position_.item<int64_t>(), options_.batch); });
+  }
+
+  /// The one collective in which the ranks agree on whether to save and whether to stop.
+  Stock take_stock() {
+    const bool is_overdue =
+        options_.save_minutes > 0 && seconds_since(last_save_) >= 60 * options_.save_minutes;
+    std::array<int64_t, 5> worst{};
+    for (const auto& other : everyone_in(world_).share(
+             {troubles_.asks_to_stop(), checkpointer_ && checkpointer_->has_failed(), is_overdue,
+              peak_resident_bytes(), peak_gpu_bytes(world_.device())})) {
+      std::ranges::transform(worst, other, worst.begin(), std::ranges::max);
+    }
+    const auto [stops, save_failed, save_overdue, host_bytes, gpu_bytes] = worst;
+    is_stopping_ |= stops != 0;
+    if (save_failed != 0) {
+      wait_for_save();
+    }
+    return {host_bytes, gpu_bytes, save_overdue != 0};
+  }
+
+  /// Every rank sees the failure of a save, so none need wait for the next step to stop.
+  bool write_checkpoint(const std::function<void()>& write) {
+    const bool succeeded = troubles_.write_together("checkpoint", write);
+    is_stopping_ |= !succeeded && options_.export_folder.empty();
+    return succeeded;
+  }
+
+  void wait_for_save() {
+    const auto step = std::exchange(saving_step_, std::nullopt);
+    if (step && write_checkpoint([&] { checkpointer_.value().wait(); })) {
+      saved_step_ = *step;
+    }
+  }
+
+  void save() {
+    wait_for_save();
+    if (!checkpointer_ || saved_step_ == step_) {
+      return;
+    }
+    CheckpointInfo info{step_, checkpoint_notes(options_, inputs_), has_diverged_};
+    info.notes[kLastMetrics] = reporter_.last_line();
+    if (write_checkpoint([&] { checkpointer_.value().save(state(), info); })) {
+      saving_step_ = step_;
+    }
+    last_save_ = Clock::now();
+  }
+
+  /// Nothing if the run has to stop first.
+  std::optional<double> evaluate(const TokenData& data) {
+    double total = 0;
+    int64_t targets = 0;
+    for (int64_t first = 0; first < eval_sequences(data, options_); first += options_.batch) {
+      TokenBatch batch;
+      troubles_.attempt([&] { batch = eval_batch(data, options_, first); });
+      take_stock();
+      if (is_stopping_) {
+        missed_evaluation_ = true;
+        return std::nullopt;
+      }
+      total += learner_.total_loss(batch);
+      targets += count_targets(batch);
+    }
+    return total / static_cast<double>(targets);
+  }
+
+  StepMetrics measure(const Learner::Gradient& gradient, double learning_rate, double seconds,
+                      const Stock& stock) const {
+    const auto sequences = static_cast<double>(options_.batch);
+    StepMetrics metrics{step_,
+                        gradient.loss,
+                        gradient.norm,
+                        learning_rate,
+                        1000 * seconds,
+                        sequences * static_cast<double>(options_.sequence_length) / seconds,
+                        in_mebibytes(stock.host_bytes)};
+    if (world_.device().is_cuda()) {
+      metrics.peak_gpu_mb = in_mebibytes(stock.gpu_bytes);
+    }
+    if (options_.peak_tflops > 0) {
+      const double flops = Costs(inputs_.config, options_.sequence_length).flops() * sequences;
+      metrics.mfu =
+          flops / seconds / (1e12 * options_.peak_tflops * static_cast<double>(world_.size()));
+    }
+    return metrics;
+  }
+
+  void advance() {
+    const auto start = Clock::now();
+    const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
+    if (trace_) {
+      trace_->record(std::ranges::count(options_.trace_steps, step_ + 1) > 0);
+    }
+    const auto gradient = learner_.differentiate(batch_, step_ + 1);
+    if (!std::isfinite(gradient.loss) || !std::isfinite(gradient.norm)) {
+      troubles_.stop(
+          fmt::format("step {}: the loss or the gradient is not finite (loss {}, gradient norm "
+                      "{}). The weights were not updated. Try a lower --lr.",
+                      step_ + 1, gradient.loss, gradient.norm));
+      is_stopping_ = has_diverged_ = true;
+      return;
+    }
+    const double learning_rate = options_.learning_rate.at(++step_, options_.steps);
+    learner_.update(learning_rate);
+    position_.add_(options_.batch);
+    if (step_ < options_.steps) {
+      read_batch();
+    }
+    const auto stock = take_stock();
+    auto metrics = measure(gradient, learning_rate, seconds_since(start), stock);
+    if (inputs_.eval_data && (is_due(options_.eval_every) || step_ == options_.steps)) {
+      metrics.eval_loss = evaluate(*inputs_.eval_data);
+    }
+    reporter_.report(metrics);
+    if (!is_stopping_ && (is_due(options_.save_every) || stock.is_save_overdue)) {
+      save();
+    }
+  }
+
+  void export_weights() {
+    const ExportPlan plan{options_.export_folder, inputs_.companions, options_.overwrites,
+                          [&](const Path& weights) { outputs_.value().note_export(weights); }};
+    if (troubles_.write_together("export", [&] { write_export(learner_.pipelined, plan); })) {
+      reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+    }
+  }
+
+  std::string describe_what_is_saved() const {
+    if (!checkpointer_) {
+      return fmt::format("It stopped after step {}. Without --checkpoint, nothing was saved.",
+                         step_);
+    }
+    return saved_step_ == 0 ? "Nothing was saved."
+                            : fmt::format("Step {} is saved in {}, and the run can go on from it.",
+                                          saved_step_, options_.checkpoint.string());
+  }
+
+  /// The one way out, whether or not all went well. Each output is tried, whatever the others do.
+  void finish() {
+    const bool has_all_steps = step_ == options_.steps;
+    troubles_.wind_up();
+    save();
+    wait_for_save();
+    if (trace_) {
+      troubles_.write_together("trace", [&] { trace_.value().write(world_, options_.trace); });
+    }
+    if (has_all_steps && !options_.export_folder.empty()) {
+      export_weights();
+    }
+    reporter_.close_logs();
+    outputs_.reset();
+    const auto causes = troubles_.gather(!has_all_steps || missed_evaluation_);
+    if (!causes.empty()) {
+      fail_everywhere(has_all_steps && !checkpointer_ ? causes
+                                                      : causes + " " + describe_what_is_saved());
+    }
+  }
+
+  const World& world_;
+  const TrainOptions& options_;
+  const RunInputs& inputs_;
+  std::optional<RunOutputs>& outputs_;
+  Learner learner_;
+  /// After the learner, so that a signal ends the loading of a model at once.
+  Troubles troubles_;
+  Reporter reporter_;
+  std::optional<Checkpointer> checkpointer_;
+  std::optional<Trace> trace_;
+  TokenBatch batch_;
+  /// How many sequences have been used.
+  at::Tensor position_ = at::zeros({}, at::kLong);
+  Clock::time_point last_save_ = Clock::now();
+
+  // These are the same on every rank.
+  int64_t step_ = 0;
+  int64_t saved_step_ = 0;
+  std::optional<int64_t> saving_step_;
+  bool is_stopping_ = false;
+  bool has_diverged_ = false;
+  bool missed_evaluation_ = false;
+};
+
+/// All that can be refused is refused before the model is loaded, which may take minutes.
+void check_and_train(const World& world, const TrainOptions& options, const RunInputs& inputs) {
+  check_ranks_have_same_run(world, options, inputs);
+  std::optional<RunOutputs> outputs;
+  together(world, "fit the job in memory", [&] {
+    check_fits_in_memory(world, options, inputs.config);
+    return "";
+  });
+  on_first_rank(world, "claim the outputs", [&] {
+    outputs.emplace(options);
+    if (const auto saved = newest_manifest(options.checkpoint)) {
+      changes_since(saved->info.step, saved->info.notes, options, inputs);
+    }
+  });
+  manual_seed(options.seed);
+  Trainer(world, options, inputs, outputs).run();
+}
+
+}  // namespace
+
+void train(const World& world, const TrainOptions& given) {
+  auto options = given;
+  auto& peak = options.learning_rate.peak;
+  peak = peak.value_or(default_learning_rate(options.model));
+  check_options(options);
+  const RunInputs inputs(options);
+  try {
+    check_and_train(world, options, inputs);
+  } catch (const std::exception& error) {
+    explain_if_out_of_memory(error, options, inputs.config);
+    throw;
+  }
+}
+
+}  // namespace tessera
