@@ -1,7 +1,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/access.h>
-#include <tessera/dtensor/tensor/shards.h>
 #include <tessera/dtensor/torch_hooks/split_batch.h>
 #include <tessera/pipeline/interpreter.h>
 #include <tessera/plans/autocast.h>

@@ -1,5 +1,3 @@
-#include <unordered_set>
-
 #include <ATen/autocast_mode.h>
 
 #include <tessera/dtensor/ops/differentiable.h>
@@ -51,19 +49,6 @@ at::Tensor placed_on_device(const at::Tensor& tensor, const SpecPtr& spec) {
 }
 
 }  // namespace
-
-std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root) {
-  std::vector<NamedParameter> parameters;
-  std::unordered_set<const void*> seen;
-  for (const auto& [prefix, module] : modules_by_name(root)) {
-    for (const auto& item : module->named_parameters(/*recurse=*/false)) {
-      if (item->defined() && seen.insert(item->unsafeGetTensorImpl()).second) {
-        parameters.push_back({prefix.empty() ? item.key() : prefix + "." + item.key(), *item});
-      }
-    }
-  }
-  return parameters;
-}
 
 std::shared_ptr<ParameterSlot> slot_of(const at::Tensor& parameter) {
   const std::scoped_lock lock(slots_mutex);
@@ -124,17 +109,6 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   slot = slot ? slot : make_slot(tensor);
   slot->identity = mix_bytes(slot->identity, parameter.name);
   return slot;
-}
-
-void claim_setting(const std::vector<at::Tensor>& parameters, double number) {
-  std::unordered_set<uint64_t> grids;
-  for (const auto& parameter : parameters) {
-    if (const auto* state = state_of(parameter);
-        state != nullptr && grids.insert(state->spec->grid().id).second) {
-      claim_value(state->spec->mesh, Claim::Kind::Numbers, std::bit_cast<uint64_t>(number),
-                  /*is_made_by_all=*/true);
-    }
-  }
 }
 
 void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh) {

@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/plans/extension.h>
 
 // Distributed parameters, and the reduction of their gradients.
 namespace tessera::detail {
@@ -29,14 +30,6 @@ struct ParameterSlot {
   bool has_new_gradient = false;
 };
 
-struct NamedParameter {
-  std::string name;
-  at::Tensor tensor;
-};
-
-/// Each defined parameter under `root`, once, by its first name.
-std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root);
-
 /// Null unless `distribute_parameter` has seen the tensor.
 std::shared_ptr<ParameterSlot> slot_of(const at::Tensor& parameter);
 
@@ -53,9 +46,6 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
 /// Names the modules under `root`, moves its buffers to the device, and replicates on `mesh` those
 /// of its parameters that are not distributed yet.
 void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
-
-/// Claims that all ranks which hold these parameters change them with this number, such as a rate.
-void claim_setting(const std::vector<at::Tensor>& parameters, double number);
 
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot);

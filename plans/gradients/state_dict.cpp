@@ -1,6 +1,6 @@
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/tensor/agreement.h>
-#include <tessera/dtensor/tensor/shards.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/plans/state_dict.h>
 #include <tessera/runtime/comm/recording.h>

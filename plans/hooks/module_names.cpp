@@ -1,8 +1,5 @@
-#include <fmt/ranges.h>
-
 #include <tessera/plans/hooks/module_hooks.h>
 #include <tessera/plans/hooks/module_names.h>
-#include <tessera/runtime/support/text.h>
 
 namespace tessera::detail {
 namespace {
@@ -31,14 +28,6 @@ std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
   return found;
 }
 
-std::string with_wildcards(const std::string& name) {
-  auto parts = split(name, '.');
-  std::ranges::replace_if(
-      parts, [](const auto& part) { return !part.empty() && std::ranges::all_of(part, isdigit); },
-      "*");
-  return fmt::format("{}", fmt::join(parts, "."));
-}
-
 void name_modules(const torch::nn::Module& root) {
   for (const auto& [name, module] : modules_by_name(root)) {
     // A name from an outer root is longer, and says more.
@@ -46,10 +35,6 @@ void name_modules(const torch::nn::Module& root) {
       hooks->name = name;
     }
   }
-}
-
-void add_plan_alias(torch::nn::Module& module, std::string alias) {
-  entry_for(module)->aliases.push_back(std::move(alias));
 }
 
 }  // namespace tessera::detail

@@ -1,5 +1,5 @@
+#include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/tensor/agreement.h>
-#include <tessera/dtensor/tensor/shards.h>
 #include <tessera/plans/recompute/value_sample.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/memory_meter.h>

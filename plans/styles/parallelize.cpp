@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <tessera/dtensor/tensor/access.h>
+#include <tessera/plans/extension.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/plans/hooks/module_hooks.h>
 #include <tessera/plans/hooks/module_names.h>

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
@@ -13,10 +13,9 @@ Catalogue::Catalogue(const World& world, const StateDict& state) {
   uint64_t key = mix_bytes(0, held);
   std::set<int64_t> partners;
   for (const auto& [name, tensor] : state) {
-    if (const auto* distributed = state_of(tensor)) {
-      const auto& grid = distributed->spec->grid();
-      key = mix(key, grid.id);
-      partners.insert(grid.ranks.begin(), grid.ranks.end());
+    if (const auto* grid = grid_holding(tensor)) {
+      key = mix(key, grid->id);
+      partners.insert(grid->ranks.begin(), grid->ranks.end());
     }
   }
   auto& everyone = everyone_in(world);

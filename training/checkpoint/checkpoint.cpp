@@ -3,8 +3,8 @@
 #include <ATen/Context.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include <tessera/dtensor/tensor/access.h>
-#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
@@ -28,31 +28,14 @@ std::string new_id(const World& world) {
                                      fmt::format("{:08x}{:08x}", random(), random()))[0];
 }
 
-Region region_on_this_rank(const at::Tensor& tensor) {
-  const auto* state = state_of(tensor);
-  return state != nullptr ? state->spec->region() : whole_region(tensor.sizes().vec());
-}
-
 /// This rank's part of the tensor's true values. It may alias the tensor.
-Piece held_piece(at::Tensor tensor) {
-  if (const auto* state = state_of(tensor)) {
-    const auto spec = state->spec;
-    if (spec->layout != spec->layout.reduced()) {
-      tensor = moved_to(tensor, make_spec(spec->mesh, spec->layout.reduced()));
-    }
-  }
-  return {region_on_this_rank(tensor), local_values(tensor)};
+Piece held_piece(const at::Tensor& tensor) {
+  return {local_region(tensor), local_values(without_partials(tensor))};
 }
 
 /// Of the replicas of a piece, the first saves it.
 bool is_first_replica(const at::Tensor& tensor, bool is_leader) {
-  const auto* state = state_of(tensor);
-  if (state == nullptr) {
-    return is_leader;
-  }
-  const auto& grid = state->spec->grid();
-  const AxisMask cut = state->spec->layout.axes_where(&AxisState::is_cut);
-  return grid.line(grid.all_axes() & ~cut).group->index() == 0;
+  return is_distributed_tensor(tensor) ? replica_group(tensor).index() == 0 : is_leader;
 }
 
 /// The pieces that this rank is to write, once all replicas are known to be equal.
@@ -63,11 +46,11 @@ std::map<std::string, Piece> pieces_to_save(const World& world, const StateDict&
   std::map<std::string, PieceSums> sums;
   for (const auto& [name, tensor] : state) {
     const bool is_written = catalogue.own.contains(name) &&
-                            product(sizes_of(region_on_this_rank(tensor))) > 0 &&
+                            product(sizes_of(local_region(tensor))) > 0 &&
                             is_first_replica(tensor, world.rank() == catalogue.leader);
     if (is_blank(tensor)) {
       if (is_written) {
-        pieces[name] = {region_on_this_rank(tensor), {}};
+        pieces[name] = {local_region(tensor), {}};
       }
       continue;
     }
@@ -117,7 +100,7 @@ bool fits_in(const at::Tensor& values, at::ScalarType dtype) {
 
 void check_nothing_narrows(const CheckpointReader& reader, const StateDict& state) {
   for (const auto& [name, tensor] : state) {
-    const auto region = region_on_this_rank(tensor);
+    const auto region = local_region(tensor);
     const auto dtype = tensor.scalar_type();
     const auto saved = reader.dtype(name).value_or(dtype);
     TESSERA_CHECK(saved == dtype || fits_in(reader.read(name, region), dtype),
@@ -228,7 +211,7 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     check_shapes(catalogue.shapes, reader->manifest().shapes, newest.string());
     std::map<std::string, Region> wanted;
     for (const auto& [name, tensor] : all) {
-      wanted[name] = region_on_this_rank(tensor);
+      wanted[name] = local_region(tensor);
     }
     check_undamaged([&] { reader->find(wanted, world_.rank()); });
     if (!options_.allows_narrowing) {

@@ -1,7 +1,6 @@
-#include <tessera/dtensor/dispatch/shapes_only.h>
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/tensor/shards.h>
-#include <tessera/plans/gradients/parameters.h>
+#include <tessera/dtensor/extension.h>
+#include <tessera/plans/extension.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/generators.h>
@@ -14,10 +13,7 @@ namespace tessera {
 
 Explanation detail::observe(const World& world, const StepBuilder& build) {
   MemoryMeter meter;
-  std::optional<ShapesOnly> shapes_only;
-  if (detail::is_dry_run(world)) {
-    shapes_only.emplace();
-  }
+  const auto shapes_only = is_dry_run(world) ? skip_values() : nullptr;
   const auto step = build(world);
   // The first step makes the optimizer's state, and teaches FSDP what to gather ahead.
   step.run();

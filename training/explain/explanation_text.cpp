@@ -1,7 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include <tessera/plans/hooks.h>
-#include <tessera/plans/hooks/module_names.h>
+#include <tessera/plans/extension.h>
 #include <tessera/training/explain.h>
 
 namespace tessera {

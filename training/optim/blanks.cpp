@@ -2,7 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/tensor/access.h>
+#include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/weak_tensor_map.h>
 #include <tessera/training/optim/blanks.h>
@@ -15,20 +16,11 @@ WeakTensorMap<bool>& plain_blanks() {
   return blanks;
 }
 
-void fill_with_zeros(const at::Tensor& target) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  target.zero_();
-}
-
-using Initializer = decltype(&fill_with_zeros);
-
 }  // namespace
 
 at::Tensor blank_like(const at::Tensor& model) {
-  if (const auto* state = state_of(model)) {
-    auto blank = c10::make_intrusive<TensorState>(at::empty({0}, model.options()), state->spec);
-    blank->initializer = &fill_with_zeros;
-    return wrap(std::move(blank));
+  if (is_distributed_tensor(model)) {
+    return deferred_zeros_like(model);
   }
   // The system gives calloc's pages memory only when they are written.
   void* zeros = std::calloc(model.numel() + 1, model.element_size());
@@ -39,9 +31,8 @@ at::Tensor blank_like(const at::Tensor& model) {
 }
 
 bool is_blank(const at::Tensor& tensor) {
-  if (const auto* state = state_of(tensor)) {
-    const auto* initializer = state->initializer.target<Initializer>();
-    return initializer != nullptr && *initializer == &fill_with_zeros;
+  if (is_distributed_tensor(tensor)) {
+    return is_deferred_zeros(tensor);
   }
   return plain_blanks().find(tensor) && at::count_nonzero(tensor).item<int64_t>() == 0;
 }

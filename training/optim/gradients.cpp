@@ -1,9 +1,7 @@
 #include <unordered_set>
 
-#include <tessera/dtensor/ops/differentiable.h>
-#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/pipeline/stage_shares.h>
-#include <tessera/plans/gradients/parameters.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
@@ -90,15 +88,9 @@ void multiply(const Tensors& gradients, const at::Tensor& factor) {
 
 /// The values whose squares this rank adds to the sum over the gradient's grid.
 at::Tensor share_of(const at::Tensor& gradient) {
-  const auto& spec = *state_of(gradient)->spec;
-  const auto& grid = spec.grid();
-  const bool is_partial = spec.layout.axes_where(&AxisState::is_partial) != 0;
-  const auto whole =
-      is_partial ? moved_to(gradient, make_spec(spec.mesh, spec.layout.reduced())) : gradient;
   // Replicas have equal values, so each reads only its share of the rows.
-  const auto& replicas =
-      *grid.line(grid.all_axes() & ~spec.layout.axes_where(&AxisState::is_cut)).group;
-  const auto values = at::atleast_1d(local_values(whole));
+  const auto& replicas = replica_group(gradient);
+  const auto values = at::atleast_1d(local_values(without_partials(gradient)));
   const int64_t rows = values.size(0);
   return values.slice(0, rows * replicas.index() / replicas.size(),
                       rows * (replicas.index() + 1) / replicas.size());
@@ -120,14 +112,14 @@ at::Tensor all_squares(const Tensors& parameters, const std::optional<World>& st
   std::map<uint64_t, std::pair<const Grid*, Tensors>> by_grid;
   for (const auto& parameter : distinct_with_gradient(parameters)) {
     const auto& gradient = parameter.grad();
-    const auto* state = state_of(gradient);
+    const auto* holder = grid_holding(gradient);
     if (const auto counted = stages ? is_counted(parameter) : std::nullopt) {
       if (*counted) {
-        of_stage.push_back(state != nullptr ? share_of(gradient) : gradient);
+        of_stage.push_back(holder != nullptr ? share_of(gradient) : gradient);
       }
-    } else if (state != nullptr) {
-      auto& [grid, shares] = by_grid[state->spec->grid().id];
-      grid = &state->spec->grid();
+    } else if (holder != nullptr) {
+      auto& [grid, shares] = by_grid[holder->id];
+      grid = holder;
       shares.push_back(share_of(gradient));
     } else {
       plain.push_back(gradient);

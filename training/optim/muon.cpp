@@ -1,6 +1,4 @@
-#include <tessera/dtensor/tensor/shards.h>
-#include <tessera/dtensor/tensor/state.h>
-#include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/runtime/support/tensors.h>
@@ -48,36 +46,6 @@ double cost_of(const at::Tensor& matrix) {
   const int64_t columns = matrix.numel() / std::max<int64_t>(matrix.size(0), 1);
   return static_cast<double>(matrix.numel()) *
          static_cast<double>(std::min(matrix.size(0), columns));
-}
-
-/// The layout in which one of the ranks that shard a tensor, the `turn`-th, holds all of it.
-Layout owned_layout(const Spec& spec, int64_t turn) {
-  Layout layout = spec.layout;
-  for (size_t axis = 0; axis < layout.axes.size(); ++axis) {
-    if (layout.axes[axis].is_cut()) {
-      layout.axes[axis] =
-          AxisState::cut(0, Owners({{layout.sizes[0], turn % spec.grid().sizes[axis]}}));
-      turn /= spec.grid().sizes[axis];
-    }
-  }
-  return layout;
-}
-
-/// Sends matrices to their owners in one all-to-all, and the results back in another.
-Tensors orthogonalize_by_owners(const std::vector<SpecPtr>& specs, const Tensors& shards) {
-  std::vector<Transfer::Item> there;
-  std::vector<Transfer::Item> back;
-  for (size_t index = 0; index < specs.size(); ++index) {
-    const auto& spec = *specs[index];
-    const auto owned = owned_layout(spec, static_cast<int64_t>(index));
-    there.push_back({shards[index], plan_move(spec.mesh, spec.layout, owned)});
-    back.push_back({{}, plan_move(spec.mesh, owned, spec.layout)});
-  }
-  const auto wholes = Transfer(std::move(there)).finish();
-  for (size_t index = 0; index < specs.size(); ++index) {
-    back[index].shard = orthogonalize(wholes[index]);
-  }
-  return Transfer(std::move(back)).finish();
 }
 
 }  // namespace
@@ -135,31 +103,30 @@ void Muon::update(const std::vector<Slot*>& slots) {
   const ScopedValue<std::string_view> op(Recording::op, "Muon");
   std::map<std::pair<uint64_t, AxisMask>, std::vector<Slot*>> by_group;
   for (auto* slot : slots) {
-    const auto* state = state_of(slot->parameter);
+    const AxisMask axes = sharded_axes(slot->parameter);
     if (!is_matrix(*slot)) {
       update_by_adamw(*slot);
-    } else if (state == nullptr || state->spec->layout.is_replicated()) {
+    } else if (axes == 0) {
       apply(*slot, orthogonalize(direction(*slot)));
     } else {
-      by_group[{state->spec->grid().id, state->spec->layout.axes_where(&AxisState::is_cut)}]
-          .push_back(slot);
+      by_group[{grid_holding(slot->parameter)->id, axes}].push_back(slot);
     }
   }
   for (auto& [key, group] : by_group) {
     // Dealt in order of cost, so that owners finish together.
     std::ranges::stable_sort(group, std::greater(),
                              [](const Slot* slot) { return cost_of(slot->parameter); });
-    const size_t chunk = kMatricesPerOwner *
-                         state_of(group[0]->parameter)->spec->grid().line(key.second).group->size();
+    const size_t chunk =
+        kMatricesPerOwner * grid_holding(group[0]->parameter)->line(key.second).group->size();
     for (size_t first = 0; first < group.size(); first += chunk) {
       const auto batch = std::span(group).subspan(first, std::min(chunk, group.size() - first));
-      std::vector<SpecPtr> specs;
+      Tensors matrices;
       Tensors directions;
       for (auto* slot : batch) {
-        specs.push_back(state_of(slot->parameter)->spec);
+        matrices.push_back(slot->parameter);
         directions.push_back(direction(*slot));
       }
-      const auto results = orthogonalize_by_owners(specs, directions);
+      const auto results = map_on_owners(matrices, directions, orthogonalize);
       for (size_t index = 0; index < batch.size(); ++index) {
         apply(*batch[index], results[index]);
       }

@@ -1,7 +1,5 @@
-#include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/ops/differentiable.h>
-#include <tessera/dtensor/tensor/shards.h>
-#include <tessera/plans/gradients/parameters.h>
+#include <tessera/dtensor/extension.h>
+#include <tessera/plans/extension.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/scoped_value.h>
@@ -13,16 +11,6 @@
 namespace tessera::optim {
 
 using namespace detail;
-
-namespace {
-
-at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& parameter) {
-  const auto* state = state_of(parameter);
-  return state != nullptr ? conform(tensor, state->spec, "optimizer")
-                          : full_tensor(tensor).to(parameter.device());
-}
-
-}  // namespace
 
 Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate)
     : learning_rate(learning_rate) {
@@ -37,30 +25,23 @@ void Optimizer::prepare(Slot& slot) const {
   for (const auto& kind : state_kinds(slot)) {
     auto& tensor = slot.state[kind];
     if (kind == "step") {
-      const auto* state = state_of(slot.parameter);
-      const bool is_offloaded = state != nullptr && state->spec->marks.is_offloaded;
-      const auto device = is_offloaded ? at::kCPU : slot.parameter.device();
+      const auto device = is_offloaded(slot.parameter) ? at::kCPU : slot.parameter.device();
       tensor = tensor.defined() ? tensor.to(device)
                                 : at::zeros({}, at::dtype(at::kFloat).device(device));
     } else if (tensor.defined()) {
-      tensor = laid_out_as(tensor, slot.parameter);
-    } else if (const auto* state = state_of(slot.parameter)) {
-      // `zeros_like` would make a deferred parameter draw values that a checkpoint may replace.
-      tensor = allocate(state->spec, slot.parameter.options()).zero_();
+      tensor = laid_out_as(tensor, slot.parameter, "optimizer");
     } else {
-      tensor = at::zeros_like(slot.parameter);
+      // `zeros_like` would make a deferred parameter draw values that a checkpoint may replace.
+      tensor = zeros_laid_out_as(slot.parameter);
     }
   }
 }
 
 void Optimizer::prepare_blank(Slot& slot) const {
-  const auto spec_of = [](const at::Tensor& tensor) {
-    return state_of(tensor) != nullptr ? state_of(tensor)->spec : nullptr;
-  };
   for (const auto& kind : state_kinds(slot)) {
     const auto model = kind == "step" ? at::empty({}, at::kFloat) : slot.parameter;
     // An earlier state_dict may still be written to, so its tensors stay while they fit.
-    if (auto& tensor = slot.state[kind]; !tensor.defined() || spec_of(tensor) != spec_of(model)) {
+    if (auto& tensor = slot.state[kind]; !tensor.defined() || !follows_layout_of(tensor, model)) {
       tensor = blank_like(model);
     }
   }
@@ -74,7 +55,7 @@ void Optimizer::step() {
     parameters.push_back(slot.parameter);
     if (slot.parameter.grad().defined()) {
       prepare(slot);
-      slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter);
+      slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter, "optimizer");
       active.push_back(&slot);
     }
   }

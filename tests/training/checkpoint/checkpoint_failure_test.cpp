@@ -2,7 +2,7 @@
 
 #include <sys/resource.h>
 
-#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/dtensor/extension.h>
 
 #include "support/common.h"
 

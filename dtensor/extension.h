@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+
+#include <tessera/runtime/comm/grid.h>
+#include <tessera/runtime/support/region.h>
+#include <tessera/runtime/support/tensors.h>
+
+// All that models, optimizers and checkpoints may use of a distributed tensor's insides. Each
+// function takes plain tensors too, as held whole by this rank, unless it says otherwise.
+// `is_dry_run(world)` comes with this header.
+namespace tessera::detail {
+
+// Where a tensor lies.
+
+/// The mesh that the tensor is on, as it was before any slicing. Null for a plain tensor.
+const Grid* grid_holding(const at::Tensor& tensor);
+/// The axes of that grid along which the tensor is sharded.
+AxisMask sharded_axes(const at::Tensor& tensor);
+/// Whether any axis shards this dim, which may be counted from the end.
+bool is_sharded(const at::Tensor& tensor, int64_t dim);
+/// Whether the shard is in the host's memory, though the tensor counts as on the world's device.
+bool is_offloaded(const at::Tensor& tensor);
+/// The elements that this rank holds.
+Region local_region(const at::Tensor& tensor);
+/// The ranks that hold the same elements of a distributed tensor as this one, itself included.
+const Group& replica_group(const at::Tensor& tensor);
+
+// This rank's values.
+
+/// The shard, or a plain tensor itself, without autograd history.
+at::Tensor local_values(const at::Tensor& tensor);
+/// Must follow a write to `local_values`, on every rank.
+void mark_written(const at::Tensor& tensor);
+/// Replaces the tensor's values. `source` is given the region that this rank holds, and returns
+/// those elements in row-major order. A deferred tensor is never initialised.
+void overwrite(const at::Tensor& tensor, const std::function<at::Tensor(const Region&)>& source);
+/// `normal_`, except that a plain tensor gets the values that a distributed one would.
+void draw_normal(const at::Tensor& tensor, double mean, double deviation);
+
+// Tensors in other layouts.
+
+/// The tensor with its Partial axes reduced, or the tensor itself if it has none.
+at::Tensor without_partials(const at::Tensor& tensor);
+/// The values of `tensor` in the layout of `model`, or `tensor` itself if it has that already.
+/// Records of collectives show `operation`, which must outlive the result.
+at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& model,
+                       std::string_view operation);
+/// `at::zeros_like`, except that a deferred `model` stays deferred.
+at::Tensor zeros_laid_out_as(const at::Tensor& model);
+/// The same for a distributed `model`, but the zeros take no memory until they are first used.
+at::Tensor deferred_zeros_like(const at::Tensor& model);
+/// Whether `deferred_zeros_like` made the tensor, and nothing has used it since.
+bool is_deferred_zeros(const at::Tensor& tensor);
+/// Whether `tensor` took its layout from `model`, and `model` has not been placed anew since.
+bool follows_layout_of(const at::Tensor& tensor, const at::Tensor& model);
+
+/// Runs `function`, which keeps shapes, on whole tensors, each on just one of the ranks that shard
+/// it. `shards[i]` is this rank's part of a tensor that is laid out as the distributed `models[i]`.
+/// The ranks take the tensors in turn. Returns this rank's part of each result.
+Tensors map_on_owners(const Tensors& models, const Tensors& shards,
+                      const std::function<at::Tensor(const at::Tensor& whole)>& function);
+
+/// Claims that all ranks which hold these parameters change them with this number, such as a rate.
+/// Their next collective throws if that is false.
+void claim_setting(const Tensors& parameters, double number);
+
+/// While the result lives, this thread's ops on large CPU tensors allocate their results and
+/// compute nothing. A MemoryMeter must live too, whose memory costs nothing until it is written.
+[[nodiscard]] std::shared_ptr<void> skip_values();
+
+}  // namespace tessera::detail

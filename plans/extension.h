@@ -1,0 +1,22 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+// All that models, optimizers and reports may use of the insides of plans.
+namespace tessera::detail {
+
+struct NamedParameter {
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Each defined parameter under `root`, once, by its first name.
+std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root);
+
+/// A dotted name with "*" for the indices in it.
+std::string with_wildcards(const std::string& name);
+
+/// A second name, besides the one it is registered under, by which plans can find a module.
+void add_plan_alias(torch::nn::Module& module, std::string alias);
+
+}  // namespace tessera::detail
