@@ -1,5 +1,4 @@
-#include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/rules/random_field.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/models/attention.h>
 #include <tessera/models/language_model.h>
 #include <tessera/runtime/random.h>
@@ -11,13 +10,7 @@ namespace {
 /// A plain parameter gets the values that a deferred one would.
 void draw(const std::string& name, const at::Tensor& parameter, double deviation) {
   const RandomStream stream(name);
-  if (is_distributed_tensor(parameter)) {
-    parameter.normal_(0, deviation);
-    return;
-  }
-  const auto sizes = parameter.sizes().vec();
-  detail::fill_random(parameter, detail::whole_region(sizes), sizes, detail::next_random_key(), 0,
-                      detail::normal_quantile(0, deviation));
+  detail::draw_normal(parameter, 0, deviation);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 
 #include <tessera/models/attention.h>
 #include <tessera/models/motif.h>
-#include <tessera/plans/hooks/module_names.h>
+#include <tessera/plans/extension.h>
 #include <tessera/runtime/support/values.h>
 
 namespace tessera::models {

@@ -1,5 +1,5 @@
 #include <tessera/dtensor/distributed_tensor.h>
-#include <tessera/dtensor/tensor/shards.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/plans/state_dict.h>

@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/models/attention.h>
 #include <tessera/plans/autocast.h>
 
@@ -13,8 +13,7 @@ at::Tensor earlier_or_same(int64_t queries, int64_t length, at::Device device) {
 }
 
 bool has_cut_heads(const at::Tensor& tensor) {
-  const auto* state = detail::state_of(tensor);
-  return state != nullptr && !state->spec->layout.cuts_of(2).empty();
+  return detail::is_sharded(tensor, 2);
 }
 
 /// A copy of its KV head for each query head.
