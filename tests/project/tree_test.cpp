@@ -91,6 +91,17 @@ TEST_CASE("a folder includes only those below it") {
   }
 }
 
+TEST_CASE("models and training reach the insides of tensors and plans only by the extension API") {
+  const std::regex inside(R"(#include <tessera/(dtensor|plans)/\w+/|\bstate_of\b)");
+  for (const char* folder : {"models", "training"}) {
+    for (const auto& file : files_in(folder)) {
+      const auto text = read_file(file);
+      std::smatch found;
+      CHECK_MESSAGE(!std::regex_search(text, found, inside), file.string(), " has ", found.str());
+    }
+  }
+}
+
 TEST_CASE("the docs' C++ is taken from files that are compiled, and their links lead somewhere") {
   std::string compiled;
   for (const char* folder : {"examples", "tests"}) {
