@@ -46,7 +46,7 @@ void time_dispatch(const World& world) {
     report(world, "view", 2000, [&] { return rows.view({8, 2, 2}); });
   }
 
-  // Planning needs no other rank, so a dry run can have three axes of two.
+  // Choosing layouts needs no other rank, so a dry run can have three axes of two.
   const DeviceMesh cube(detail::dry_run_world(0, 8), {{"a", 2}, {"b", 2}, {"c", 2}});
   constexpr int kShapes = 40;
   const auto weight = tessera::ones({8, 8}, cube, {Replicate(), Replicate(), Shard(1)});

@@ -10,7 +10,7 @@ namespace tessera::detail {
 
 /// Which of a grid's units are gathered. It follows the order of ops alone, so every rank of the
 /// grid has the same.
-struct Unit::Schedule {
+struct Unit::GatherOrder {
   struct All {
     static All& get() {
       static auto* const all = [] {
@@ -20,27 +20,27 @@ struct Unit::Schedule {
       return *all;
     }
 
-    std::shared_ptr<Schedule> of(const std::shared_ptr<const Grid>& grid) {
+    std::shared_ptr<GatherOrder> of(const std::shared_ptr<const Grid>& grid) {
       const std::scoped_lock lock(mutex);
       std::erase_if(by_grid, [](const auto& entry) { return entry.second.expired(); });
-      auto schedule = by_grid[grid->id].lock();
-      if (!schedule) {
-        by_grid[grid->id] = schedule = std::make_shared<Schedule>(grid);
+      auto order = by_grid[grid->id].lock();
+      if (!order) {
+        by_grid[grid->id] = order = std::make_shared<GatherOrder>(grid);
       }
-      return schedule;
+      return order;
     }
 
     void end_pass(const IsInPass& is_in_pass) {
       const std::scoped_lock lock(mutex);
       for (const auto& [id, entry] : by_grid) {
-        if (const auto schedule = entry.lock(); schedule && is_in_pass(*schedule->grid)) {
-          schedule->end_pass();
+        if (const auto order = entry.lock(); order && is_in_pass(*order->grid)) {
+          order->end_pass();
         }
       }
     }
 
     std::mutex mutex;
-    std::map<uint64_t, std::weak_ptr<Schedule>> by_grid;
+    std::map<uint64_t, std::weak_ptr<GatherOrder>> by_grid;
   };
 
   void use(const std::shared_ptr<Unit>& unit) {
@@ -93,7 +93,7 @@ struct Unit::Schedule {
 };
 
 Unit::Unit(const DeviceMesh& mesh, bool reshards_after_forward)
-    : schedule_(Schedule::All::get().of(MeshState::of(mesh).grid)),
+    : order_(GatherOrder::All::get().of(MeshState::of(mesh).grid)),
       reshards_after_forward_(reshards_after_forward) {}
 
 void Unit::add(TensorState& parameter, uint64_t identity) {
@@ -103,14 +103,14 @@ void Unit::add(TensorState& parameter, uint64_t identity) {
     places_[&parameter] = members_.size();
     members_.push_back({c10::weak_intrusive_ptr<TensorState>(parameter.retained()),
                         parameter.parameter.get(), identity, whole,
-                        plan_move(spec.mesh, spec.layout, whole->layout),
+                        find_move(spec.mesh, spec.layout, whole->layout),
                         parameter.local.scalar_type()});
     parameter.parameter->gatherer = parameter.gatherer = shared_from_this();
   }
 }
 
 void Unit::replace(const ParameterRecord& parameter, TensorState& next) {
-  const std::scoped_lock lock(schedule_->mutex);
+  const std::scoped_lock lock(order_->mutex);
   release();
   const auto member = std::ranges::find(members_, &parameter, &Member::record);
   if (const auto earlier = member->parameter.lock()) {
@@ -125,7 +125,7 @@ void Unit::replace(const ParameterRecord& parameter, TensorState& next) {
 }
 
 at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
-  const std::scoped_lock lock(schedule_->mutex);
+  const std::scoped_lock lock(order_->mutex);
   auto& member = members_[places_.at(&state)];
   const auto stored = state.local.scalar_type();
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
@@ -134,7 +134,7 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
     state.local_writes.add();
     may_be_stale = true;
   }
-  schedule_->use(shared_from_this());
+  order_->use(shared_from_this());
   // For a change to any member, since a rank whose shard is empty may not have seen this one's.
   start();
   finish();
@@ -143,7 +143,7 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
 }
 
 void Unit::expose(const TensorState& state) {
-  const std::scoped_lock lock(schedule_->mutex);
+  const std::scoped_lock lock(order_->mutex);
   may_be_stale = true;
   auto& member = members_[places_.at(&state)];
   if (!member.exposed_values && state.local.is_cpu() && !skips_values) {
@@ -152,14 +152,14 @@ void Unit::expose(const TensorState& state) {
 }
 
 void Unit::unshard() {
-  const std::scoped_lock lock(schedule_->mutex);
+  const std::scoped_lock lock(order_->mutex);
   is_held_ = true;
   start();
   finish();
 }
 
 void Unit::reshard() {
-  const std::scoped_lock lock(schedule_->mutex);
+  const std::scoped_lock lock(order_->mutex);
   is_held_ = false;
   release();
   // A cast of a parameter is gathered from the original, and may have been written past its
@@ -194,7 +194,7 @@ void Unit::start() {
     return;
   }
   if (!is_gathered_) {
-    schedule_->gathered.push_back(weak_from_this());
+    order_->gathered.push_back(weak_from_this());
   }
   release();
   const ScopedValue<std::string_view> op(Recording::op, "fully_shard");

@@ -38,7 +38,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
     bool is_requested = false;
     at::Tensor gathered;
   };
-  struct Schedule;
+  struct GatherOrder;
 
   bool is_current();
   /// Starts the collective, unless the gathered copies are current.
@@ -46,7 +46,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   void finish();
   void release();
 
-  std::shared_ptr<Schedule> schedule_;
+  std::shared_ptr<GatherOrder> order_;
   std::vector<Member> members_;
   std::unordered_map<const TensorState*, size_t> places_;
   std::optional<Transfer> transfer_;

@@ -14,7 +14,7 @@
 namespace tessera::detail {
 namespace {
 
-using Mode = Plan::Mode;
+using Mode = Decision::Mode;
 
 at::Tensor replacement(Mode mode, const at::Tensor& tensor, const SpecPtr& spec) {
   auto& state = *state_of(tensor);
@@ -43,14 +43,14 @@ at::Tensor reduced(const at::Tensor& tensor) {
   return moved_to(tensor, make_spec(spec.mesh, spec.layout.reduced()));
 }
 
-void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
+void run_composite(const OpEntry& entry, const Decision& decision, Stack& stack) {
   const auto target = entry.op.schema().is_mutable() && entry.op.schema().name().ends_with('_')
                           ? stack[0].toTensor()
                           : at::Tensor();
-  BoundCall call(entry.op, stack, plan.layouts);
-  auto results = plan.composite(call, reduced);
+  BoundCall call(entry.op, stack, decision.layouts);
+  auto results = decision.composite(call, reduced);
   for (auto& result : results) {
-    result = result.defined() && !plan.order ? result.contiguous() : result;
+    result = result.defined() && !decision.order ? result.contiguous() : result;
   }
   if (!results.empty()) {
     call.finish(target.defined() ? Tensors{target.copy_(results[0])} : results);
@@ -58,26 +58,26 @@ void run_composite(const OpEntry& entry, const Plan& plan, Stack& stack) {
 }
 
 /// A kernel that draws from LibTorch's generator gets a seed that is the same on every mesh.
-void call_with_shared_seed(const OpEntry& entry, const Plan& plan, Stack& stack,
+void call_with_shared_seed(const OpEntry& entry, const Decision& decision, Stack& stack,
                            at::Device device) {
   refuse_generator(BoundCall(entry.op, stack));
   // Micro-batches share their keys, which is right only for a draw from the weights.
-  const int64_t offset = plan.marks.is_weight ? 0 : random_state().part.first_sample;
+  const int64_t offset = decision.marks.is_weight ? 0 : random_state().part.first_sample;
   const uint64_t seed = next_random_key() + offset;
   const auto restore = GeneratorStates::keep(device);
   GeneratorStates::seeded(device, seed);
   entry.op.callBoxed(&stack);
 }
 
-void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
-  BoundCall call(entry.op, stack, plan.layouts, plan.regions);
-  if (plan.local_sizes) {
-    stack[plan.local_sizes->first] = plan.local_sizes->second;
+void call_on_shards(const OpEntry& entry, const Decision& decision, Stack& stack) {
+  BoundCall call(entry.op, stack, decision.layouts, decision.regions);
+  if (decision.local_sizes) {
+    stack[decision.local_sizes->first] = decision.local_sizes->second;
   }
-  if (plan.kernel) {
-    plan.kernel(call);
-  } else if (plan.uses_generator) {
-    call_with_shared_seed(entry, plan, stack, operands_of(call)[0].tensor.device());
+  if (decision.kernel) {
+    decision.kernel(call);
+  } else if (decision.uses_generator) {
+    call_with_shared_seed(entry, decision, stack, operands_of(call)[0].tensor.device());
   } else {
     entry.op.callBoxed(&stack);
   }
@@ -86,7 +86,7 @@ void call_on_shards(const OpEntry& entry, const Plan& plan, Stack& stack) {
 struct Mutation {
   at::Tensor tensor;
   at::Tensor shard;
-  const Plan::Input* input;
+  const Decision::Input* input;
   /// The shard as it was given to the op, which may resize it.
   at::DimVector sizes{shard.sizes()};
   at::DimVector strides{shard.strides()};
@@ -127,11 +127,11 @@ at::Tensor in_order_of(const at::Tensor& tensor, const at::Tensor& shard) {
                                     : shard.new_empty_strided(shard.sizes(), strides).copy_(shard);
 }
 
-void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
+void run_local(const OpEntry& entry, Decision& decision, Stack& stack) {
   c10::SmallVector<Mutation, 1> mutations;
   const auto& returns = entry.op.schema().returns();
   transform_operands(stack, [&](size_t index, const at::Tensor& tensor) {
-    const auto& input = plan.inputs[index];
+    const auto& input = decision.inputs[index];
     auto* state = state_of(tensor);
     auto shard = state != nullptr ? current_shard(*state) : tensor;
     if (input.move) {
@@ -148,13 +148,13 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
     }
     return input.stand_in ? shard.new_zeros(*input.stand_in) : shard;
   });
-  call_on_shards(entry, plan, stack);
+  call_on_shards(entry, decision, stack);
   for (const auto& mutation : mutations) {
     refuse_resizing(entry, mutation);
     finish_mutation(mutation);
   }
   if (mutations.empty() || (!returns.empty() && returns[0].alias_info() == nullptr)) {
-    wrap_results(plan, stack);
+    wrap_results(decision, stack);
     return;
   }
   // The results are the last of the arguments that were written.
@@ -164,12 +164,12 @@ void run_local(const OpEntry& entry, Plan& plan, Stack& stack) {
 }
 
 /// What is made of a weight alone, such as a cast, meets the inputs in its place.
-void run_on_weight(const OpEntry& entry, Plan& plan, Stack& stack) {
+void run_on_weight(const OpEntry& entry, Decision& decision, Stack& stack) {
   std::shared_ptr<bool> awaits_check;
   for_each_operand(stack, [&](const at::Tensor& weight) {
     awaits_check = state_of(weight)->owner().awaits_input_check;
   });
-  run_local(entry, plan, stack);
+  run_local(entry, decision, stack);
   for_each_operand(stack, [&](const at::Tensor& result) {
     if (auto* state = state_of(result)) {
       state->awaits_input_check = awaits_check;
@@ -179,12 +179,12 @@ void run_on_weight(const OpEntry& entry, Plan& plan, Stack& stack) {
 
 /// Returns the base that the views are of. The whole tensor allows them, so a shard can refuse only
 /// for its own strides or offset. Then this rank alone views a copy, which needs no collective.
-at::Tensor view_shard(const OpEntry& entry, const Plan& plan, Stack& stack,
+at::Tensor view_shard(const OpEntry& entry, const Decision& decision, Stack& stack,
                       const at::Tensor& base) {
   const Stack arguments = stack;
   const auto view_of = [&](const at::Tensor& tensor) {
     stack[0] = state_of(tensor)->local;
-    call_on_shards(entry, plan, stack);
+    call_on_shards(entry, decision, stack);
     return tensor;
   };
   try {
@@ -197,45 +197,45 @@ at::Tensor view_shard(const OpEntry& entry, const Plan& plan, Stack& stack,
   }
 }
 
-void run_view(const OpEntry& entry, Plan& plan, Stack& stack) {
+void run_view(const OpEntry& entry, Decision& decision, Stack& stack) {
   auto base = std::move(stack[0]).toTensor();
   const auto& shard = current_shard(*state_of(base));
-  if (const auto& window = plan.window;
+  if (const auto& window = decision.window;
       window && window->keys == shard.key_set() && shard.strides() == window->base_strides) {
     auto view = at::detail::make_tensor<c10::TensorImpl>(
         c10::TensorImpl::VIEW, c10::Storage(shard.storage()), shard.key_set(), shard.dtype());
-    view.unsafeGetTensorImpl()->set_sizes_and_strides(plan.outputs[0].spec->local_sizes,
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(decision.outputs[0].spec->local_sizes,
                                                       window->strides,
                                                       shard.storage_offset() + window->offset);
     stack.resize(1);
     stack[0] = std::move(view);
   } else {
-    base = view_shard(entry, plan, stack, base);
+    base = view_shard(entry, decision, stack, base);
     if (const auto view = stack[0].isTensor() ? stack[0].toTensor() : at::Tensor();
         view.defined() && view.is_alias_of(shard) && view.key_set() == shard.key_set() &&
         view.dtype() == shard.dtype()) {
-      plan.window = {shard.key_set(), shard.strides().vec(), view.strides().vec(),
-                     view.storage_offset() - shard.storage_offset()};
+      decision.window = {shard.key_set(), shard.strides().vec(), view.strides().vec(),
+                         view.storage_offset() - shard.storage_offset()};
     }
   }
-  wrap_views(plan, stack, base);
+  wrap_views(decision, stack, base);
 }
 
-void run_planned(const OpEntry& entry, Plan& plan, Stack& stack) {
+void run_as_decided(const OpEntry& entry, Decision& decision, Stack& stack) {
   StatePtr source;
   Stack arguments;
-  if (plan.marks.storage != 0 && (entry.is_view || entry.name == "_to_copy") &&
+  if (decision.marks.storage != 0 && (entry.is_view || entry.name == "_to_copy") &&
       state_of(stack[0].toTensor())->gatherer) {
     source = state_of(stack[0].toTensor())->retained();
     arguments = stack;
     arguments[0] = c10::IValue();
   }
-  if (plan.mode == Mode::View) {
-    run_view(entry, plan, stack);
-  } else if (plan.marks.is_weight) {
-    run_on_weight(entry, plan, stack);
+  if (decision.mode == Mode::View) {
+    run_view(entry, decision, stack);
+  } else if (decision.marks.is_weight) {
+    run_on_weight(entry, decision, stack);
   } else {
-    run_local(entry, plan, stack);
+    run_local(entry, decision, stack);
   }
   if (source) {
     inherit_gatherer(entry, arguments, *source, stack);
@@ -245,25 +245,25 @@ void run_planned(const OpEntry& entry, Plan& plan, Stack& stack) {
 }  // namespace
 
 void run_by_rule(const OpEntry& entry, Stack& stack) {
-  const auto plan = cached_plan(entry, stack);
-  check_operands(entry, *plan, stack);
-  if (plan->is_fallback) {
+  const auto decision = cached_decision(entry, stack);
+  check_operands(entry, *decision, stack);
+  if (decision->is_fallback) {
     refuse_if_strict([&] {
       return fmt::format("the fallback, since it has no sharding rule{}{}",
-                         plan->unplanned.empty() ? "" : ", and ", plan->unplanned);
+                         decision->unplanned.empty() ? "" : ", and ", decision->unplanned);
     });
     Recording::add_fallback();
-  } else if (!plan->unplanned.empty()) {
-    refuse_if_strict([&] { return plan->unplanned; });
+  } else if (!decision->unplanned.empty()) {
+    refuse_if_strict([&] { return decision->unplanned; });
   }
-  if (plan->mode == Mode::Composite) {
-    run_composite(entry, *plan, stack);
-  } else if (plan->mode == Mode::View || plan->mode == Mode::Local) {
-    run_planned(entry, *plan, stack);
+  if (decision->mode == Mode::Composite) {
+    run_composite(entry, *decision, stack);
+  } else if (decision->mode == Mode::View || decision->mode == Mode::Local) {
+    run_as_decided(entry, *decision, stack);
   } else {
     transform_operands(stack, [&](size_t index, const at::Tensor& tensor) {
-      const auto& spec = plan->inputs[index].replacement;
-      return spec ? replacement(plan->mode, tensor, spec) : tensor;
+      const auto& spec = decision->inputs[index].replacement;
+      return spec ? replacement(decision->mode, tensor, spec) : tensor;
     });
     run_by_rule(entry, stack);
   }

@@ -23,7 +23,7 @@ struct OpEntry {
   /// Whether the rule may depend on floating arguments. Others change every step, as a learning
   /// rate does, and must stay out of the cache's key.
   bool reads_numbers = true;
-  /// Changes when the rule does, which retires its cached plans.
+  /// Changes when the rule does, which retires its cached decisions.
   uint64_t id = 0;
 };
 

@@ -14,7 +14,7 @@ namespace {
 
 /// The first plain input that meets a parameter is compared at once, so that the commonest mistake
 /// is reported where it is made.
-void check_first_plain_inputs(const Plan& plan, const Stack& stack) {
+void check_first_plain_inputs(const Decision& decision, const Stack& stack) {
   bool is_first_use = false;
   for_each_operand(stack, [&](const at::Tensor& tensor) {
     if (auto* state = state_of(tensor); state != nullptr && state->owner().awaits_input_check) {
@@ -24,7 +24,7 @@ void check_first_plain_inputs(const Plan& plan, const Stack& stack) {
   if (!is_first_use) {
     return;
   }
-  const auto& grid = grid_of(plan.mesh);
+  const auto& grid = grid_of(decision.mesh);
   for_each_operand(stack, [&](const at::Tensor& tensor) {
     if (state_of(tensor) == nullptr) {
       check_plain_input(tensor, grid, Recording::op);
@@ -32,17 +32,17 @@ void check_first_plain_inputs(const Plan& plan, const Stack& stack) {
   });
 }
 
-void check_parameter(const Plan& plan, const at::Tensor& tensor, TensorState& state) {
+void check_parameter(const Decision& decision, const at::Tensor& tensor, TensorState& state) {
   auto& record = *state.parameter;
   TESSERA_CHECK(!record.source_has_changed || !record.source_has_changed(),
                 "{} was given new values by set_data, and their tensor has been written since. A "
                 "sharded parameter keeps a copy, which that write did not reach. Call set_data or "
                 "vector_to_parameters again, or pass it a clone.",
                 record.name);
-  if (!plan.compares_ranks) {
+  if (!decision.compares_ranks) {
     return;
   }
-  add_claim(grid_of(plan.mesh),
+  add_claim(grid_of(decision.mesh),
             {Claim::Kind::Frozen, tensor.requires_grad() ? 1U : 0U, record.name});
   // An op on the parameter raises both counts, and a write through `to_local` only the second.
   auto& owner = state.owner();
@@ -67,22 +67,23 @@ uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
   return hash;
 }
 
-void claim_arguments(const Plan& plan, const Stack& stack) {
-  if (plan.uses_generator) {
-    claim_value(plan.mesh, Claim::Kind::Generator, peek_random_key());
+void claim_arguments(const Decision& decision, const Stack& stack) {
+  if (decision.uses_generator) {
+    claim_value(decision.mesh, Claim::Kind::Generator, peek_random_key());
   }
   size_t index = 0;
   for_each_operand(stack, [&](const at::Tensor& tensor) {
-    if (plan.inputs[index++].is_read && state_of(tensor) == nullptr) {
+    if (decision.inputs[index++].is_read && state_of(tensor) == nullptr) {
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-        claim_value(plan.mesh, Claim::Kind::Numbers, fingerprint(tensor));
+        claim_value(decision.mesh, Claim::Kind::Numbers, fingerprint(tensor));
       } else {
-        claim_plain(plan.mesh, tensor);
+        claim_plain(decision.mesh, tensor);
       }
     }
   });
-  if (const uint64_t numbers = mix_numbers(0, stack); numbers != 0 || plan.writes_weight) {
-    claim_value(plan.mesh, Claim::Kind::Numbers, numbers, /*is_made_by_all=*/plan.writes_weight);
+  if (const uint64_t numbers = mix_numbers(0, stack); numbers != 0 || decision.writes_weight) {
+    claim_value(decision.mesh, Claim::Kind::Numbers, numbers,
+                /*is_made_by_all=*/decision.writes_weight);
   }
 }
 
@@ -94,11 +95,12 @@ auto& stage_grids() {
 
 /// LibTorch's `clip_grad_norm_` cannot be intercepted, and on a stage it would take the norm of
 /// that stage alone. It shows itself by scaling several gradients by one distributed number.
-void refuse_clipping_by_stage(const Plan& plan, const Stack& stack) {
+void refuse_clipping_by_stage(const Decision& decision, const Stack& stack) {
   using WeakState = c10::weak_intrusive_ptr<TensorState>;
   thread_local WeakState last_target{StatePtr()};
   thread_local WeakState last_factor{StatePtr()};
-  if (!stage_grids().withLock([&](auto& grids) { return grids.contains(grid_of(plan.mesh).id); })) {
+  if (!stage_grids().withLock(
+          [&](auto& grids) { return grids.contains(grid_of(decision.mesh).id); })) {
     return;
   }
   auto* target = state_of(stack[0].toTensor());
@@ -114,21 +116,21 @@ void refuse_clipping_by_stage(const Plan& plan, const Stack& stack) {
 
 }  // namespace
 
-void check_operands(const OpEntry& entry, const Plan& plan, const Stack& stack) {
-  if (plan.mixes_weight_and_plain) {
-    check_first_plain_inputs(plan, stack);
+void check_operands(const OpEntry& entry, const Decision& decision, const Stack& stack) {
+  if (decision.mixes_weight_and_plain) {
+    check_first_plain_inputs(decision, stack);
   }
   for_each_operand(stack, [&](const at::Tensor& tensor) {
     if (auto* state = state_of(tensor); state != nullptr && state->parameter) {
-      check_parameter(plan, tensor, *state);
+      check_parameter(decision, tensor, *state);
     }
   });
-  if (plan.writes_weight && entry.name == "mul_.Tensor" && stack[1].toTensor().dim() == 0 &&
+  if (decision.writes_weight && entry.name == "mul_.Tensor" && stack[1].toTensor().dim() == 0 &&
       state_of(stack[1].toTensor()) != nullptr) {
-    refuse_clipping_by_stage(plan, stack);
+    refuse_clipping_by_stage(decision, stack);
   }
-  if (plan.compares_ranks && plan.mode >= Plan::Mode::Composite) {
-    claim_arguments(plan, stack);
+  if (decision.compares_ranks && decision.mode >= Decision::Mode::Composite) {
+    claim_arguments(decision, stack);
   }
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/dispatch/decision.h>
 
-// What is checked about an op's arguments each time that it runs, since no plan can know it.
+// Checks of an op's values, which run on every call, since a cached decision knows no values.
 namespace tessera::detail {
 
 /// Claims that all ranks have the same plain operands, numbers, seed and frozen parameters, and
 /// throws for a use of a parameter that cannot give the result of one process.
-void check_operands(const OpEntry& entry, const Plan& plan, const Stack& stack);
+void check_operands(const OpEntry& entry, const Decision& decision, const Stack& stack);
 
 /// While the result lives, the grid counts as that of a pipeline stage that lacks some parameters.
 [[nodiscard]] std::shared_ptr<void> mark_as_stage(const Grid& grid);

@@ -39,7 +39,7 @@ at::Scalar identity_of(ReduceOp op, at::ScalarType dtype) {
   });
 }
 
-void complete_output(const Plan& plan, Plan::Output& output, const at::Tensor& shard) {
+void complete_output(const Decision& decision, Decision::Output& output, const at::Tensor& shard) {
   Layout layout{shard.sizes().vec(), output.axes};
   for (const auto& state : layout.axes) {
     if (state.is_cut()) {
@@ -47,15 +47,15 @@ void complete_output(const Plan& plan, Plan::Output& output, const at::Tensor& s
     }
   }
   if (layout.sizes.empty() && !layout.is_replicated()) {
-    output.reduction = plan_move(plan.mesh, layout, layout.reduced());
+    output.reduction = find_move(decision.mesh, layout, layout.reduced());
     layout = layout.reduced();
   }
   std::optional<Sizes> strides;
-  if (plan.is_fallback || (plan.order && plan.order->size() == layout.sizes.size())) {
-    strides =
-        at::infer_dense_strides(layout.sizes, plan.is_fallback ? shard.strides() : *plan.order);
+  if (decision.is_fallback || (decision.order && decision.order->size() == layout.sizes.size())) {
+    strides = at::infer_dense_strides(layout.sizes,
+                                      decision.is_fallback ? shard.strides() : *decision.order);
   }
-  output.spec = make_spec(plan.mesh, std::move(layout), plan.marks, std::move(strides));
+  output.spec = make_spec(decision.mesh, std::move(layout), decision.marks, std::move(strides));
 }
 
 /// Gathers a view or a cast by gathering its source, and then doing the same to that.
@@ -95,37 +95,37 @@ class DerivedGatherer final : public Gatherer {
 
 }  // namespace
 
-void wrap_results(Plan& plan, Stack& stack) {
+void wrap_results(Decision& decision, Stack& stack) {
   transform_results(stack, [&](size_t index, at::Tensor shard) {
     if (shard.layout() != at::kStrided || shard.is_quantized() || shard.is_nested()) {
       return shard;
     }
-    if (index >= plan.outputs.size()) {
-      plan.outputs.resize(index + 1, {AxisStates(grid_of(plan.mesh).ndim())});
+    if (index >= decision.outputs.size()) {
+      decision.outputs.resize(index + 1, {AxisStates(grid_of(decision.mesh).ndim())});
     }
-    auto& output = plan.outputs[index];
+    auto& output = decision.outputs[index];
     for (const int64_t dim : output.emptied) {
       shard = shard.narrow(dim, 0, 0);
     }
     if (output.is_identity) {
-      shard.fill_(identity_of(plan.reduction, shard.scalar_type()));
+      shard.fill_(identity_of(decision.reduction, shard.scalar_type()));
     }
     if (!output.spec || shard.sizes() != output.spec->local_sizes) {
-      complete_output(plan, output, shard);
+      complete_output(decision, output, shard);
     }
     return wrap(output.reduction ? move_shard(shard, output.reduction) : std::move(shard),
                 output.spec);
   });
 }
 
-void wrap_views(const Plan& plan, Stack& stack, const at::Tensor& base) {
+void wrap_views(const Decision& decision, Stack& stack, const at::Tensor& base) {
   // A view is an inference tensor exactly when its base is one.
   std::optional<c10::InferenceMode> mode;
   if (base.is_inference() != c10::InferenceMode::is_enabled()) {
     mode.emplace(base.is_inference());
   }
   transform_results(stack, [&](size_t index, at::Tensor shard) {
-    const auto& spec = plan.outputs[index].spec;
+    const auto& spec = decision.outputs[index].spec;
     TORCH_INTERNAL_ASSERT(shard.sizes() == spec->local_sizes, "a view of shape ", shard.sizes(),
                           " is no shard of ", spec->to_string());
     auto state = c10::make_intrusive<TensorState>(std::move(shard), spec);

@@ -93,7 +93,7 @@ Stack element_of(const OpEntry& entry, const Stack& stack, int64_t element) {
   return single;
 }
 
-/// Each element of the lists has a layout of its own, so each is planned by itself.
+/// Each element of the lists has a layout of its own, so each gets its own decision.
 void run_for_each(const OpEntry& entry, Stack& stack) {
   const auto length = std::ranges::find_if(stack, &c10::IValue::isList)->toListRef().size();
   for (const auto& value : stack) {

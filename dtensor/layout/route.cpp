@@ -49,7 +49,7 @@ Hop make_hop(Hop hop, const Layout& before, const Layout& after, const Sizes& gr
 
 }  // namespace
 
-Route plan_route(const Layout& from, const Layout& to, const Sizes& grid,
+Route find_route(const Layout& from, const Layout& to, const Sizes& grid,
                  const Sizes& coordinates) {
   Route route;
   for (Layout current = from; current != to;) {

@@ -26,6 +26,6 @@ struct Hop {
 using Route = std::vector<Hop>;
 
 /// The hops of the rank at `coordinates`. Their kinds and axes are the same on every rank.
-Route plan_route(const Layout& from, const Layout& to, const Sizes& grid, const Sizes& coordinates);
+Route find_route(const Layout& from, const Layout& to, const Sizes& grid, const Sizes& coordinates);
 
 }  // namespace tessera::detail

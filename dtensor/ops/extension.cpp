@@ -79,7 +79,7 @@ void overwrite(const at::Tensor& tensor, const std::function<at::Tensor(const Re
     }
     const auto values = source(spec.region()).reshape(spec.local_sizes);
     shard_to_overwrite(*state).copy_(
-        move_shard(values, plan_move(spec.mesh, spec.layout.reduced(), spec.layout)));
+        move_shard(values, find_move(spec.mesh, spec.layout.reduced(), spec.layout)));
   } else {
     tensor.copy_(source(whole_region(tensor.sizes().vec())).reshape(tensor.sizes()));
   }
@@ -152,8 +152,8 @@ Tensors map_on_owners(const Tensors& models, const Tensors& shards,
   for (size_t index = 0; index < models.size(); ++index) {
     const auto& spec = *state_of(models[index])->spec;
     const auto owned = owned_layout(spec, static_cast<int64_t>(index));
-    there.push_back({shards[index], plan_move(spec.mesh, spec.layout, owned)});
-    back.push_back({{}, plan_move(spec.mesh, owned, spec.layout)});
+    there.push_back({shards[index], find_move(spec.mesh, spec.layout, owned)});
+    back.push_back({{}, find_move(spec.mesh, owned, spec.layout)});
   }
   const auto wholes = Transfer(std::move(there)).finish();
   for (size_t index = 0; index < models.size(); ++index) {

@@ -13,14 +13,14 @@ using namespace detail;
 
 namespace {
 
-using Holdings = std::vector<std::pair<int64_t, Region>>;
+using RankRegions = std::vector<std::pair<int64_t, Region>>;
 
 constexpr size_t kMostBands = 16;
 
 /// The ranges of one dim between which the holders change.
-Intervals bands(const Holdings& holdings, size_t dim) {
+Intervals bands(const RankRegions& regions, size_t dim) {
   std::set<int64_t> edges;
-  for (const auto& [rank, region] : holdings) {
+  for (const auto& [rank, region] : regions) {
     for (const auto& interval : region[dim]) {
       edges.insert({interval.begin, interval.end});
     }
@@ -37,14 +37,15 @@ std::string label(Interval band) {
 }
 
 /// A matrix as a table of its blocks, each showing the ranks that hold it.
-std::string draw_table(const Holdings& holdings, const Intervals& rows, const Intervals& columns) {
+std::string draw_table(const RankRegions& regions, const Intervals& rows,
+                       const Intervals& columns) {
   std::vector<std::vector<std::string>> cells{{""}};
   std::ranges::transform(columns, std::back_inserter(cells[0]), label);
   for (const auto& row : rows) {
     auto& line = cells.emplace_back(1, label(row));
     for (const auto& column : columns) {
       Ranks holders;
-      for (const auto& [rank, region] : holdings) {
+      for (const auto& [rank, region] : regions) {
         if (product(sizes_of(intersect(region, {{row}, {column}}))) > 0) {
           holders.push_back(rank);
         }
@@ -72,19 +73,19 @@ std::string DistributedTensor::describe() const {
 std::string DistributedTensor::picture() const {
   const auto& spec = *state_of(*this)->spec;
   const auto& grid = spec.grid();
-  Holdings holdings;
+  RankRegions regions;
   for (const auto& peer : peers_along(grid.all_axes(), grid.sizes, Sizes(grid.ndim()))) {
-    holdings.emplace_back(grid.rank_at(peer), spec.layout.region(peer));
+    regions.emplace_back(grid.rank_at(peer), spec.layout.region(peer));
   }
   std::string text = describe() + "\n";
   if (dim() == 2 && numel() > 0) {
-    const auto rows = bands(holdings, 0);
-    const auto columns = bands(holdings, 1);
+    const auto rows = bands(regions, 0);
+    const auto columns = bands(regions, 1);
     if (rows.size() <= kMostBands && columns.size() <= kMostBands) {
-      return text + draw_table(holdings, rows, columns);
+      return text + draw_table(regions, rows, columns);
     }
   }
-  for (const auto& [rank, region] : holdings) {
+  for (const auto& [rank, region] : regions) {
     text += fmt::format("rank {}: {}\n", rank, to_string(region));
   }
   return text;

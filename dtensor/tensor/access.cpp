@@ -12,7 +12,7 @@ namespace tessera::detail {
 namespace {
 
 at::Tensor values_for(const TensorState& to, const TensorState& from) {
-  return move_shard(from.local, plan_move(to.spec->mesh, from.spec->layout, to.spec->layout));
+  return move_shard(from.local, find_move(to.spec->mesh, from.spec->layout, to.spec->layout));
 }
 
 void copy_values(const TensorState& from, const TensorState& to) {
@@ -53,7 +53,7 @@ void copy_changes(const TensorState& from, const TensorState& to) {
 
 at::Tensor move_within_grid(const at::Tensor& shard, const Spec& spec, const Layout& from,
                             const Layout& to) {
-  return spec.grid().has_this_rank() ? move_shard(shard, plan_move(spec.mesh, from, to)) : shard;
+  return spec.grid().has_this_rank() ? move_shard(shard, find_move(spec.mesh, from, to)) : shard;
 }
 
 }  // namespace
@@ -179,7 +179,7 @@ at::Tensor gather_storage(TensorState& state, at::ScalarType dtype) {
     }
   }
   const auto spec = gathered_spec(*state.spec);
-  const auto move = plan_move(spec->mesh, state.spec->layout, spec->layout);
+  const auto move = find_move(spec->mesh, state.spec->layout, spec->layout);
   return wrap(move_shard(shard_on_device(state).to(dtype), move), spec);
 }
 

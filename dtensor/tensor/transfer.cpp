@@ -65,7 +65,7 @@ auto batch_key(const Transfer::Item& item) {
 
 }  // namespace
 
-MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
+MovePtr find_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
   thread_local BoundedCache<MovePtr, kMostCachedMoves> cache;
   const auto& grid = MeshState::of(mesh).grid;
   const uint64_t tag = mix(mix(grid->id, from.hash()), to.hash());
@@ -73,7 +73,7 @@ MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) 
       tag,
       [&] {
         return std::make_shared<const Move>(
-            grid, plan_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes), tag);
+            grid, find_route(from, to, grid->sizes, grid->coordinates()), product(from.sizes), tag);
       },
       [&](const MovePtr& /*move*/) {
         return 1 + (from.count_runs() + to.count_runs()) / kRunsPerEntry;

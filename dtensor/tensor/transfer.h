@@ -21,7 +21,7 @@ struct Move {
 using MovePtr = std::shared_ptr<const Move>;
 
 /// Answers are cached.
-MovePtr plan_move(const DeviceMesh& mesh, const Layout& from, const Layout& to);
+MovePtr find_move(const DeviceMesh& mesh, const Layout& from, const Layout& to);
 
 /// Moves many shards at once. Those whose hops are alike share one collective.
 /// A result that needed no communication may be a view of its shard.

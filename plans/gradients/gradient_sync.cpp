@@ -50,7 +50,7 @@ class Reduction {
         }
         const auto shard =
             state_of(gradient) ? shard_on_device(*state_of(gradient)) : gradient.detach();
-        items.push_back({shard, plan_move(home->mesh, source->layout, layout), slot->identity});
+        items.push_back({shard, find_move(home->mesh, source->layout, layout), slot->identity});
         targets_.push_back({gradient, count_writes(gradient),
                             layout == home->layout ? home : make_spec(home->mesh, layout),
                             slot->has_new_gradient ? nullptr : home});
@@ -149,7 +149,7 @@ class GradientSync {
       return;
     }
     if (present->layout != wanted.layout &&
-        !plan_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
+        !find_move(wanted.mesh, present->layout, wanted.layout)->communicates()) {
       relocate_gradient(existing, moved_to(existing, make_spec(wanted.mesh, wanted.layout)), home);
     } else if (present->marks.is_offloaded && !wanted.marks.is_offloaded) {
       relocate_gradient(existing, moved_to(existing, make_spec(present->mesh, present->layout)),

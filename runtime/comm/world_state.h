@@ -17,7 +17,7 @@ struct WorldState {
   int64_t local_rank;
   WorldOptions options;
   c10::Device device;
-  /// No two worlds of a process share it, since cached plans hold one rank's view of one world.
+  /// No two worlds of a process share it, since cached decisions hold one rank's view of one world.
   /// Real worlds count up from 0, alike on all ranks, and dry runs count down from -1.
   int64_t id;
   std::mutex mutex;

@@ -12,7 +12,7 @@ namespace tessera::detail {
 
 using namespace std::chrono_literals;
 
-struct ShmChannel::Mailbox {
+struct ShmChannel::MemberArea {
   /// The number of rounds that the owner has published. Waiters sleep on it as a futex.
   alignas(64) std::atomic<uint32_t> rounds;
   std::atomic<uint32_t> sleepers;
@@ -33,14 +33,14 @@ void relax() {
 }  // namespace
 
 size_t ShmChannel::bytes_for(size_t members) {
-  return sizeof(Mailbox) * members;
+  return sizeof(MemberArea) * members;
 }
 
 ShmChannel::ShmChannel(Membership members, std::shared_ptr<void> memory,
                        std::chrono::microseconds spin_time)
     : members_(std::move(members)),
       memory_(std::move(memory)),
-      mailboxes_(static_cast<Mailbox*>(memory_.get())),
+      areas_(static_cast<MemberArea*>(memory_.get())),
       lane_bytes_(kSlotBytes / std::ssize(members_.ranks) / 64 * 64),
       spin_time_(members_.is_link ? 0us : spin_time) {}
 
@@ -48,25 +48,25 @@ ShmChannel::Slot& ShmChannel::outgoing() {
   if (error_) {
     std::rethrow_exception(error_);
   }
-  return mailboxes_[members_.index].slots[(round_ + 1) % 2];
+  return areas_[members_.index].slots[(round_ + 1) % 2];
 }
 
 const ShmChannel::Slot& ShmChannel::incoming(int64_t member) const {
-  return mailboxes_[member].slots[round_ % 2];
+  return areas_[member].slots[round_ % 2];
 }
 
 std::byte* ShmChannel::lane(int64_t member) const {
   const int64_t self = members_.index;
   const auto [home, place] = round_ % 2 == 0 ? std::pair(self, member) : std::pair(member, self);
-  return mailboxes_[home].lanes.data() + place * lane_bytes_;
+  return areas_[home].lanes.data() + place * lane_bytes_;
 }
 
 bool ShmChannel::has_arrived(int64_t member) const {
-  return mailboxes_[member].rounds.load() != round_ - 1;
+  return areas_[member].rounds.load() != round_ - 1;
 }
 
 void ShmChannel::meet(const Call& call) {
-  auto& own = mailboxes_[members_.index];
+  auto& own = areas_[members_.index];
   own.rounds.store(++round_);
   if (own.sleepers.load() > 0) {
     syscall(SYS_futex, &own.rounds, FUTEX_WAKE, INT32_MAX, nullptr, nullptr, 0);
@@ -93,12 +93,12 @@ void ShmChannel::spin(int64_t member) const {
 
 bool ShmChannel::doze(int64_t member) const {
   constexpr timespec kTick{.tv_sec = 0, .tv_nsec = std::chrono::nanoseconds(kWaitTick).count()};
-  auto& mailbox = mailboxes_[member];
+  auto& area = areas_[member];
   // A wake-up meant for the round before may come late, and is no reason to report a wait.
   for (long result = 0; result == 0 && !has_arrived(member);) {
-    mailbox.sleepers.fetch_add(1);
-    result = syscall(SYS_futex, &mailbox.rounds, FUTEX_WAIT, round_ - 1, &kTick, nullptr, 0);
-    mailbox.sleepers.fetch_sub(1);
+    area.sleepers.fetch_add(1);
+    result = syscall(SYS_futex, &area.rounds, FUTEX_WAIT, round_ - 1, &kTick, nullptr, 0);
+    area.sleepers.fetch_sub(1);
   }
   return has_arrived(member);
 }

@@ -37,7 +37,7 @@ class ShmChannel {
   int64_t lane_bytes() const { return lane_bytes_; }
 
  private:
-  struct Mailbox;
+  struct MemberArea;
 
   bool has_arrived(int64_t member) const;
   void spin(int64_t member) const;
@@ -47,7 +47,7 @@ class ShmChannel {
 
   Membership members_;
   std::shared_ptr<void> memory_;
-  Mailbox* mailboxes_;
+  MemberArea* areas_;
   int64_t lane_bytes_;
   std::chrono::microseconds spin_time_;
   uint32_t round_ = 0;

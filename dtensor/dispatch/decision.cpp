@@ -1,7 +1,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/dispatch/decision.h>
 #include <tessera/dtensor/dispatch/strides.h>
 #include <tessera/dtensor/rules/solver.h>
 #include <tessera/dtensor/tensor/access.h>
@@ -12,11 +12,11 @@
 namespace tessera::detail {
 namespace {
 
-using Mode = Plan::Mode;
+using Mode = Decision::Mode;
 
-class Planner {
+class Decider {
  public:
-  Planner(const OpEntry& entry, Stack& stack) : entry_(entry), stack_(stack) {
+  Decider(const OpEntry& entry, Stack& stack) : entry_(entry), stack_(stack) {
     for_each_placed_operand(stack, [&](const at::Tensor& tensor, size_t argument, int64_t) {
       const auto* alias = entry.op.schema().arguments()[argument].alias_info();
       operands_.push_back({tensor, state_of(tensor), alias != nullptr && alias->isWrite()});
@@ -24,27 +24,27 @@ class Planner {
         refuse_other_stage(*operands_.back().state);
       }
     });
-    plan_ = std::make_shared<Plan>(common_mesh());
-    plan_->inputs.resize(operands_.size());
+    decision_ = std::make_shared<Decision>(common_mesh());
+    decision_->inputs.resize(operands_.size());
   }
 
-  std::shared_ptr<Plan> run() {
+  std::shared_ptr<Decision> run() {
     for (const auto& operand : operands_) {
-      const auto& layout = plan_->layouts.emplace_back(
+      const auto& layout = decision_->layouts.emplace_back(
           operand.state != nullptr ? operand.state->spec->layout
-                                   : replicated_layout(plan_->mesh, operand.tensor.sizes()));
+                                   : replicated_layout(decision_->mesh, operand.tensor.sizes()));
       is_weight_.push_back(operand.marks().is_weight);
-      plan_->writes_weight |= operand.is_written && operand.marks().is_weight;
-      plan_->inputs[is_weight_.size() - 1].is_read = !operand.is_written;
-      plan_->mixes_weight_and_plain |= operand.state == nullptr && !layout.sizes.empty();
+      decision_->writes_weight |= operand.is_written && operand.marks().is_weight;
+      decision_->inputs[is_weight_.size() - 1].is_read = !operand.is_written;
+      decision_->mixes_weight_and_plain |= operand.state == nullptr && !layout.sizes.empty();
     }
-    plan_->mixes_weight_and_plain &=
+    decision_->mixes_weight_and_plain &=
         std::ranges::count(is_weight_, true) > 0 && !entry_.op.schema().is_mutable();
-    plan_->compares_ranks = compares_ranks(grid_of(plan_->mesh));
-    if (!plan_grid_change() && !plan_storage_gather()) {
-      plan_op();
+    decision_->compares_ranks = compares_ranks(grid_of(decision_->mesh));
+    if (!decide_grid_change() && !decide_storage_gather()) {
+      decide_op();
     }
-    return plan_;
+    return decision_;
   }
 
  private:
@@ -77,8 +77,8 @@ class Planner {
     return mesh;
   }
 
-  bool plan_grid_change() {
-    const auto& grid = grid_of(plan_->mesh);
+  bool decide_grid_change() {
+    const auto& grid = grid_of(decision_->mesh);
     for (size_t index = 0; index < operands_.size(); ++index) {
       const auto* state = operands_[index].state;
       if (state == nullptr || state->spec->grid().id == grid.id) {
@@ -88,20 +88,20 @@ class Planner {
           std::ranges::is_permutation(grid.ranks, state->spec->grid().ranks) &&
               !operands_[index].is_written,
           "{}: operands lie on {} and on {}. Move one with redistribute(mesh, placements).",
-          entry_.name, plan_->mesh.to_string(), state->spec->mesh.to_string());
-      plan_->mode = Mode::ChangeGrid;
-      plan_->inputs[index].replacement =
-          make_spec(plan_->mesh, replicated_layout(plan_->mesh, state->spec->layout.sizes));
+          entry_.name, decision_->mesh.to_string(), state->spec->mesh.to_string());
+      decision_->mode = Mode::ChangeGrid;
+      decision_->inputs[index].replacement =
+          make_spec(decision_->mesh, replicated_layout(decision_->mesh, state->spec->layout.sizes));
       if (!state->spec->layout.is_replicated()) {
-        plan_->unplanned = fmt::format("to move {} to another mesh", state->spec->to_string());
+        decision_->unplanned = fmt::format("to move {} to another mesh", state->spec->to_string());
       }
     }
-    return plan_->mode == Mode::ChangeGrid;
+    return decision_->mode == Mode::ChangeGrid;
   }
 
   /// A storage-only cut holds while every operand has one, as in an optimizer's arithmetic, or
   /// while the written operand does. Anything else is a use of the tensor, and gathers it.
-  bool plan_storage_gather() {
+  bool decide_storage_gather() {
     AxisMask kept = ~AxisMask{0};
     AxisMask written = 0;
     AxisMask any = 0;
@@ -113,73 +113,74 @@ class Planner {
     }
     for (size_t index = 0; index < operands_.size(); ++index) {
       if ((operands_[index].marks().storage & ~(kept | written)) != 0) {
-        plan_->mode = Mode::GatherStorage;
-        plan_->inputs[index].replacement = operands_[index].state->spec;
+        decision_->mode = Mode::GatherStorage;
+        decision_->inputs[index].replacement = operands_[index].state->spec;
       }
     }
     const bool stays_on_host = !BoundCall(entry_.op, stack_).has("device") &&
                                std::ranges::any_of(operands_, [](const Argument& operand) {
                                  return operand.marks().is_offloaded;
                                });
-    plan_->marks = {any & kept, operands_.size() == 1 && is_weight_[0], stays_on_host};
-    return plan_->mode == Mode::GatherStorage;
+    decision_->marks = {any & kept, operands_.size() == 1 && is_weight_[0], stays_on_host};
+    return decision_->mode == Mode::GatherStorage;
   }
 
-  void plan_op() {
+  void decide_op() {
     // A view runs on a meta tensor first, which checks its arguments against the global shape.
     const Tensors views = entry_.is_view ? run_on_meta(entry_.op, stack_) : Tensors{};
-    BoundCall call(entry_.op, stack_, plan_->layouts);
+    BoundCall call(entry_.op, stack_, decision_->layouts);
     // Whoever shards a weight or a batch has asked for its sums in the dtype that it has.
     call.sums_in_own_dtype = narrow_sum_dtype != at::kFloat ||
                              std::ranges::count(is_weight_, true) > 0 ||
                              torch::autograd::get_current_graph_task_id() != -1;
-    plan_->is_fallback = !entry_.rule;
+    decision_->is_fallback = !entry_.rule;
     const auto rule = entry_.rule ? entry_.rule(call) : Rule().mutates("running_mean running_var");
     const Signature signature(RuleData::of(rule), call);
     if (signature.composite) {
-      plan_->mode = Mode::Composite;
-      plan_->composite = signature.composite;
-      plan_->order = memory_order(entry_.op, signature, call);
+      decision_->mode = Mode::Composite;
+      decision_->composite = signature.composite;
+      decision_->order = memory_order(entry_.op, signature, call);
       return;
     }
-    auto solution = solve(signature, plan_->layouts, is_weight_);
-    if (entry_.is_view && plan_base_copy(views, solution)) {
+    auto solution = solve(signature, decision_->layouts, is_weight_);
+    if (entry_.is_view && decide_base_copy(views, solution)) {
       return;
     }
-    plan_inputs(signature, solution);
+    decide_inputs(signature, solution);
     for (auto& axes : solution.outputs) {
-      plan_->outputs.push_back({std::move(axes)});
+      decision_->outputs.push_back({std::move(axes)});
     }
-    plan_->layouts = std::move(solution.inputs);
-    plan_local_call(signature);
+    decision_->layouts = std::move(solution.inputs);
+    decide_local_call(signature);
     if (entry_.is_view) {
-      plan_views(views);
+      decide_views(views);
     } else {
-      plan_->order = memory_order(entry_.op, signature, call);
+      decision_->order = memory_order(entry_.op, signature, call);
     }
   }
 
-  bool plan_base_copy(const Tensors& views, Solution& solution) {
-    const auto& layout = plan_->layouts[0];
+  bool decide_base_copy(const Tensors& views, Solution& solution) {
+    const auto& layout = decision_->layouts[0];
     if (!views.empty() && views[0].dim() == 0 && !solution.outputs.empty() &&
         !std::ranges::all_of(solution.outputs[0], &AxisState::is_replicated)) {
-      solution.inputs[0] = replicated_layout(plan_->mesh, layout.sizes);
+      solution.inputs[0] = replicated_layout(decision_->mesh, layout.sizes);
     }
     if (solution.inputs[0] == layout) {
       return false;
     }
-    plan_->mode = Mode::CopyBase;
+    decision_->mode = Mode::CopyBase;
     // The copy keeps the strides, gaps included, since they decide whether `reshape` aliases.
-    plan_->inputs[0].replacement = make_spec(plan_->mesh, solution.inputs[0], plan_->marks,
-                                             operands_[0].tensor.strides().vec());
+    decision_->inputs[0].replacement = make_spec(
+        decision_->mesh, solution.inputs[0], decision_->marks, operands_[0].tensor.strides().vec());
     note_move(layout, solution.inputs[0]);
     return true;
   }
 
   void note_move(const Layout& from, const Layout& to) {
-    const auto& grid = grid_of(plan_->mesh);
-    plan_->unplanned += fmt::format("{} {} to {}", plan_->unplanned.empty() ? "to move" : ", and",
-                                    describe(from, grid), describe(to, grid));
+    const auto& grid = grid_of(decision_->mesh);
+    decision_->unplanned +=
+        fmt::format("{} {} to {}", decision_->unplanned.empty() ? "to move" : ", and",
+                    describe(from, grid), describe(to, grid));
   }
 
   /// `addmm` and its kin may then be given uninitialised memory.
@@ -188,11 +189,11 @@ class Planner {
     return call.has("beta") && call["beta"].toScalar().equal(0);
   }
 
-  void plan_inputs(const Signature& signature, const Solution& solution) {
+  void decide_inputs(const Signature& signature, const Solution& solution) {
     for (size_t index = 0; index < operands_.size(); ++index) {
-      const auto& from = plan_->layouts[index];
+      const auto& from = decision_->layouts[index];
       const auto& to = solution.inputs[index];
-      auto& input = plan_->inputs[index];
+      auto& input = decision_->inputs[index];
       input.is_mutated = signature.inputs[index].is_mutated;
       input.is_read = input.is_read && !signature.inputs[index].is_shape_only &&
                       !(signature.inputs[index].is_addend && ignores_addend());
@@ -200,52 +201,53 @@ class Planner {
         continue;
       }
       if (signature.inputs[index].is_shape_only) {
-        input.stand_in = sizes_of(to.region(grid_of(plan_->mesh).coordinates()));
+        input.stand_in = sizes_of(to.region(grid_of(decision_->mesh).coordinates()));
         continue;
       }
-      input.move = plan_move(plan_->mesh, from, to);
-      input.move_back = input.is_mutated ? plan_move(plan_->mesh, to, from) : nullptr;
+      input.move = find_move(decision_->mesh, from, to);
+      input.move_back = input.is_mutated ? find_move(decision_->mesh, to, from) : nullptr;
       if (input.move->communicates() || (input.move_back && input.move_back->communicates())) {
         note_move(from, to);
       }
     }
   }
 
-  void plan_local_call(const Signature& signature) {
-    const auto& coordinates = grid_of(plan_->mesh).coordinates();
-    plan_->kernel = signature.kernel;
+  void decide_local_call(const Signature& signature) {
+    const auto& coordinates = grid_of(decision_->mesh).coordinates();
+    decision_->kernel = signature.kernel;
     const BoundCall call(entry_.op, stack_);
-    plan_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
-                            (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
-    plan_->reduction = signature.reduction;
+    decision_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
+                                (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
+    decision_->reduction = signature.reduction;
 
     if (signature.kernel || signature.needs_elements || !signature.size_argument.empty()) {
-      for (const auto& layout : plan_->layouts) {
-        plan_->regions.push_back(layout.region(coordinates));
+      for (const auto& layout : decision_->layouts) {
+        decision_->regions.push_back(layout.region(coordinates));
       }
     }
     if (signature.needs_elements) {
-      plan_stand_ins(signature);
+      decide_stand_ins(signature);
     }
     if (!signature.size_argument.empty()) {
-      plan_->regions.push_back(Layout{signature.sizes, plan_->outputs[0].axes}.region(coordinates));
-      plan_->local_sizes.emplace(&call[signature.size_argument] - stack_.data(),
-                                 sizes_of(plan_->regions.back()));
+      decision_->regions.push_back(
+          Layout{signature.sizes, decision_->outputs[0].axes}.region(coordinates));
+      decision_->local_sizes.emplace(&call[signature.size_argument] - stack_.data(),
+                                     sizes_of(decision_->regions.back()));
     }
   }
 
   /// Where this rank holds no index of a label, the op runs on one index of zeros. That gives the
   /// results' other sizes and dtypes, and any error about the arguments, as on the other ranks.
-  void plan_stand_ins(const Signature& signature) {
+  void decide_stand_ins(const Signature& signature) {
     std::vector<int> empty_labels;
     for (size_t index = 0; index < operands_.size(); ++index) {
-      auto sizes = sizes_of(plan_->regions[index]);
+      auto sizes = sizes_of(decision_->regions[index]);
       for (size_t dim = 0; dim < sizes.size(); ++dim) {
-        if (sizes[dim] == 0 && plan_->layouts[index].sizes[dim] > 0) {
+        if (sizes[dim] == 0 && decision_->layouts[index].sizes[dim] > 0) {
           const Label label = signature.inputs[index].labels[dim];
           empty_labels.push_back(label.id);
           sizes[dim] = label.scale;
-          plan_->inputs[index].stand_in = sizes;
+          decision_->inputs[index].stand_in = sizes;
         }
       }
     }
@@ -253,21 +255,21 @@ class Planner {
       const auto& labels = signature.outputs[index].labels;
       for (const int id : empty_labels) {
         if (const auto found = std::ranges::find(labels, id, &Label::id); found != labels.end()) {
-          plan_->outputs[index].emptied.push_back(found - labels.begin());
+          decision_->outputs[index].emptied.push_back(found - labels.begin());
         } else {
-          plan_->outputs[index].is_identity = signature.reduction != ReduceOp::Sum;
+          decision_->outputs[index].is_identity = signature.reduction != ReduceOp::Sum;
         }
       }
     }
   }
 
-  void plan_views(const Tensors& views) {
-    plan_->mode = Mode::View;
-    plan_->outputs.resize(views.size(), {AxisStates(grid_of(plan_->mesh).ndim())});
+  void decide_views(const Tensors& views) {
+    decision_->mode = Mode::View;
+    decision_->outputs.resize(views.size(), {AxisStates(grid_of(decision_->mesh).ndim())});
     for (size_t index = 0; index < views.size(); ++index) {
-      auto& output = plan_->outputs[index];
-      output.spec = make_spec(plan_->mesh, {views[index].sizes().vec(), output.axes}, plan_->marks,
-                              views[index].strides().vec());
+      auto& output = decision_->outputs[index];
+      output.spec = make_spec(decision_->mesh, {views[index].sizes().vec(), output.axes},
+                              decision_->marks, views[index].strides().vec());
     }
   }
 
@@ -275,13 +277,13 @@ class Planner {
   Stack& stack_;
   c10::SmallVector<Argument, 4> operands_;
   std::vector<bool> is_weight_;
-  std::shared_ptr<Plan> plan_;
+  std::shared_ptr<Decision> decision_;
 };
 
 }  // namespace
 
-std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack) {
-  return Planner(entry, stack).run();
+std::shared_ptr<Decision> decide(const OpEntry& entry, Stack& stack) {
+  return Decider(entry, stack).run();
 }
 
 }  // namespace tessera::detail

@@ -1,6 +1,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <tessera/dtensor/dispatch/plan.h>
+#include <tessera/dtensor/dispatch/decision.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/runtime/support/bounded_cache.h>
 #include <tessera/runtime/support/hash.h>
@@ -9,9 +9,9 @@
 namespace tessera::detail {
 namespace {
 
-constexpr size_t kMostCachedPlans = 16384;
+constexpr size_t kMostCachedDecisions = 16384;
 
-/// Hashes all that a plan depends on.
+/// Hashes all that a decision depends on.
 uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers) {
   if (value.isTensor()) {
     const auto& tensor = value.toTensor();
@@ -54,25 +54,25 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
   return mix(~key, value.isNone() ? 0 : 1);
 }
 
-size_t weigh(const std::shared_ptr<Plan>& plan) {
+size_t weigh(const std::shared_ptr<Decision>& decision) {
   size_t runs = 0;
-  for (const auto& layout : plan->layouts) {
+  for (const auto& layout : decision->layouts) {
     runs += layout.count_runs();
   }
-  return 1 + (plan->inputs.size() + plan->outputs.size()) / 8 + runs / kRunsPerEntry;
+  return 1 + (decision->inputs.size() + decision->outputs.size()) / 8 + runs / kRunsPerEntry;
 }
 
 }  // namespace
 
-std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack) {
-  thread_local BoundedCache<std::shared_ptr<Plan>, kMostCachedPlans> cache;
+std::shared_ptr<Decision> cached_decision(const OpEntry& entry, Stack& stack) {
+  thread_local BoundedCache<std::shared_ptr<Decision>, kMostCachedDecisions> cache;
   const bool is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
   uint64_t key =
       mix(entry.id, 2 * static_cast<uint64_t>(narrow_sum_dtype) + (is_in_backward ? 1 : 0));
   for (const auto& value : stack) {
     key = mix_argument(key, value, entry.reads_numbers);
   }
-  return cache.get(key, [&] { return make_plan(entry, stack); }, weigh);
+  return cache.get(key, [&] { return decide(entry, stack); }, weigh);
 }
 
 }  // namespace tessera::detail

@@ -7,8 +7,8 @@
 namespace tessera::detail {
 
 /// All that was decided for one op on operands of given specs. Ranks decide alike.
-struct Plan {
-  /// The first three replace some operands, and then the op is planned again.
+struct Decision {
+  /// The first three replace some operands, and then the op is decided again.
   enum class Mode : uint8_t { ChangeGrid, GatherStorage, CopyBase, Composite, View, Local };
 
   struct Input {
@@ -45,7 +45,7 @@ struct Plan {
     int64_t offset;
   };
 
-  explicit Plan(DeviceMesh mesh) : mesh(std::move(mesh)) {}
+  explicit Decision(DeviceMesh mesh) : mesh(std::move(mesh)) {}
 
   Mode mode = Mode::Local;
   DeviceMesh mesh;
@@ -74,8 +74,8 @@ struct Plan {
   bool compares_ranks = false;
 };
 
-std::shared_ptr<Plan> make_plan(const OpEntry& entry, Stack& stack);
+std::shared_ptr<Decision> decide(const OpEntry& entry, Stack& stack);
 /// The same, kept for later calls on this thread.
-std::shared_ptr<Plan> cached_plan(const OpEntry& entry, Stack& stack);
+std::shared_ptr<Decision> cached_decision(const OpEntry& entry, Stack& stack);
 
 }  // namespace tessera::detail
