@@ -4,6 +4,7 @@
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/text.h>
 
 // The out=, in-place view and foreach variants of an op, derived from its schema.
 namespace tessera::detail {
@@ -128,6 +129,17 @@ Rule list_reduction(const OpCall& call) {
   });
 }
 
+/// Whether `_foreach_<name>` is known to treat the elements of its lists apart. Another LibTorch
+/// may add ops that do not, or that are not elementwise, so any other name takes the fallback.
+bool is_known_foreach(const std::string& name) {
+  static const auto known = split(
+      "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf "
+      "erfc exp expm1 floor frac lerp lgamma log log10 log1p log2 max maximum minimum mm mul neg "
+      "norm pow powsum reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc zero");
+  return std::ranges::find(known, name) != known.end();
+}
+
+/// For one of those names. All that are not singled out here are elementwise.
 RuleFunction rule_for_lists(const std::string& name) {
   if (name == "norm" || name == "max") {
     return list_reduction;
@@ -182,9 +194,11 @@ bool has_distributed_operand(const Stack& stack) {
 bool choose_variant_handler(OpEntry& entry) {
   const auto& schema = entry.op.schema();
   const auto name = base_name(schema.name());
-  const bool is_foreach = name.starts_with("_foreach_");
-  if (is_foreach) {
-    entry.rule = rule_for_lists(name.substr(std::strlen("_foreach_")));
+  bool is_foreach = false;
+  if (constexpr std::string_view kForeach = "_foreach_"; name.starts_with(kForeach)) {
+    const auto single = name.substr(kForeach.size());
+    is_foreach = is_known_foreach(single);
+    entry.rule = is_foreach ? rule_for_lists(single) : nullptr;
   }
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) {
     entry.functional = functional_twin(entry.op, schema.name());

@@ -45,14 +45,6 @@ const RuleFunction* RuleTable::find(const std::string& name) const {
   return found == rules_.end() ? nullptr : &found->second;
 }
 
-std::vector<std::string> RuleTable::names() const {
-  std::vector<std::string> all;
-  for (const auto& [name, rule] : rules_) {
-    all.push_back(name);
-  }
-  return all;
-}
-
 std::string base_name(std::string_view op_name) {
   op_name.remove_prefix(op_name.find("::") + 2);
   if (op_name.ends_with('_') && !op_name.ends_with("__")) {

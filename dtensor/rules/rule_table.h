@@ -7,7 +7,7 @@
 namespace tessera::detail {
 
 /// The built-in rules, by op name without "aten::" and without an overload. A rule also serves the
-/// op's in-place, out= and foreach variants.
+/// op's in-place and out= variants. The rules of foreach ops are in dispatch/variants.cpp.
 class RuleTable {
  public:
   static const RuleTable& builtin();
@@ -18,7 +18,6 @@ class RuleTable {
   void operator()(std::string_view names, const RuleFunction& function);
 
   const RuleFunction* find(const std::string& name) const;
-  std::vector<std::string> names() const;
 
  private:
   std::unordered_map<std::string, RuleFunction> rules_;

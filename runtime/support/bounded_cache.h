@@ -10,6 +10,10 @@ namespace tessera::detail {
 constexpr size_t kRunsPerEntry = 64;
 
 /// Answers by the hash of their question, for one thread. When it is full it forgets them all.
+///
+/// A hit compares only the 64-bit hash, since keeping and comparing each question would slow every
+/// op. A new question meets a stored hash with a chance of `kMostEntries` in 2^64, which is under
+/// 1e-15 for the largest cache. A question that is asked again adds no risk.
 template <typename Value, size_t kMostEntries>
 class BoundedCache {
  public:

@@ -194,6 +194,26 @@ TEST_CASE_RANKS("local_map runs on the parts and has the gradients of one proces
                 {"returned 1 results"});
 }
 
+TEST_CASE_RANKS("a foreach op that is not known takes the fallback", 2) {
+  // As a later LibTorch might add it: neither elementwise, nor apart for each tensor of the list.
+  const auto running_sums = [](at::TensorList tensors) {
+    return Tensors{tensors[0].cumsum(0), (tensors[0] + tensors[1]).cumsum(0)};
+  };
+  torch::Library later(torch::Library::FRAGMENT, "aten", std::nullopt, __FILE__, __LINE__);
+  later.def("_foreach_running_sums(Tensor[] self) -> Tensor[]");
+  later.impl("_foreach_running_sums", c10::kCPU, running_sums);
+  const auto op = c10::Dispatcher::singleton()
+                      .findSchemaOrThrow("aten::_foreach_running_sums", "")
+                      .typed<Tensors(at::TensorList)>();
+  const auto whole = counting({5, 3});
+  const at::Tensor rows = distribute_tensor(whole, line_mesh(world), {Shard(0)});
+  const CollectiveRecorder recorder;
+  const auto results = op.call({rows, rows});
+  CHECK(recorder.fallbacks() == std::vector<std::string>{"_foreach_running_sums"});
+  assert_close(results[0], whole.cumsum(0), kExact);
+  assert_close(results[1], 2 * whole.cumsum(0), kExact);
+}
+
 TEST_SUITE_END();
 
 }  // namespace tessera::testing
