@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <tessera/dtensor/dispatch/decision.h>
+#include <tessera/dtensor/dispatch/local_kernels.h>
 #include <tessera/dtensor/dispatch/strides.h>
 #include <tessera/dtensor/rules/solver.h>
 #include <tessera/dtensor/tensor/access.h>
@@ -216,6 +217,7 @@ class Decider {
     const auto& coordinates = grid_of(decision_->mesh).coordinates();
     decision_->kernel = signature.kernel;
     const BoundCall call(entry_.op, stack_);
+    decision_->local_kernel = choose_local_kernel(entry_, call);
     decision_->uses_generator = entry_.op.hasTag(at::Tag::nondeterministic_seeded) &&
                                 (!call.has("dropout_p") || call["dropout_p"].toDouble() > 0);
     decision_->reduction = signature.reduction;

@@ -61,7 +61,10 @@ struct Decision {
   std::vector<Region> regions;
   /// The place of the argument that gives the result's sizes, and this rank's value for it.
   std::optional<std::pair<size_t, c10::IValue>> local_sizes;
+  /// The rule's own code for the shards, if it has any.
   Rule::Kernel kernel;
+  /// From the kernel table. It takes the place of LibTorch's kernel, in that code too.
+  Rule::Kernel local_kernel;
   Rule::Composite composite;
   /// The communication that the op needs, for strict mode. Empty if there is none.
   std::string unplanned;

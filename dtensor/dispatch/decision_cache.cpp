@@ -4,6 +4,7 @@
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/runtime/support/bounded_cache.h>
 #include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/narrow_sums.h>
 
 namespace tessera::detail {
@@ -67,8 +68,9 @@ size_t weigh(const std::shared_ptr<Decision>& decision) {
 std::shared_ptr<Decision> cached_decision(const OpEntry& entry, Stack& stack) {
   thread_local BoundedCache<std::shared_ptr<Decision>, kMostCachedDecisions> cache;
   const bool is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
-  uint64_t key =
-      mix(entry.id, 2 * static_cast<uint64_t>(narrow_sum_dtype) + (is_in_backward ? 1 : 0));
+  // The kernel table answers differently in a dry run.
+  const uint64_t flags = (is_in_backward ? 1 : 0) | (skips_values ? 2 : 0);
+  uint64_t key = mix(entry.id, 4 * static_cast<uint64_t>(narrow_sum_dtype) + flags);
   for (const auto& value : stack) {
     key = mix_argument(key, value, entry.reads_numbers);
   }

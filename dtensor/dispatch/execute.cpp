@@ -75,9 +75,12 @@ void call_on_shards(const OpEntry& entry, const Decision& decision, Stack& stack
     stack[decision.local_sizes->first] = decision.local_sizes->second;
   }
   if (decision.kernel) {
+    call.local_kernel = decision.local_kernel ? &decision.local_kernel : nullptr;
     decision.kernel(call);
   } else if (decision.uses_generator) {
     call_with_shared_seed(entry, decision, stack, operands_of(call)[0].tensor.device());
+  } else if (decision.local_kernel) {
+    decision.local_kernel(call);
   } else {
     entry.op.callBoxed(&stack);
   }

@@ -1,5 +1,3 @@
-#include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
 #include <torch/autograd.h>
 
 #include <tessera/dtensor/cross_entropy.h>
@@ -7,12 +5,8 @@
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/rules/indices.h>
 #include <tessera/runtime/comm/recording.h>
-#include <tessera/runtime/kernels/cpu/choice.h>
-#include <tessera/runtime/kernels/cpu/matrix.h>
-#include <tessera/runtime/kernels/cpu/softmax.h>
+#include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/support/error.h>
-#include <tessera/runtime/support/memory_meter.h>
-#include <tessera/runtime/support/parallel.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera {
@@ -47,76 +41,6 @@ at::Tensor from_all_ranks(const at::Tensor& values, const Grid::Line* line) {
   return all;
 }
 
-/// Logits are widened a few rows at a time, so that no copy of them all is made. The rows fit in a
-/// CPU's cache, and are enough to keep a GPU busy.
-int64_t rows_at_once(const at::Tensor& logits) {
-  const int64_t elements = logits.is_cpu() && !skips_values ? at::get_num_threads() << 17 : 1 << 26;
-  return std::max<int64_t>(elements / std::max<int64_t>(logits.size(1), 1), 1);
-}
-
-bool suits_own_kernels(const at::Tensor& logits) {
-  return logits.is_cpu() && logits.scalar_type() != at::kDouble && !logits.is_neg() &&
-         !skips_values && CpuKernels::choose().own_softmax;
-}
-
-void for_each_fp32_row(const at::Tensor& logits,
-                       c10::function_ref<void(int64_t row, std::span<const float> values)> visit) {
-  const auto wide = logits.to(at::kFloat).contiguous();
-  const auto values = Matrix::of(wide);
-  for_each_task(values.rows, [&](int64_t row) {
-    visit(row, {values.at(row), static_cast<size_t>(values.columns)});
-  });
-}
-
-/// Raises `top` to each row's largest logit, and sets `mass` to the sum of `exp(logits - top)`.
-void measure_rows(const at::Tensor& top, const at::Tensor& mass, const at::Tensor& logits) {
-  if (!suits_own_kernels(logits)) {
-    top.clamp_min_(logits.amax(1));
-    mass.copy_((logits - top.unsqueeze(1)).exp_().sum(1));
-    return;
-  }
-  auto tops = top.accessor<float, 1>();
-  auto masses = mass.accessor<float, 1>();
-  for_each_fp32_row(logits, [&](int64_t row, std::span<const float> values) {
-    tops[row] = softmax_shift(values);
-    masses[row] = static_cast<float>(exponentiate(values, tops[row]));
-  });
-}
-
-/// `result = exp(logits - top) * scales`, where the last two are columns.
-void exponentiate_rows(at::Tensor result, const at::Tensor& logits, const at::Tensor& top,
-                       const at::Tensor& scales) {
-  if (!suits_own_kernels(logits)) {
-    at::sub_out(result, logits, top).exp_().mul_(scales);
-    return;
-  }
-  const auto results = Matrix::of(result);
-  const auto tops = Matrix::of(top);
-  const auto factors = Matrix::of(scales);
-  for_each_fp32_row(logits, [&](int64_t row, std::span<const float> values) {
-    exponentiate(values, *tops.at(row), results.at(row), *factors.at(row));
-  });
-}
-
-/// Each row's largest logit, the sum of the exponentials below it, and, for smoothing, its sum.
-at::Tensor row_statistics(const at::Tensor& logits, bool needs_sums) {
-  const auto dtype = at::toOpMathType(logits.scalar_type());
-  const double lowest = dtype == at::kDouble ? std::numeric_limits<double>::lowest()
-                                             : std::numeric_limits<float>::lowest();
-  auto statistics = logits.new_zeros({3, logits.size(0)}, dtype);
-  statistics[0].fill_(lowest);
-  const int64_t step = rows_at_once(logits);
-  for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
-    const auto rows = logits.slice(0, first, first + step);
-    const auto results = statistics.slice(1, first, first + step).unbind();
-    measure_rows(results[0], results[1], rows);
-    if (needs_sums) {
-      results[2].copy_(rows.sum(1, /*keepdim=*/false, dtype));
-    }
-  }
-  return statistics;
-}
-
 /// The loss of each row of a shard of logits. Rows whose target is -1 count for nothing.
 struct RowLosses : torch::autograd::Function<RowLosses> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& logits,
@@ -124,7 +48,7 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
     const auto ignored = targets.lt(0);
     const auto places =
         local_positions(targets.clamp_min(0), classes->held, classes->total).unsqueeze(1);
-    const auto own = row_statistics(logits, smoothing > 0);
+    const auto own = kernel_table().logit_statistics(logits.device(), logits, smoothing > 0);
     if (logits.size(1) > 0) {
       const auto picked = logits.gather(1, places.clamp_min(0)).masked_fill_(places.lt(0), 0);
       own[2]
@@ -149,24 +73,15 @@ struct RowLosses : torch::autograd::Function<RowLosses> {
     const double smoothing = context->saved_data["smoothing"].toDouble();
     const auto classes = static_cast<double>(context->saved_data["classes"].toInt());
     const auto upstream = full_tensor(gradients[0]).masked_fill(saved[4], 0).unsqueeze(1);
-    const auto scales = upstream / mass;
-    const auto columns = places.clamp_min(0);
-    const auto at_targets = (upstream * (smoothing - 1)).masked_fill_(places.lt(0), 0);
-    auto result = at::empty(logits.sizes(), logits.options());
-    const int64_t step = rows_at_once(logits);
-    for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
-      const auto rows = [&](const at::Tensor& tensor) {
-        return tensor.slice(0, first, first + step);
-      };
-      const auto target = rows(result);
-      const auto wide = target.dtype() == top.dtype() ? target : top.new_empty(target.sizes());
-      exponentiate_rows(wide, rows(logits), rows(top), rows(scales));
-      if (smoothing > 0) {
-        wide.sub_(rows(upstream), smoothing / classes);
-      }
-      target.copy_(wide.scatter_add_(1, rows(columns), rows(at_targets)));
-    }
-    return {result, {}, {}, {}};
+    const LogitGradient terms{
+        .logits = logits,
+        .top = top,
+        .scales = upstream / mass,
+        .upstream = upstream,
+        .smoothing_share = smoothing / classes,
+        .columns = places.clamp_min(0),
+        .at_targets = (upstream * (smoothing - 1)).masked_fill_(places.lt(0), 0)};
+    return {kernel_table().logit_gradient(logits.device(), terms), {}, {}, {}};
   }
 };
 

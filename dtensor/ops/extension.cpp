@@ -6,9 +6,9 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/ops/differentiable.h>
-#include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/transfer.h>
+#include <tessera/runtime/kernels/random_field.h>
 #include <tessera/runtime/random.h>
 
 namespace tessera::detail {

@@ -3,36 +3,23 @@
 #include <tessera/dtensor/fused.h>
 #include <tessera/dtensor/registry.h>
 #include <tessera/dtensor/tensor/state.h>
-#include <tessera/runtime/kernels/cpu/fused.h>
+#include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/library.h>
-#include <tessera/runtime/support/values.h>
 
 namespace tessera::fused {
 namespace {
 
-using detail::widened;
+using detail::KernelTable;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+using Input = const at::Tensor&;
 
-at::Tensor swiglu_anywhere(const at::Tensor& gate, const at::Tensor& up) {
-  return at::silu(gate).mul_(up);
-}
-
-at::Tensor rotate_anywhere(const at::Tensor& heads, const at::Tensor& cosines,
-                           const at::Tensor& sines) {
-  if (heads.is_cpu() && cosines.is_cpu() && sines.is_cpu()) {
-    return detail::rotate_on_cpu(heads, cosines, sines);
-  }
-  const int64_t pairs = cosines.size(-1);
-  const auto parts = heads.split_with_sizes({pairs, pairs, heads.size(-1) - 2 * pairs}, -1);
-  const auto cosine = cosines.unsqueeze(-2);
-  const auto sine = sines.unsqueeze(-2);
-  return at::cat(
-             {parts[0] * cosine - parts[1] * sine, parts[1] * cosine + parts[0] * sine, parts[2]},
-             -1)
-      .to(heads.scalar_type());
-}
+/// The kernel of one of our ops on every device. It only asks the table for that device's own.
+template <auto kRow, typename... Rest>
+constexpr auto kFromTable = +[](const at::Tensor& first, Rest... rest) {
+  return (detail::kernel_table().*kRow)(first.device(), first, rest...);
+};
 
 /// Defines an op with its rule, and returns a function that calls it below autograd. This happens
 /// on first use, since a static library's initialisers may be left out of a program.
@@ -58,7 +45,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
                             const at::Tensor& weight, double epsilon) {
     static const auto call =
         define("rms_norm", "(Tensor input, Tensor weight, float eps) -> Tensor",
-               detail::rms_norm_on_cpu, Rule("*_,_->*_"));
+               kFromTable<&KernelTable::rms_norm, Input, double>, Rule("*_,_->*_"));
     context->set_materialize_grads(false);
     context->save_for_backward({input, weight});
     context->saved_data["epsilon"] = epsilon;
@@ -69,31 +56,28 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
     static const auto call =
         define("rms_norm_backward",
                "(Tensor grad, Tensor input, Tensor weight, float eps) -> (Tensor, Tensor)",
-               detail::rms_norm_backward_on_cpu, Rule("*_,*_,_->*_,_").linear_in("grad"));
+               kFromTable<&KernelTable::rms_norm_backward, Input, Input, double>,
+               Rule("*_,*_,_->*_,_").linear_in("grad"));
     if (!gradients[0].defined()) {
       return variable_list(3);
     }
     const auto saved = context->get_saved_variables();
     const auto& [gradient, input, weight] = std::tie(gradients[0], saved[0], saved[1]);
     const double epsilon = context->saved_data["epsilon"].toDouble();
-    if (!at::GradMode::is_enabled()) {
-      const auto [of_input, of_weight] = call(gradient, input, weight, epsilon);
-      return {of_input, of_weight, {}};
-    }
-    const auto scale = (widened(input).square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
-    const auto normalized = input * scale;
-    const auto weighted = widened(gradient) * weight;
-    return {scale * (weighted - normalized * (weighted * normalized).mean(-1, /*keepdim=*/true)),
-            (gradient * normalized).sum_to_size(weight.sizes()),
-            {}};
+    // A kernel has no gradient of its own, so a second derivative needs LibTorch's ops.
+    const auto [of_input, of_weight] =
+        at::GradMode::is_enabled()
+            ? detail::rms_norm_backward_by_ops(gradient, input, weight, epsilon)
+            : call(gradient, input, weight, epsilon);
+    return {of_input, of_weight, {}};
   }
 };
 
 struct SwiGlu : torch::autograd::Function<SwiGlu> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& gate,
                             const at::Tensor& up) {
-    static const auto call = define("swiglu", "(Tensor gate, Tensor up) -> Tensor", swiglu_anywhere,
-                                    Rule::elementwise());
+    static const auto call = define("swiglu", "(Tensor gate, Tensor up) -> Tensor",
+                                    kFromTable<&KernelTable::swiglu, Input>, Rule::elementwise());
     context->set_materialize_grads(false);
     context->save_for_backward({gate, up});
     return call(gate, up);
@@ -102,28 +86,26 @@ struct SwiGlu : torch::autograd::Function<SwiGlu> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     static const auto call =
         define("swiglu_backward", "(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-               detail::swiglu_backward_on_cpu, Rule::elementwise().linear_in("grad"));
+               kFromTable<&KernelTable::swiglu_backward, Input, Input>,
+               Rule::elementwise().linear_in("grad"));
     if (!gradients[0].defined()) {
       return variable_list(2);
     }
     const auto saved = context->get_saved_variables();
     const auto& [gradient, gate, up] = std::tie(gradients[0], saved[0], saved[1]);
-    if (!at::GradMode::is_enabled()) {
-      const auto [of_gate, of_up] = call(gradient, gate, up);
-      return {of_gate, of_up};
-    }
-    const auto sigmoid = widened(gate).sigmoid();
-    const auto common = gradient * sigmoid;
-    return {common * up * (1 + gate * (1 - sigmoid)), common * gate};
+    const auto [of_gate, of_up] = at::GradMode::is_enabled()
+                                      ? detail::swiglu_backward_by_ops(gradient, gate, up)
+                                      : call(gradient, gate, up);
+    return {of_gate, of_up};
   }
 };
 
 struct Rotate : torch::autograd::Function<Rotate> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& heads,
                             const at::Tensor& cosines, const at::Tensor& sines) {
-    static const auto call =
-        define("rotate", "(Tensor heads, Tensor cosines, Tensor sines) -> Tensor", rotate_anywhere,
-               Rule("*h_,*_,*_->*h_").linear_in("heads"));
+    static const auto call = define(
+        "rotate", "(Tensor heads, Tensor cosines, Tensor sines) -> Tensor",
+        kFromTable<&KernelTable::rotate, Input, Input>, Rule("*h_,*_,*_->*h_").linear_in("heads"));
     context->set_materialize_grads(false);
     context->save_for_backward({cosines, sines});
     return call(heads, cosines, sines);
@@ -149,7 +131,8 @@ bool has_whole_rows(const at::Tensor& tensor) {
 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
   // Over a sharded width, LibTorch's own ops exchange only the statistics.
-  const bool fuses = input.is_cpu() && weight.is_cpu() && input.dim() > 0 && weight.dim() == 1 &&
+  const bool fuses = detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
+                     weight.device() == input.device() && input.dim() > 0 && weight.dim() == 1 &&
                      weight.size(0) == input.size(-1) &&
                      input.scalar_type() == weight.scalar_type() && has_whole_rows(input) &&
                      has_whole_rows(weight);
@@ -158,7 +141,8 @@ at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double ep
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  const bool fuses = gate.is_cpu() && gate.dim() > 0 && gate.sizes() == up.sizes() &&
+  const bool fuses = detail::kernel_table().swiglu_backward.has_kernel_for(gate.device()) &&
+                     gate.dim() > 0 && gate.sizes() == up.sizes() &&
                      gate.scalar_type() == up.scalar_type();
   return fuses ? SwiGlu::apply(gate, up) : at::silu(gate) * up;
 }

@@ -66,7 +66,12 @@ void OpCall::set(std::string_view name, c10::IValue value) {
 }
 
 Tensors OpCall::run() {
-  op_.callBoxed(&stack_);
+  if (const auto* kernel = detail::BoundCall::of(*this).local_kernel) {
+    detail::BoundCall without_kernel(op_, stack_);
+    (*kernel)(without_kernel);
+  } else {
+    op_.callBoxed(&stack_);
+  }
   Tensors results;
   for (const auto& value : stack_) {
     if (value.isTensor()) {

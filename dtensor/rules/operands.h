@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include <tessera/dtensor/layout/layout.h>
@@ -33,6 +34,8 @@ struct BoundCall : OpCall {
   std::span<const Region> regions;
   /// Whether a sum over a sharded dim in half precision may round each rank's part of it.
   bool sums_in_own_dtype = false;
+  /// If set, `run` calls this in place of LibTorch's kernel.
+  const std::function<void(OpCall&)>* local_kernel = nullptr;
 };
 
 std::vector<Operand> operands_of(const OpCall& call);

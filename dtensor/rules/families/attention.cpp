@@ -1,6 +1,5 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/rules/cpu_attention.h>
 #include <tessera/dtensor/rules/rule_table.h>
 
 namespace tessera::detail {
@@ -73,7 +72,9 @@ Rule attention(const OpCall& call) {
   }
   const bool aligns = call.schema().name().find("efficient") != std::string::npos &&
                       call.tensor("attn_bias").defined();
-  rule.locally(aligns ? with_aligned_mask : faster_attention(call));
+  if (aligns) {
+    rule.locally(with_aligned_mask);
+  }
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }

@@ -1,6 +1,5 @@
 #include <ATen/ATen.h>
 
-#include <tessera/dtensor/rules/cpu_product.h>
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/runtime/support/error.h>
 
@@ -46,23 +45,17 @@ RuleFunction product_of(const char* equation) {
   return [equation](const OpCall& /*call*/) { return Rule(equation).linear_in_each(); };
 }
 
-RuleFunction with_faster_kernel(RuleFunction rule) {
-  return [rule = std::move(rule)](const OpCall& call) {
-    return rule(call).locally(faster_product(call));
-  };
-}
-
 }  // namespace
 
 void add_matmul_rules(RuleTable& rule) {
   const auto product = [&](std::string_view names, RuleFunction function) {
     rule(names, rounding_once(std::move(function), contracts_a_cut));
   };
-  product("mm", with_faster_kernel(product_of("mk,kn->mn")));
-  product("bmm", with_faster_kernel(product_of("bmk,bkn->bmn")));
+  product("mm", product_of("mk,kn->mn"));
+  product("bmm", product_of("bmk,bkn->bmn"));
   product("mv", product_of("mk,k->m"));
   product("dot vdot", product_of("k,k->"));
-  product("addmm", with_faster_kernel(plus_self(",mk,kn->mn", {{'m'}, {'n'}})));
+  product("addmm", plus_self(",mk,kn->mn", {{'m'}, {'n'}}));
   product("addmv", plus_self(",mk,k->m", {{'m'}}));
   product("baddbmm", plus_self(",bmk,bkn->bmn", {{'b'}, {'m'}, {'n'}}));
   product("addbmm", plus_self(",bmk,bkn->mn", {{'m'}, {'n'}}));

@@ -4,8 +4,8 @@
 #include <ATen/ScalarOps.h>
 #include <c10/util/BFloat16-math.h>
 
-#include <tessera/dtensor/rules/random_field.h>
 #include <tessera/dtensor/rules/rule_table.h>
+#include <tessera/runtime/kernels/random_field.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>

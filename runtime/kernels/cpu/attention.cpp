@@ -1,6 +1,9 @@
 #include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
 
 #include <tessera/runtime/kernels/cpu/attention.h>
+#include <tessera/runtime/kernels/cpu/choice.h>
+#include <tessera/runtime/kernels/cpu/kernels.h>
 #include <tessera/runtime/kernels/cpu/product.h>
 #include <tessera/runtime/kernels/cpu/softmax.h>
 #include <tessera/runtime/support/parallel.h>
@@ -81,7 +84,53 @@ at::Tensor with_heads_inside(const at::Tensor& like) {
   return like.new_empty({like.size(0), like.size(2), like.size(1), like.size(3)}).transpose(1, 2);
 }
 
+std::array<int64_t, 4> logit_sizes(const AttentionArguments& call) {
+  return {call.query.size(0), call.query.size(1), call.query.size(2), call.key.size(2)};
+}
+
+/// All else is left to LibTorch, to compute or to refuse. In half precision it rounds the weights,
+/// so our kernel would not give a plain model's numbers there.
+bool suits_own_attention(const AttentionArguments& call) {
+  const auto& query = call.query;
+  const auto& key = call.key;
+  if (query.dim() != 4 || key.dim() != 4) {
+    return false;
+  }
+  const auto fits = [](const at::Tensor& tensor, at::IntArrayRef sizes) {
+    return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && tensor.numel() > 0 &&
+           tensor.sizes() == sizes;
+  };
+  const std::array key_sizes{query.size(0), key.size(1), key.size(2), query.size(3)};
+  const auto& mask = call.mask;
+  return fits(query, query.sizes()) && fits(key, key_sizes) && fits(call.value, key_sizes) &&
+         query.size(1) % key.size(1) == 0 &&
+         (!mask.defined() ||
+          (fits(mask, mask.sizes()) && at::is_expandable_to(mask.sizes(), logit_sizes(call)))) &&
+         (!call.logsumexp.defined() ||
+          (fits(call.gradient, query.sizes()) && fits(call.output, query.sizes()) &&
+           fits(call.logsumexp, query.sizes().slice(0, 3)))) &&
+         CpuKernels::choose().own_softmax;
+}
+
+Tensors attend_with_own_kernel(const AttentionArguments& call) {
+  const CpuAttention attention{
+      .query = call.query.resolve_neg(),
+      .key = call.key.resolve_neg(),
+      .value = call.value.resolve_neg(),
+      .mask = call.mask.defined() ? call.mask.resolve_neg().expand(logit_sizes(call)) : call.mask,
+      .scale = static_cast<float>(call.scale.value_or(1 / std::sqrt(call.query.size(3)))),
+      .is_causal = call.is_causal};
+  return call.logsumexp.defined()
+             ? attention.backward(call.gradient.resolve_neg(), call.output.resolve_neg(),
+                                  call.logsumexp.resolve_neg())
+             : attention.forward();
+}
+
 }  // namespace
+
+void add_cpu_attention(KernelTable& table) {
+  table.attention.add(at::kCPU, {attend_with_own_kernel, suits_own_attention});
+}
 
 Tensors CpuAttention::forward() const {
   const bool keeps_order = query.is_non_overlapping_and_dense() && query.stride(3) == 1;

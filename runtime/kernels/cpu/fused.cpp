@@ -4,7 +4,7 @@
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 
-#include <tessera/runtime/kernels/cpu/fused.h>
+#include <tessera/runtime/kernels/cpu/kernels.h>
 #include <tessera/runtime/support/parallel.h>
 
 #define TESSERA_FOR_FLOATS(tensor, ...)                                                      \
@@ -125,8 +125,6 @@ at::Tensor new_like(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options());
 }
 
-}  // namespace
-
 at::Tensor rms_norm_on_cpu(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
   return TESSERA_FOR_FLOATS(input, [&] {
     const Rows<scalar_t> results(new_like(input));
@@ -194,6 +192,20 @@ at::Tensor rotate_on_cpu(const at::Tensor& heads, const at::Tensor& cosines,
     });
     return results.dense;
   });
+}
+
+bool has_angles_on_cpu(const at::Tensor& /*heads*/, const at::Tensor& cosines,
+                       const at::Tensor& sines) {
+  return cosines.is_cpu() && sines.is_cpu();
+}
+
+}  // namespace
+
+void add_cpu_fused_ops(KernelTable& table) {
+  table.rms_norm.add(at::kCPU, {rms_norm_on_cpu});
+  table.rms_norm_backward.add(at::kCPU, {rms_norm_backward_on_cpu});
+  table.swiglu_backward.add(at::kCPU, {swiglu_backward_on_cpu});
+  table.rotate.add(at::kCPU, {rotate_on_cpu, has_angles_on_cpu});
 }
 
 }  // namespace tessera::detail

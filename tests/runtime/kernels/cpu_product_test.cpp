@@ -1,3 +1,7 @@
+#include <ATen/record_function.h>
+
+#include <tessera/runtime/kernels/cpu/product.h>
+
 #include "support/common.h"
 
 namespace tessera::testing {
@@ -34,6 +38,72 @@ TEST_CASE_RANKS("products through oneDNN are right in every layout and memory or
 
 TEST_CASE_RANKS("products through our kernel are right in every layout and memory order", 2) {
   check_products_by("tessera", world);
+}
+
+/// The products that LibTorch computes on plain tensors, such as shards, while `program` runs.
+std::vector<std::string> libtorch_products_in(const std::function<void()>& program) {
+  static std::vector<std::string> names;
+  names.clear();
+  const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    const std::string name = call.name();
+    const bool is_product = name == "aten::mm" || name == "aten::addmm" || name == "aten::bmm" ||
+                            name == "mkldnn::_linear_pointwise";
+    if (is_product && std::ranges::none_of(call.inputs(), [](const c10::IValue& input) {
+          return input.isTensor() && is_distributed_tensor(input.toTensor());
+        })) {
+      names.push_back(name);
+    }
+    return nullptr;
+  };
+  const auto handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(note).needsInputs(true));
+  program();
+  at::removeCallback(handle);
+  return names;
+}
+
+TEST_CASE_RANKS("TESSERA_MATMUL decides whose kernel computes a large product", 2) {
+  const std::map<std::string, std::vector<std::string>> expected{
+      {"blas", {"aten::mm", "aten::addmm", "aten::bmm"}},
+      {"onednn", {"mkldnn::_linear_pointwise", "mkldnn::_linear_pointwise", "aten::bmm"}},
+      {"tessera", {}}};
+  // The choice is cached with the op's layouts, so each setting gets a shape of its own.
+  int64_t count = 91;
+  for (const auto& [setting, products] : expected) {
+    CAPTURE(setting);
+    setenv("TESSERA_MATMUL", setting.c_str(), 1);
+    const auto rows = randn({++count, 93}, line_mesh(world), {Shard(0)});
+    const auto right = torch::randn({93, 93});
+    CHECK(libtorch_products_in([&] {
+            rows.mm(right);
+            at::addmm(right[0], rows, right);
+            rows.unsqueeze(0).bmm(right.unsqueeze(0));
+          }) == products);
+  }
+  const auto small = ones({4, 4}, line_mesh(world), {Shard(0)});
+  CHECK(libtorch_products_in([&] { small.mm(torch::ones({4, 4})); }).size() == 1);
+}
+
+TEST_CASE_RANKS("a user's rule for a product keeps our kernel", 2) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  const auto left = torch::randn({91, 93});
+  const auto right = torch::randn({93, 93});
+  const auto expected = torch::empty({91, 93});
+  detail::multiply(detail::Matrix::of(expected), detail::Matrix::of(left),
+                   detail::Matrix::of(right));
+  const auto rows = distribute_tensor(left, line_mesh(world), {Shard(0)});
+  int own_calls = 0;
+  const auto counted = [&](OpCall& local) {
+    ++own_calls;
+    local.run();
+  };
+  for (const auto& rule : {Rule("m_,_n->mn"), Rule("m_,_n->mn").locally(counted)}) {
+    register_rule("aten::mm", rule);
+    at::Tensor product;
+    CHECK(libtorch_products_in([&] { product = rows.mm(right); }).empty());
+    assert_close(product, expected, kExact);
+  }
+  CHECK(own_calls == 1);
 }
 
 TEST_CASE_RANKS("an unknown kernel for products is refused", 2) {

@@ -1,6 +1,6 @@
 // These follow the world's device, and compare it with one CPU process.
 
-#include <tessera/dtensor/rules/random_field.h>
+#include <tessera/runtime/kernels/random_field.h>
 #include <tessera/training/run/learner.h>
 
 #include "simulated_gpu/simulation.h"

@@ -1,9 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/core/PhiloxRNGEngine.h>
-#include <ATen/native/Math.h>
 
-#include <tessera/dtensor/rules/random_field.h>
-#include <tessera/runtime/support/memory_meter.h>
+#include <tessera/runtime/kernels/cpu/kernels.h>
 
 namespace tessera::detail {
 namespace {
@@ -56,24 +54,8 @@ class FieldWriter {
   const Quantile& quantile_;
 };
 
-}  // namespace
-
-Quantile normal_quantile(double mean, double deviation) {
-  return {[=](double level) { return mean + deviation * calc_ndtri(level); },
-          [=](const at::Tensor& levels) { return mean + deviation * at::special_ndtri(levels); }};
-}
-
-void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
-                 int64_t offset, const Quantile& quantile) {
-  TORCH_CHECK(!shard.is_complex(),
-              "random values for complex distributed tensors are not supported");
-  if (skips_values) {
-    return;
-  }
-  if (!shard.is_cpu()) {
-    fill_random_by_ops(shard, region, sizes, key, offset, quantile);
-    return;
-  }
+void fill_random_on_cpu(const at::Tensor& shard, const Region& region, const Sizes& sizes,
+                        uint64_t key, int64_t offset, const Quantile& quantile) {
   const bool fits_float = shard.is_floating_point() && shard.scalar_type() != at::kDouble;
   const auto dtype = fits_float ? at::kFloat : at::kDouble;
   const bool in_place = shard.is_contiguous() && shard.scalar_type() == dtype;
@@ -86,6 +68,15 @@ void fill_random(const at::Tensor& shard, const Region& region, const Sizes& siz
   if (!in_place) {
     shard.copy_(values);
   }
+}
+
+}  // namespace
+
+void add_cpu_random_values(KernelTable& table) {
+  // A dry run does nothing here, since the portable version's temporaries would count as memory.
+  table.fill_random.add(at::kCPU, {.run = fill_random_on_cpu,
+                                   .rehearse = [](const at::Tensor&, const Region&, const Sizes&,
+                                                  uint64_t, int64_t, const Quantile&) {}});
 }
 
 }  // namespace tessera::detail

@@ -27,7 +27,8 @@ Quantile normal_quantile(double mean, double deviation);
 void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
                  int64_t offset, const Quantile& quantile);
 
-/// What that does on a GPU: the same values, made by tensor ops on the shard's device.
+/// What that does on a device with no kernel for it: the same values, made by tensor ops on the
+/// shard's device.
 void fill_random_by_ops(const at::Tensor& shard, const Region& region, const Sizes& sizes,
                         uint64_t key, int64_t offset, const Quantile& quantile);
 

@@ -1,6 +1,8 @@
 #include <ATen/ATen.h>
+#include <ATen/native/Math.h>
 
-#include <tessera/dtensor/rules/random_field.h>
+#include <tessera/runtime/kernels/random_field.h>
+#include <tessera/runtime/kernels/table.h>
 
 namespace tessera::detail {
 namespace {
@@ -47,6 +49,18 @@ std::vector<at::Tensor> offsets_by_dim(const Region& region, const Sizes& sizes,
 }
 
 }  // namespace
+
+Quantile normal_quantile(double mean, double deviation) {
+  return {[=](double level) { return mean + deviation * calc_ndtri(level); },
+          [=](const at::Tensor& levels) { return mean + deviation * at::special_ndtri(levels); }};
+}
+
+void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
+                 int64_t offset, const Quantile& quantile) {
+  TORCH_CHECK(!shard.is_complex(),
+              "random values for complex distributed tensors are not supported");
+  kernel_table().fill_random(shard.device(), shard, region, sizes, key, offset, quantile);
+}
 
 void fill_random_by_ops(const at::Tensor& shard, const Region& region, const Sizes& sizes,
                         uint64_t key, int64_t offset, const Quantile& quantile) {

@@ -1,0 +1,20 @@
+#include <tessera/runtime/kernels/cpu/kernels.h>
+#include <tessera/runtime/kernels/table.h>
+
+namespace tessera::detail {
+
+KernelTable& kernel_table() {
+  // Filled on first use, since a static library's initialisers may be left out of a program.
+  static auto* const table = [] {
+    auto* kernels = new KernelTable;
+    add_cpu_products(*kernels);
+    add_cpu_attention(*kernels);
+    add_cpu_fused_ops(*kernels);
+    add_cpu_cross_entropy(*kernels);
+    add_cpu_random_values(*kernels);
+    return kernels;
+  }();
+  return *table;
+}
+
+}  // namespace tessera::detail
