@@ -3,7 +3,6 @@
 #include <tessera/fsdp/unit.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/runtime/comm/recording.h>
-#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
@@ -146,7 +145,7 @@ void Unit::expose(const TensorState& state) {
   const std::scoped_lock lock(order_->mutex);
   may_be_stale = true;
   auto& member = members_[places_.at(&state)];
-  if (!member.exposed_values && state.local.is_cpu() && !skips_values) {
+  if (!member.exposed_values && state.local.is_cpu()) {
     member.exposed_values = fingerprint(state.local);
   }
 }

@@ -5,7 +5,6 @@
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
-#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera {
@@ -74,8 +73,7 @@ class LentParts {
  private:
   /// A kernel may write through a raw pointer, which only the values show.
   uint64_t values_in_copy(size_t index) const {
-    const bool is_readable = lent_[index].is_cpu() && !skips_values;
-    return is_readable && !loans[index].shares_memory() ? fingerprint(lent_[index]) : 0;
+    return lent_[index].is_cpu() && !loans[index].shares_memory() ? fingerprint(lent_[index]) : 0;
   }
 
   Tensors lent_;

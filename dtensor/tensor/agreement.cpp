@@ -13,6 +13,7 @@
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
+#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
@@ -125,6 +126,9 @@ void claim_tensor(const DeviceMesh& mesh, const at::Tensor& given, Claim claim) 
 }  // namespace
 
 uint64_t fingerprint(const at::Tensor& plain) {
+  if (skips_values) {
+    return 0;
+  }
   const bool is_ready = plain.is_cpu() && plain.is_contiguous() && !plain.is_conj() &&
                         !plain.is_neg() && !plain._is_zerotensor();
   const auto dense = is_ready ? plain : dense_on_host(plain.detach());

@@ -9,7 +9,8 @@
 
 namespace tessera::detail {
 
-/// The same in any process that has the same shape, dtype and values.
+/// The same in any process that has the same shape, dtype and values. Zero in a dry run, whose
+/// tensors have no values to read.
 uint64_t fingerprint(const at::Tensor& plain);
 /// At most `most` elements of a plain tensor, spread over all of it, on the tensor's device.
 at::Tensor sample_of(const at::Tensor& plain, int64_t most);

@@ -4,7 +4,6 @@
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/library.h>
-#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 // `Module::to`, `vector_to_parameters` and many programs replace a parameter's data by `set_data`,
@@ -30,7 +29,7 @@ std::function<bool()> watch_for_writes(const at::Tensor& source) {
       return alive && alive->changes() != changes;
     };
   }
-  if (!source.is_cpu() || skips_values) {
+  if (!source.is_cpu()) {
     return nullptr;
   }
   // By the values, since `data()` gives a tensor a version counter of its own.

@@ -2,7 +2,6 @@
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/plans/recompute/value_sample.h>
 #include <tessera/runtime/support/error.h>
-#include <tessera/runtime/support/memory_meter.h>
 #include <tessera/runtime/support/values.h>
 
 namespace tessera::detail {
@@ -16,9 +15,9 @@ constexpr double kToleranceInHalfPrecision = 2e-2;
 }  // namespace
 
 bool ValueSample::suits(const at::Tensor& tensor) {
-  return !skips_values && tensor.defined() && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && (tensor.is_floating_point() || tensor.is_complex()) &&
-         tensor.element_size() > 1 && tensor.numel() > 0;
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         (tensor.is_floating_point() || tensor.is_complex()) && tensor.element_size() > 1 &&
+         tensor.numel() > 0;
 }
 
 ValueSample::ValueSample(const at::Tensor& tensor)

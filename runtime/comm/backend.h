@@ -24,6 +24,8 @@ using Completion = std::function<void()>;
 
 int64_t byte_size(const Message& message);
 
+class Transport;
+
 struct Membership {
   Ranks ranks;
   /// This rank's place in `ranks`.
@@ -33,7 +35,8 @@ struct Membership {
   std::chrono::milliseconds timeout;
   /// A link's sender waits on a second thread, which must not take the core from the first.
   bool is_link = false;
-  bool is_dry_run = false;
+  /// Only a Group needs it, to connect its backend.
+  const Transport* transport = nullptr;
   /// The numbers of the calls whose claims differed, until the group has compared those.
   std::shared_ptr<c10::Synchronized<std::set<int64_t>>> disputed =
       std::make_shared<c10::Synchronized<std::set<int64_t>>>();
@@ -62,7 +65,7 @@ class Backend {
 /// is empty if they are simply on different hosts.
 std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle);
 /// It moves nothing between ranks. It leaves outputs as they are, but for this member's own part of
-/// a small gather.
+/// a small gather. In `Group::share`, every member gives what this one gives.
 std::unique_ptr<Backend> make_dry_backend(int64_t member);
 std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
 /// NCCL checks nothing, so the members compare their calls through `host`.

@@ -5,6 +5,7 @@
 #include <tessera/runtime/comm/claims.h>
 #include <tessera/runtime/comm/group.h>
 #include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/comm/transport.h>
 #include <tessera/runtime/job/activity.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
@@ -38,15 +39,6 @@ uint64_t hash_sizes(const std::vector<Message>& messages) {
     hash = mix(hash, byte_size(message));
   }
   return hash;
-}
-
-/// Once a process, since the reason is the same for all its groups.
-void mention_fallback(const Ranks& ranks, const std::string& obstacle) {
-  static std::once_flag once;
-  std::call_once(once, [&] {
-    fmt::print(stderr, "Note: {} use Gloo, which is slower than shared memory: {}.\n",
-               name_ranks(ranks), obstacle);
-  });
 }
 
 /// Backends read raw memory, and are slow on a tensor with no adjacent elements.
@@ -101,24 +93,11 @@ Completion or_nothing(Completion completion) {
 }  // namespace
 
 Group::Group(Membership members, BackendKind backend)
-    : members_(std::move(members)),
-      kind_(backend),
-      host_backend_(members_.is_dry_run ? make_dry_backend(members_.index) : nullptr) {}
+    : members_(std::move(members)), kind_(backend) {}
 
 Backend& Group::host_backend() {
-  if (!host_backend_ && kind_ != BackendKind::Gloo) {
-    std::string obstacle;
-    host_backend_ = make_shm_backend(members_, obstacle);
-    TESSERA_CHECK(
-        host_backend_ || kind_ != BackendKind::SharedMemory,
-        "the shm backend was asked for, but {} cannot share memory: {}. Use auto or gloo.",
-        name_ranks(ranks()), obstacle.empty() ? "they are on different hosts" : obstacle);
-    if (!obstacle.empty() && index() == 0) {
-      mention_fallback(ranks(), obstacle);
-    }
-  }
   if (!host_backend_) {
-    host_backend_ = make_gloo_backend(members_);
+    host_backend_ = members_.transport->connect(members_, kind_);
   }
   return *host_backend_;
 }
@@ -169,7 +148,7 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
 }
 
 Completion Group::carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start) {
-  if (members_.is_link || members_.is_dry_run) {
+  if (members_.is_link || !members_.transport->has_peers()) {
     return or_nothing(start(call));
   }
   CarriedClaims claims(ranks());
@@ -267,7 +246,7 @@ Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<
 
 std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {
   std::vector<std::vector<int64_t>> shared(size(), values);
-  if (size() == 1 || members_.is_dry_run) {
+  if (size() == 1) {
     return shared;
   }
   // Tensors that own their memory, since a backend may hold them after a timeout.
@@ -284,11 +263,7 @@ std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& value
 }
 
 std::vector<std::string> Group::exchange(std::string_view purpose, const std::string& text) {
-  if (members_.is_dry_run) {
-    return {members_.ranks.size(), text};
-  }
-  return Job::get().exchange(fmt::format("{}/{}", members_.key, exchanges_++), ranks(), text,
-                             members_.timeout, purpose);
+  return members_.transport->exchange(members_, exchanges_++, purpose, text);
 }
 
 Ranks Group::dissenters(uint64_t value) {

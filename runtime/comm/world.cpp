@@ -98,7 +98,8 @@ World World::from_environment(const WorldOptions& options) {
   start_openmp();
   auto& job = Job::get(options.timeout);
   World world(std::make_shared<WorldState>(job.rank, job.size, job.local_rank, options,
-                                           choose_device(options, job), worlds++));
+                                           choose_device(options, job), worlds++,
+                                           &job_transport()));
   set_threads(options, job);
   keep_freed_memory();
   check_same_options(job, world, options);

@@ -22,7 +22,7 @@ Group& find_or_add_group(const World& world, const Ranks& ranks, bool is_link) {
       .key = fmt::format("world{}/{:x}", state.id, mix_all(is_link ? 1 : 0, ranks)),
       .timeout = state.options.timeout,
       .is_link = is_link,
-      .is_dry_run = is_dry_run(world)};
+      .transport = state.transport};
   return known.try_emplace(ranks, members, state.options.backend).first->second;
 }
 
@@ -44,12 +44,12 @@ Group& link_between(const World& world, int64_t sender, int64_t receiver) {
 
 World dry_run_world(int64_t rank, int64_t size) {
   static std::atomic<int64_t> last_id = 0;
-  return WorldState::handle(
-      std::make_shared<WorldState>(rank, size, 0, WorldOptions{}, at::kCPU, --last_id));
+  return WorldState::handle(std::make_shared<WorldState>(rank, size, 0, WorldOptions{}, at::kCPU,
+                                                         --last_id, &rehearsing_transport()));
 }
 
 bool is_dry_run(const World& world) {
-  return WorldState::of(world).id < 0;
+  return !WorldState::of(world).transport->has_peers();
 }
 
 }  // namespace tessera::detail

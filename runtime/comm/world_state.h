@@ -3,6 +3,7 @@
 #include <map>
 
 #include <tessera/runtime/comm/group.h>
+#include <tessera/runtime/comm/transport.h>
 #include <tessera/runtime/world.h>
 
 namespace tessera::detail {
@@ -20,6 +21,7 @@ struct WorldState {
   /// No two worlds of a process share it, since cached decisions hold one rank's view of one world.
   /// Real worlds count up from 0, alike on all ranks, and dry runs count down from -1.
   int64_t id;
+  const Transport* transport;
   std::mutex mutex;
   std::map<Ranks, Group> groups;
   std::map<Ranks, Group> links;
