@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/deferred_init.h>
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/runtime/random.h>
@@ -82,7 +83,7 @@ DeferredInit::DeferredInit(DeviceMesh mesh)
     : mesh_(std::move(mesh)),
       scope_(detail::deferring_mesh, &mesh_),
       intercept_(detail::kDispatchKey) {
-  detail::install_kernels();
+  detail::install();
 }
 
 }  // namespace tessera

@@ -27,6 +27,9 @@ struct OpEntry {
   uint64_t id = 0;
 };
 
+/// Chooses the handler and the built-in rule of an op.
+OpEntry make_entry(const c10::OperatorHandle& op);
+
 bool has_distributed_operand(const Stack& stack);
 
 /// Runs the op by its rule, or on gathered inputs if it has none.
@@ -45,9 +48,6 @@ void run_deferring(const OpEntry& entry, Stack& stack);
 
 /// Throws unless "library::op" or "library::op.overload" exists.
 c10::OperatorHandle find_op(std::string_view name);
-
-/// Registers our kernel on every op. Only the first call does anything.
-void install_kernels();
 
 /// Throws under a StrictMode. `what` completes "<op> needs ...".
 void refuse_if_strict(const std::function<std::string()>& what);

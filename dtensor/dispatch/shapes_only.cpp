@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/runtime/support/memory_meter.h>
@@ -105,7 +106,7 @@ void skip_writes(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
 }  // namespace
 
 ShapesOnly::ShapesOnly() : scope_(skips_values, true), intercept_(kDispatchKey) {
-  install_kernels();
+  install();
   known_results.clear();
 }
 

@@ -1,5 +1,6 @@
 #include <torch/autograd.h>
 
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/ops/differentiable.h>
@@ -96,16 +97,6 @@ at::Tensor scaled(const at::Tensor& tensor, double factor) {
 }
 
 }  // namespace
-
-void install() {
-  [[maybe_unused]] static const bool installed = [] {
-    install_kernels();
-    install_interceptors();
-    install_memory_readers();
-    install_parameter_data();
-    return true;
-  }();
-}
 
 at::Tensor with_gradient(const at::Tensor& input, const TensorFunction& forward,
                          TensorFunction backward, const GradientOptions& options) {

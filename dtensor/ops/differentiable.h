@@ -49,10 +49,4 @@ std::optional<AxisMask> axes_of_part(torch::autograd::Node& node);
 /// Whether `relayout` or `wrap_shard` has made the node.
 bool makes_distributed_tensor(torch::autograd::Node& node);
 
-/// Makes LibTorch's dispatcher ready for distributed tensors.
-void install();
-void install_interceptors();
-void install_memory_readers();
-void install_parameter_data();
-
 }  // namespace tessera::detail

@@ -1,3 +1,4 @@
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/factories.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/runtime/random.h>

@@ -1,20 +1,8 @@
 #include <ATen/ATen.h>
-#include <c10/core/RefcountedDeleter.h>
 
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/values.h>
-
-/// `is_alias_of` asks this of any two storages that are not the same. LibTorch's own definition
-/// reads their pointers, which a distributed tensor's storage refuses, so the linker takes this one
-/// in its place. For other storages the answer is the same.
-bool c10::isSharedStorageAlias(const Storage& storage0, const Storage& storage1) {
-  const auto shared_block = [](const Storage& storage) -> void* {
-    const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-    return pointer.get_deleter() == &refcounted_deleter ? pointer.get_context() : nullptr;
-  };
-  return shared_block(storage0) != nullptr && shared_block(storage0) == shared_block(storage1);
-}
 
 namespace tessera::detail {
 namespace {

@@ -3,9 +3,10 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/dispatch/without_cudnn.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/torch_hooks/interception.h>
+#include <tessera/dtensor/torch_hooks/kernels.h>
+#include <tessera/dtensor/torch_hooks/without_cudnn.h>
 #include <tessera/runtime/support/library.h>
 
 namespace tessera::detail {

@@ -1,9 +1,10 @@
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/dispatch/without_cudnn.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/torch_hooks/kernels.h>
+#include <tessera/dtensor/torch_hooks/without_cudnn.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/library.h>

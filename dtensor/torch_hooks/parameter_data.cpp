@@ -2,6 +2,7 @@
 
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/agreement.h>
+#include <tessera/dtensor/torch_hooks/kernels.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/library.h>
 #include <tessera/runtime/support/scoped_value.h>

@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/plans/gradients/parameters.h>

@@ -4,11 +4,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/torch_hooks/saved_tensors.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/recompute/module_snapshot.h>
-#include <tessera/plans/recompute/saved_tensors.h>
 #include <tessera/plans/recompute/value_sample.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>

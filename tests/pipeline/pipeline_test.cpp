@@ -1,4 +1,4 @@
-#include <tessera/plans/recompute/saved_tensors.h>
+#include <tessera/dtensor/torch_hooks/saved_tensors.h>
 
 #include "pipeline/layers.h"
 #include "support/common.h"

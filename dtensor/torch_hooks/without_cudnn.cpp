@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 
 #include <tessera/dtensor/dispatch/op_entry.h>
-#include <tessera/dtensor/dispatch/without_cudnn.h>
+#include <tessera/dtensor/torch_hooks/without_cudnn.h>
 
 namespace tessera::detail {
 namespace {

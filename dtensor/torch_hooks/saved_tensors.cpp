@@ -1,6 +1,6 @@
 #include <torch/csrc/autograd/engine.h>
 
-#include <tessera/plans/recompute/saved_tensors.h>
+#include <tessera/dtensor/torch_hooks/saved_tensors.h>
 
 namespace tessera::detail {
 namespace {
