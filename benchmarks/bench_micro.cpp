@@ -83,7 +83,7 @@ void time_collectives(const World& world) {
 
 int main() {
   return tessera::run_main([] {
-    const auto world = tessera::World::from_environment({.threads = 1});
+    const auto world = tessera::World::from_environment({.threads = 1, .keeps_freed_memory = true});
     tessera::time_dispatch(world);
     tessera::time_collectives(world);
   });

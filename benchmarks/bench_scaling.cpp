@@ -66,7 +66,8 @@ std::optional<DeviceMesh> mesh_of(const World& world, const std::string& layout)
 int main(int count, char** arguments) {
   return run_main([&] {
     TORCH_CHECK(count == 6, "usage: bench_scaling LAYOUT MODEL BATCH LENGTH ROUNDS");
-    const auto world = World::from_environment({.device = c10::kCPU, .threads = 1});
+    const auto world =
+        World::from_environment({.device = c10::kCPU, .threads = 1, .keeps_freed_memory = true});
     const std::string layout = arguments[1];
     const std::string source = arguments[2];
     auto steps = lone_steps(source, world);

@@ -19,7 +19,7 @@ class TrainFlags {
   void finish();
 
   TrainOptions train;
-  WorldOptions world;
+  WorldOptions world{.keeps_freed_memory = true};
 
  private:
   void check_repeats() const;

@@ -14,7 +14,7 @@
 using namespace tessera;
 
 void generate(const std::string& folder, const std::string& prompt, int64_t new_tokens) {
-  const auto world = World::from_environment();
+  const auto world = World::from_environment({.keeps_freed_memory = true});
   const auto mesh = ParallelDims{.tp = world.size()}.build_mesh(world);
   auto model = models::load(folder, mesh, {.sequence_parallel = false});
   model->eval();

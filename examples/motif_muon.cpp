@@ -12,7 +12,7 @@ using namespace tessera;
 
 int main() {
   return run_main([] {
-    const auto world = World::from_environment();
+    const auto world = World::from_environment({.keeps_freed_memory = true});
     manual_seed(0);
     const models::MotifConfig config{
         {.vocab_size = 32, .hidden_size = 32, .intermediate_size = 64, .num_attention_heads = 4}};

@@ -15,7 +15,7 @@ constexpr int64_t kLength = 128;
 constexpr uint64_t kSeed = 0;
 
 void train_llama(const std::string& data_file, const std::string& source, int64_t steps) {
-  const auto world = World::from_environment();
+  const auto world = World::from_environment({.keeps_freed_memory = true});
   const int64_t tp = world.size() % 2 == 0 ? 2 : 1;
   const auto mesh = ParallelDims{.dp_shard = world.size() / tp, .tp = tp}.build_mesh(world);
   const auto dp = mesh[{"dp_replicate", "dp_shard"}];

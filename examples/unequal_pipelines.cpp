@@ -28,7 +28,7 @@ struct Settings {
 };
 
 void train_unequal(const Settings& settings) {
-  const auto world = World::from_environment();
+  const auto world = World::from_environment({.keeps_freed_memory = true});
   manual_seed(0);
 
   // Three ranks take two thirds of each batch, in two stages. The fourth takes the rest alone.

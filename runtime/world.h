@@ -26,6 +26,10 @@ struct WorldOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
   /// Compute threads of this rank. By default OMP_NUM_THREADS, or else cores / local ranks.
   std::optional<int> threads;
+  /// Keeps freed CPU memory for later tensors, so that each step does not fault it in again. That
+  /// speeds up training on CPUs, but resident memory stays at its peak. It changes malloc's
+  /// settings and LibTorch's CPU allocator for the rest of the process.
+  bool keeps_freed_memory = false;
 };
 
 /// All the ranks of a job. A cheap handle.

@@ -101,7 +101,9 @@ World World::from_environment(const WorldOptions& options) {
                                            choose_device(options, job), worlds++,
                                            &job_transport()));
   set_threads(options, job);
-  keep_freed_memory();
+  if (options.keeps_freed_memory) {
+    keep_freed_memory();
+  }
   check_same_options(job, world, options);
   share_generators(job, world, options);
   return world;

@@ -97,7 +97,8 @@ int main(int count, char** arguments) {
   return tessera::run_main([&] {
     TESSERA_CHECK(count == 3 && std::stoll(arguments[2]) >= 5,
                   "usage: soak shm|gloo|training|large N, with N at least 5");
-    const auto world = tessera::World::from_environment({.device = at::kCPU, .threads = 1});
+    const auto world = tessera::World::from_environment(
+        {.device = at::kCPU, .threads = 1, .keeps_freed_memory = true});
     const auto summary = tessera::testing::soak(world, arguments[1], std::stoll(arguments[2]));
     world.barrier();
     if (world.rank() == 0) {

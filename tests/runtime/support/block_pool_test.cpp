@@ -1,3 +1,4 @@
+#include <c10/core/CPUAllocator.h>
 #include <sys/resource.h>
 
 #include <tessera/runtime/support/block_pool.h>
@@ -56,6 +57,8 @@ TEST_CASE_RANKS("a tensor that keeps growing among small objects holds no dead m
   // Set under ASan, which must see each block.
   unsetenv("MALLOC_MMAP_THRESHOLD_");
   World::from_environment({.device = at::kCPU, .threads = 1});
+  CHECK(c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator());
+  World::from_environment({.device = at::kCPU, .threads = 1, .keeps_freed_memory = true});
   const auto peak_kibibytes = [] {
     rusage usage{};
     getrusage(RUSAGE_SELF, &usage);
