@@ -10,13 +10,12 @@ namespace tessera::detail {
 /// Which of a grid's units are gathered. It follows the order of ops alone, so every rank of the
 /// grid has the same.
 struct Unit::GatherOrder {
-  struct All {
-    static All& get() {
-      static auto* const all = [] {
-        after_each_backward([](const IsInPass& is_in_pass) { get().end_pass(is_in_pass); });
-        return new All;
-      }();
-      return *all;
+  /// The orders of one world's grids.
+  struct OfWorld {
+    /// The world owns both this and the callback, and a pass keeps alive the worlds that it
+    /// reaches.
+    explicit OfWorld(const World& world) {
+      after_each_backward(world, [this](const IsInPass& is_in_pass) { end_pass(is_in_pass); });
     }
 
     std::shared_ptr<GatherOrder> of(const std::shared_ptr<const Grid>& grid) {
@@ -92,7 +91,7 @@ struct Unit::GatherOrder {
 };
 
 Unit::Unit(const DeviceMesh& mesh, bool reshards_after_forward)
-    : order_(GatherOrder::All::get().of(MeshState::of(mesh).grid)),
+    : order_(part_of<GatherOrder::OfWorld>(mesh.world())->of(MeshState::of(mesh).grid)),
       reshards_after_forward_(reshards_after_forward) {}
 
 void Unit::add(TensorState& parameter, uint64_t identity) {

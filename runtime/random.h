@@ -8,8 +8,8 @@
 
 namespace tessera {
 
-/// `torch::manual_seed`, which also ends any RandomStream. Random ops on distributed tensors follow
-/// LibTorch's default CPU generator, so every rank must give it the same seed.
+/// `torch::manual_seed`, which also ends this thread's RandomStream. Random ops on distributed
+/// tensors follow LibTorch's default CPU generator, so every rank must give it the same seed.
 void manual_seed(uint64_t seed);
 
 /// Where a micro-batch lies in the whole batch of its step.
@@ -21,7 +21,7 @@ struct BatchPart {
 
 namespace detail {
 
-/// The innermost RandomStream.
+/// A thread's innermost RandomStream.
 struct RandomState {
   /// The default generator's seed when the outermost stream began.
   uint64_t seed = 0;
@@ -49,9 +49,9 @@ uint64_t count_random_keys();
 
 }  // namespace detail
 
-/// While it lives, random ops on distributed tensors draw from a stream that depends only on the
-/// seed, `name` and `index`, whatever ran before. With a `part`, a tensor whose leading factor is
-/// the micro-batch gets the values that those samples have in the whole batch.
+/// While it lives, this thread's random ops on distributed tensors draw from a stream that depends
+/// only on the seed, `name` and `index`, whatever ran before. With a `part`, a tensor whose leading
+/// factor is the micro-batch gets the values that those samples have in the whole batch.
 class RandomStream {
  public:
   explicit RandomStream(std::string_view name, uint64_t index = 0, BatchPart part = {});

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/runtime/comm/claims.h>
 
@@ -37,7 +35,8 @@ void claim_replicas(TensorState& state, std::string_view name);
 void settle_after_backward(const DeviceMesh& mesh);
 /// Compares all pending claims on the grid of `mesh` now. Every rank of it must call this.
 void settle_now(const DeviceMesh& mesh);
-/// While this is positive, backward passes must not communicate, and leave their claims pending.
-inline std::atomic<int> sync_pauses = 0;
+/// While this is positive, this thread's backward passes must not communicate, and leave their
+/// claims pending.
+inline thread_local int sync_pauses = 0;
 
 }  // namespace tessera::detail

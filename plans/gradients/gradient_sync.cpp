@@ -106,13 +106,11 @@ bool lies_within(const Grid& inner, const Grid& outer) {
              inner.ranks, [&](int64_t rank) { return std::ranges::count(outer.ranks, rank) > 0; });
 }
 
-class GradientSync {
- public:
-  static GradientSync& get() {
-    static auto* const sync = new GradientSync;
-    return *sync;
-  }
+}  // namespace
 
+/// Reduces the gradients of one world's parameters.
+class GradientSync : public std::enable_shared_from_this<GradientSync> {
+ public:
   void before_accumulation(const std::shared_ptr<ParameterSlot>& slot, const at::Tensor& incoming) {
     const std::scoped_lock lock(mutex_);
     if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
@@ -123,7 +121,8 @@ class GradientSync {
       reset_buckets();
       reached_.clear();
       pass_ = pass;
-      torch::autograd::Engine::get_default_engine().queue_callback([this] { after_backward(); });
+      torch::autograd::Engine::get_default_engine().queue_callback(
+          [self = shared_from_this()] { self->after_backward(); });
     }
     if (!std::exchange(slot->is_queued, true)) {
       queued_.push_back(slot);
@@ -186,7 +185,10 @@ class GradientSync {
     reduce_queued([&](const Grid& other) { return other.id == grid.id; });
   }
 
-  std::vector<void (*)(const IsInPass&)> callbacks;
+  void add_callback(AfterBackward callback) {
+    const std::scoped_lock lock(mutex_);
+    callbacks_.push_back(std::move(callback));
+  }
 
  private:
   void after_backward() {
@@ -200,7 +202,7 @@ class GradientSync {
                return lies_within(grid, *entry.second);
              });
     };
-    for (const auto callback : callbacks) {
+    for (const auto& callback : callbacks_) {
       callback(is_in_pass);
     }
     reduce_queued(is_in_pass);
@@ -234,6 +236,7 @@ class GradientSync {
   }
 
   std::mutex mutex_;
+  std::vector<AfterBackward> callbacks_;
   int pass_ = -1;
   /// Those whose gradients may not be in their final layout.
   Slots queued_;
@@ -242,10 +245,14 @@ class GradientSync {
   std::optional<Reduction> running_;
 };
 
+namespace {
+
 struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
   explicit AfterAccumulation(std::shared_ptr<ParameterSlot> slot) : slot(std::move(slot)) {}
   void operator()(const at::Tensor& /*parameter*/) override {
-    GradientSync::get().after_accumulation(*slot);
+    if (const auto sync = slot->sync.lock()) {
+      sync->after_accumulation(*slot);
+    }
   }
   std::shared_ptr<ParameterSlot> slot;
 };
@@ -255,18 +262,24 @@ struct AfterAccumulation final : torch::autograd::PostAccumulateGradHook {
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot) {
   before_each_gradient(parameter, [slot](const at::Tensor& gradient) {
-    GradientSync::get().before_accumulation(slot, gradient);
+    if (const auto sync = slot->sync.lock()) {
+      sync->before_accumulation(slot, gradient);
+    }
   });
   torch::autograd::impl::set_post_acc_grad_hooks(parameter,
                                                  std::make_unique<AfterAccumulation>(slot));
 }
 
-void finish_gradient_sync(const DeviceMesh& mesh) {
-  GradientSync::get().finish(grid_of(mesh));
+std::shared_ptr<GradientSync> gradient_sync_of(const World& world) {
+  return part_of<GradientSync>(world);
 }
 
-void after_each_backward(void (*callback)(const IsInPass&)) {
-  GradientSync::get().callbacks.push_back(callback);
+void finish_gradient_sync(const DeviceMesh& mesh) {
+  gradient_sync_of(mesh.world())->finish(grid_of(mesh));
+}
+
+void after_each_backward(const World& world, AfterBackward callback) {
+  gradient_sync_of(world)->add_callback(std::move(callback));
 }
 
 }  // namespace detail

@@ -108,6 +108,7 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   at::autocast::clear_cache();
   auto slot = slot_of(tensor);
   slot = slot ? slot : make_slot(tensor);
+  slot->sync = gradient_sync_of(mesh.world());
   slot->identity = mix_bytes(slot->identity, parameter.name);
   return slot;
 }

@@ -16,6 +16,8 @@ struct Bucket {
   size_t arrived = 0;
 };
 
+class GradientSync;
+
 /// What is known about a distributed parameter. Its gradient hooks keep it alive.
 struct ParameterSlot {
   /// Undefined once the parameter is gone.
@@ -23,6 +25,8 @@ struct ParameterSlot {
 
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
   uint64_t identity = 0;
+  /// That of the parameter's world.
+  std::weak_ptr<GradientSync> sync;
   /// Set once `fully_shard` or `replicate` has taken the parameter.
   std::shared_ptr<Bucket> bucket;
   bool is_queued = false;
@@ -47,12 +51,14 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
 /// of its parameters that are not distributed yet.
 void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
 
+std::shared_ptr<GradientSync> gradient_sync_of(const World& world);
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot);
 /// Whether all of a grid's ranks have run a backward pass. Other grids must be left as they are.
 using IsInPass = std::function<bool(const Grid& grid)>;
-/// Has `callback` run at the end of each backward pass that reaches a distributed parameter.
-void after_each_backward(void (*callback)(const IsInPass&));
+using AfterBackward = std::function<void(const IsInPass& is_in_pass)>;
+/// Has `callback` run at the end of each backward pass that reaches a parameter of this world.
+void after_each_backward(const World& world, AfterBackward callback);
 /// Reduces the gradients on `mesh` that NoGradientSync has put off, unless one still lives.
 void finish_gradient_sync(const DeviceMesh& mesh);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <typeindex>
 
 #include <tessera/runtime/comm/group.h>
 #include <tessera/runtime/comm/transport.h>
@@ -25,7 +26,27 @@ struct WorldState {
   std::mutex mutex;
   std::map<Ranks, Group> groups;
   std::map<Ranks, Group> links;
+  /// Recursive, since one part may ask for another as it is made.
+  std::recursive_mutex parts_mutex;
+  std::map<std::type_index, std::shared_ptr<void>> parts;
 };
+
+/// The world's one `Part`, in which a layer above keeps its state. The first call makes it, and
+/// passes it the world if it takes one. It must not hold the world for good, or neither would die.
+template <typename Part>
+std::shared_ptr<Part> part_of(const World& world) {
+  auto& state = WorldState::of(world);
+  const std::scoped_lock lock(state.parts_mutex);
+  auto& part = state.parts[typeid(Part)];
+  if (!part) {
+    if constexpr (std::is_constructible_v<Part, const World&>) {
+      part = std::make_shared<Part>(world);
+    } else {
+      part = std::make_shared<Part>();
+    }
+  }
+  return std::static_pointer_cast<Part>(part);
+}
 
 /// The group of these ranks, this one among them.
 Group& group_of(const World& world, const Ranks& ranks);

@@ -40,7 +40,7 @@ uint64_t key_from_generator(bool advances) {
 }  // namespace
 
 RandomState& detail::random_state() {
-  static RandomState state;
+  thread_local RandomState state;
   return state;
 }
 
@@ -50,8 +50,7 @@ uint64_t detail::next_random_key() {
     return *state.fixed_key;
   }
   ++keys_used;
-  return is_in_stream() ? key_in_stream(std::atomic_ref(state.calls)++)
-                        : key_from_generator(/*advances=*/true);
+  return is_in_stream() ? key_in_stream(state.calls++) : key_from_generator(/*advances=*/true);
 }
 
 uint64_t detail::peek_random_key() {

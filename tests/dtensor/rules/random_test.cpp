@@ -1,3 +1,4 @@
+#include <future>
 #include <numbers>
 
 #include "support/common.h"
@@ -172,6 +173,17 @@ TEST_CASE_RANKS("rounding to a narrow type never gives the upper bound", 2) {
   CHECK_EQ(blank().uniform_(3, 3).min().item<float>(), 3);
   CHECK_EQ(at::randint_like(blank(), 1024).max().item<float>(), 1020);
   CHECK_EQ(at::randint_like(blank(), 257).max().item<float>(), 256);
+}
+
+TEST_CASE_RANKS("a draw on another thread does not advance this thread's RandomStream", 2) {
+  const auto draw = [mesh = line_mesh(world)] { return rand({6}, mesh, {Shard(0)}); };
+  const auto first = [&] {
+    const RandomStream stream("layer");
+    return draw();
+  }();
+  const RandomStream stream("layer");
+  std::async(std::launch::async, draw).get();
+  assert_close(draw(), first.full_tensor(), kExact);
 }
 
 TEST_CASE_RANKS("samplers refuse on every rank what LibTorch refuses", 2) {
