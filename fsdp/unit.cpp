@@ -129,7 +129,7 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
   member.needs_stored_dtype |= c10::elementSize(dtype) >= c10::elementSize(stored);
   member.dtype = member.needs_stored_dtype ? stored : dtype;
   if (is_gathered_ && member.exposed_values && member.exposed_values != fingerprint(state.local)) {
-    state.local_writes.add();
+    state.writes.add_unseen();
     may_be_stale = true;
   }
   order_->use(shared_from_this());
@@ -164,7 +164,7 @@ void Unit::reshard() {
   // version.
   for (const auto& member : members_) {
     if (const auto parameter = member.parameter.lock()) {
-      parameter->local_writes.add();
+      parameter->writes.add_unseen();
     }
   }
 }
@@ -179,7 +179,7 @@ bool Unit::is_current() {
       if (parameter->changes() != member.changes) {
         return false;
       }
-      may_change |= parameter->local_writes.may_rise();
+      may_change |= parameter->writes.may_rise();
     }
   }
   // Or each use of a parameter would look at all the others.

@@ -45,10 +45,10 @@ void check_parameter(const Decision& decision, const at::Tensor& tensor, TensorS
   add_claim(grid_of(decision.mesh),
             {Claim::Kind::Frozen, tensor.requires_grad() ? 1U : 0U, record.name});
   // An op on the parameter raises both counts, and a write through `to_local` only the second.
-  auto& owner = state.owner();
-  const bool op_wrote = std::exchange(record.seen_writes, owner.writes) != owner.writes;
-  const uint64_t local_writes = owner.local_writes.count();
-  if (std::exchange(record.seen_local_writes, local_writes) != local_writes && !op_wrote) {
+  const auto& writes = state.owner().writes;
+  const bool op_wrote = std::exchange(record.seen_op_writes, writes.by_ops()) != writes.by_ops();
+  const uint64_t total = writes.total();
+  if (std::exchange(record.seen_writes, total) != total && !op_wrote) {
     claim_replicas(state, record.name);
   }
 }

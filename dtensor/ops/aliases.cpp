@@ -127,7 +127,7 @@ at::Tensor as_moved_view(const at::Tensor& tensor, const at::Tensor& moved, Axis
   if (!state.base && !state.original) {
     auto original = source != nullptr ? source->retained() : replicated_state(tensor, target->mesh);
     if (source == nullptr && !tensor.is_inference()) {
-      original->local_writes.watch(tensor.unsafeGetTensorImpl()->version_counter());
+      original->writes.watch(tensor.unsafeGetTensorImpl()->version_counter());
     }
     keep_equal(state, std::move(original));
   }
@@ -152,7 +152,7 @@ at::Tensor local_view(const at::Tensor& tensor, const SpecPtr& gradient) {
                          });
   auto& owner = state.owner();
   if (!part.is_inference()) {
-    owner.local_writes.watch(part.unsafeGetTensorImpl()->version_counter());
+    owner.writes.watch(part.unsafeGetTensorImpl()->version_counter());
   }
   if (owner.gatherer) {
     owner.gatherer->expose(owner);
@@ -170,7 +170,7 @@ at::Tensor global_view(const at::Tensor& shard, const SpecPtr& spec) {
     return tensor;
   }
   if (!shard.is_inference()) {
-    state.local_writes.watch(shard.unsafeGetTensorImpl()->version_counter());
+    state.writes.watch(shard.unsafeGetTensorImpl()->version_counter());
   }
   return as_view_of(
       shard, tensor.tensor_data(), tensor, [spec](const at::Tensor& given, bool is_gradient) {

@@ -67,9 +67,9 @@ bool is_stale(TensorState& state) {
 
 void bring_up_to_date(TensorState& state) {
   auto& owner = state.owner();
-  TESSERA_CHECK(!state.root().is_displaced,
-                "this is a view of a gradient whose sum over the ranks is still to come, as under "
-                "NoGradientSync. Use the parameter's grad() itself, or wait for that sum.");
+  if (const char* problem = state.root().why_unreadable) {
+    fail("{}", problem);
+  }
   if (state.root().has_lent_copy) {
     collect_writes(state.root());
   }
@@ -81,7 +81,7 @@ void bring_up_to_date(TensorState& state) {
     bring_up_to_date(*owner.original);
     copy_values(*owner.original, owner);
     owner.original_changes = owner.original->changes();
-    ++owner.writes;
+    owner.writes.add_op();
   }
 }
 
@@ -106,7 +106,7 @@ at::Tensor shard_on_device(TensorState& state) {
 
 void note_write(TensorState& state) {
   auto& owner = state.owner();
-  ++owner.writes;
+  owner.writes.add_op();
   if (owner.gatherer) {
     owner.gatherer->may_be_stale = true;
   }

@@ -11,8 +11,8 @@ void bring_up_to_date(TensorState& state);
 
 /// The shard, ready to be read. This initialises a deferred tensor and refreshes a stale one.
 inline const at::Tensor& current_shard(TensorState& state) {
-  if (const auto& owner = state.owner();
-      owner.original || owner.initializer || owner.has_lent_copy || owner.is_displaced) {
+  if (const auto& owner = state.owner(); owner.original || owner.initializer ||
+                                         owner.has_lent_copy || owner.why_unreadable != nullptr) {
     bring_up_to_date(state);
   }
   return state.local;

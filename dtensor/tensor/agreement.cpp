@@ -57,7 +57,7 @@ void add_oldest_late_claim() {
 
 void claim_later(const DeviceMesh& mesh, const at::Tensor& plain, Claim claim) {
   const uint64_t place_and_version =
-      mix(mix(claim.value, plain.storage_offset()), plain.is_inference() ? 0 : plain._version());
+      mix(mix(claim.value, plain.storage_offset()), version_of(plain));
   if (std::ranges::any_of(late_claims, [&](const LateClaim& late) {
         return late.storage._unsafe_get_target() == plain.storage().unsafeGetStorageImpl() &&
                late.place_and_version == place_and_version && !late.is_from_earlier_pass;

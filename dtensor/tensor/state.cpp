@@ -34,7 +34,7 @@ void TensorState::release_resources() {
   gatherer.reset();
   parameter.reset();
   family = {};
-  displaced.reset();
+  attachments.clear();
   original.reset();
   initializer = nullptr;
 }

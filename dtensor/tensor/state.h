@@ -2,8 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <tessera/dtensor/tensor/local_writes.h>
 #include <tessera/dtensor/tensor/spec.h>
+#include <tessera/dtensor/tensor/version.h>
+#include <tessera/runtime/support/attachments.h>
 
 namespace tessera::detail {
 
@@ -36,9 +37,9 @@ struct ParameterRecord {
   std::shared_ptr<Gatherer> gatherer;
   /// Set if `set_data` had to copy its tensor. In one process, writes to that reach the parameter.
   std::function<bool()> source_has_changed;
-  /// The state's two counts of writes when an op last used it.
+  /// The state's counts of writes when an op last used it.
+  uint64_t seen_op_writes = 0;
   uint64_t seen_writes = 0;
-  uint64_t seen_local_writes = 0;
 };
 
 /// What makes an at::Tensor of the global shape a distributed one.
@@ -53,7 +54,7 @@ struct TensorState final : c10::BackendMeta {
   TensorState& root() { return owner().original ? owner().original->root() : owner(); }
   StatePtr retained() { return StatePtr::reclaim_copy(this); }
   /// A gathered copy is current while this stays the same.
-  uint64_t changes() { return owner().writes + owner().local_writes.count(); }
+  uint64_t changes() { return owner().writes.total(); }
 
   at::Tensor local;
   SpecPtr spec;
@@ -61,23 +62,19 @@ struct TensorState final : c10::BackendMeta {
   std::shared_ptr<Gatherer> gatherer;
   /// Null unless this is a parameter that a plan has placed.
   std::shared_ptr<ParameterRecord> parameter;
-  /// The axes on which a style has fixed the layout of this very tensor's gradient.
-  AxisMask pinned = 0;
-  /// The memory that a parameter's gradient has left while it is not in the parameter's layout.
-  StatePtr displaced;
+  /// What the layers above know about this very tensor. Its views do not inherit it.
+  Attachments attachments;
 
   // The rest is used in owners alone.
 
-  /// Counts in-place ops. Every rank counts alike, even one whose shard is empty.
-  uint64_t writes = 0;
-  LocalWrites local_writes;
+  WriteCount writes;
   /// A view that needed communication is a view of a copy of this, kept equal to it.
   StatePtr original;
   uint64_t original_changes = 0;
   /// Set in a root while `to_local` has handed out the memory of such a copy of it.
   bool has_lent_copy = false;
-  /// Set while this is the `displaced` memory of a gradient, and so out of date.
-  bool is_displaced = false;
+  /// Set while the values are kept elsewhere, so that a use must fail. It is the error's message.
+  const char* why_unreadable = nullptr;
   /// What `storage()` gives for all the views of a root, so that `is_alias_of` is true of just
   /// them.
   c10::Storage family;

@@ -4,6 +4,20 @@
 namespace tessera::detail {
 namespace {
 
+constexpr const char* kSumIsPending =
+    "this is a view of a gradient whose sum over the ranks is still to come, as under "
+    "NoGradientSync. Use the parameter's grad() itself, or wait for that sum.";
+
+/// The memory that a parameter's gradient has left while it is not in the parameter's layout.
+struct DisplacedMemory {
+  StatePtr state;
+};
+
+StatePtr displaced_by(const TensorState& gradient) {
+  const auto* memory = gradient.attachments.find<DisplacedMemory>();
+  return memory != nullptr ? memory->state : nullptr;
+}
+
 bool is_laid_out_as(const Spec& spec, const Spec& home) {
   return spec.grid().id == home.grid().id && spec.layout == home.layout &&
          spec.marks.is_offloaded == home.marks.is_offloaded;
@@ -21,11 +35,11 @@ StatePtr memory_to_return_to(const at::Tensor& gradient, const Spec& home) {
   }
   // `zero_grad(false)` replaces a gradient with an alias of all of it.
   if (const auto& owner = state->owner();
-      owner.displaced && owner.spec->hash == state->spec->hash) {
-    return owner.displaced;
+      displaced_by(owner) && owner.spec->hash == state->spec->hash) {
+    return displaced_by(owner);
   }
-  if (state->displaced || state->owner().original || !is_laid_out_as(*state->spec, home)) {
-    return state->displaced;
+  if (displaced_by(*state) || state->owner().original || !is_laid_out_as(*state->spec, home)) {
+    return displaced_by(*state);
   }
   const bool is_seen = c10::raw::intrusive_ptr::use_count(state) > 1 || state->base ||
                        state->local.storage().use_count() > 1;
@@ -36,19 +50,22 @@ StatePtr memory_to_return_to(const at::Tensor& gradient, const Spec& home) {
 
 void relocate_gradient(const at::Tensor& gradient, const at::Tensor& moved, const Spec& home) {
   auto& next = *state_of(moved);
-  next.displaced = memory_to_return_to(gradient, home);
-  const bool returns = next.displaced && is_laid_out_as(*next.spec, home);
-  if (next.displaced) {
-    next.displaced->owner().is_displaced = !returns;
+  auto displaced = memory_to_return_to(gradient, home);
+  const bool returns = displaced && is_laid_out_as(*next.spec, home);
+  if (displaced) {
+    displaced->owner().why_unreadable = returns ? nullptr : kSumIsPending;
   }
   if (returns) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    const auto& memory = shard_to_overwrite(*next.displaced).copy_(next.local);
-    note_write(*next.displaced);
+    const auto& memory = shard_to_overwrite(*displaced).copy_(next.local);
+    note_write(*displaced);
     if (memory.strides() == next.local.strides()) {
       next.local = memory;
-      next.base = std::exchange(next.displaced, {})->owner().retained();
+      next.base = std::exchange(displaced, {})->owner().retained();
     }
+  }
+  if (displaced) {
+    next.attachments.get<DisplacedMemory>().state = std::move(displaced);
   }
   gradient.set_data(wrap(next.retained()));
 }

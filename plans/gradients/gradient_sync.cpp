@@ -24,7 +24,7 @@ constexpr std::string_view kOperation = "gradient sync";
 /// Not by version where that can be helped, since gradients in one flat buffer share theirs.
 uint64_t count_writes(const at::Tensor& gradient) {
   auto* state = state_of(gradient);
-  return state != nullptr ? state->owner().writes : gradient._version();
+  return state != nullptr ? state->owner().writes.by_ops() : version_of(gradient);
 }
 
 /// One collective move of many gradients towards their parameters' layouts.

@@ -6,12 +6,25 @@
 namespace tessera::detail {
 namespace {
 
+struct PinnedAxes {
+  AxisMask axes = 0;
+};
+
 bool are_aliases(const at::Tensor& left, const at::Tensor& right) {
   return left.defined() && right.defined() && left.has_storage() && right.has_storage() &&
          left.is_alias_of(right);
 }
 
 }  // namespace
+
+AxisMask pinned_axes(const at::Tensor& tensor) {
+  const auto* pinned = state_of(tensor)->attachments.find<PinnedAxes>();
+  return pinned != nullptr ? pinned->axes : 0;
+}
+
+void set_pinned_axes(const at::Tensor& tensor, AxisMask axes) {
+  state_of(tensor)->attachments.get<PinnedAxes>().axes = axes;
+}
 
 MovedArguments::MovedArguments(const std::vector<ForwardHook>& hooks, Tensors& arguments)
     : arguments_(arguments) {
@@ -31,7 +44,7 @@ void MovedArguments::finish(const std::vector<ForwardHook>& hooks, Tensors& resu
     // The module has returned its argument or a view of it, which the caller may go on to write.
     for (auto& result : results) {
       if (are_aliases(result, loan.moved)) {
-        auto view = as_moved_view(loan.original, loan.moved, state_of(loan.moved)->pinned, "plan");
+        auto view = as_moved_view(loan.original, loan.moved, pinned_axes(loan.moved), "plan");
         result = result.is_same(loan.moved) ? std::move(view) : result;
       }
     }

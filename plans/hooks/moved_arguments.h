@@ -5,6 +5,10 @@
 
 namespace tessera::detail {
 
+/// The axes on which a style has fixed the layout of this very distributed tensor's gradient.
+AxisMask pinned_axes(const at::Tensor& tensor);
+void set_pinned_axes(const at::Tensor& tensor, AxisMask axes);
+
 /// One call of a module whose styles move its arguments and results. In one process nothing moves,
 /// so a write to any of them reaches every tensor that shares its memory. This keeps that so.
 class MovedArguments {

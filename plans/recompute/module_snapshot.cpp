@@ -74,14 +74,6 @@ class Substitution {
 
 }  // namespace
 
-uint64_t version_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.is_inference()) {
-    return 0;
-  }
-  auto* state = state_of(tensor);
-  return tensor._version() + (state != nullptr ? state->owner().writes : 0);
-}
-
 ModuleSnapshot::ModuleSnapshot(torch::nn::Module& root)
     : modules_(root.modules()), parameters_(root.parameters()), modes_(read_modes()) {
   auto tensors = root.buffers();

@@ -2,11 +2,9 @@
 
 #include <torch/nn/module.h>
 
-namespace tessera::detail {
+#include <tessera/dtensor/tensor/version.h>
 
-/// Rises with each write to a tensor. LibTorch's optimizers write past the version counter, but not
-/// past a distributed tensor's own count.
-uint64_t version_of(const at::Tensor& tensor);
+namespace tessera::detail {
 
 /// A module's modes and the tensors that it may write, as a forward pass finds them.
 ///

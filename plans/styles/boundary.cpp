@@ -94,7 +94,7 @@ at::Tensor pin_to(const at::Tensor& tensor, const DeviceMesh& mesh, const SpecPt
   const bool is_view = MovedArguments::needs_view(tensor);
   auto pinned =
       (is_view ? moved_view : relayout)(tensor, in_order_of(tensor, target), mask_of(mesh), "plan");
-  state_of(pinned)->pinned = mask_of(mesh);
+  set_pinned_axes(pinned, mask_of(mesh));
   if (!is_view) {
     MovedArguments::note(tensor, pinned);
   }
@@ -117,7 +117,7 @@ at::Tensor pin_layout(const at::Tensor& tensor, const DeviceMesh& mesh,
 at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer) {
   const AxisMask axes = mask_of(mesh);
   auto* state = state_of(tensor);
-  if (state != nullptr && (axes & ~state->pinned) == 0) {
+  if (state != nullptr && (axes & ~pinned_axes(tensor)) == 0) {
     const auto& spec = *state->spec;
     const AxisMask whole = spec.layout.axes_where(&AxisState::is_replicated) | spec.marks.storage;
     if ((axes & ~whole) == 0) {
@@ -130,8 +130,7 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   }
   uint64_t signature = mix(MeshState::of(mesh).hash, tracks ? 1 : 0);
   signature = mix(signature, c10::InferenceMode::is_enabled() ? 1 : 0);
-  signature = mix(signature, tensor.is_inference() ? 0 : tensor._version());
-  signature = mix(signature, state != nullptr ? state->owner().writes : 0);
+  signature = mix(signature, version_of(tensor));
   const void* values = state != nullptr ? state : tensor.const_data_ptr();
   signature = mix(signature, reinterpret_cast<uintptr_t>(values));
   signature = mix(signature, MovedArguments::needs_view(tensor) ? 1 : 0);

@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include <tessera/dtensor/tensor/local_writes.h>
+#include <tessera/dtensor/tensor/state.h>
+#include <tessera/dtensor/tensor/version.h>
 
 namespace tessera::detail {
 namespace {
@@ -15,7 +16,17 @@ bool is_same_counter(const c10::VariableVersion& first, const c10::VariableVersi
 
 }  // namespace
 
-void LocalWrites::watch(const c10::VariableVersion& version) {
+uint64_t version_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return 0;
+  }
+  // The tensors that `to_local` gives share LibTorch's counter, so their writes show in it.
+  auto* state = state_of(tensor);
+  return (tensor.is_inference() ? 0 : tensor._version()) +
+         (state != nullptr ? state->owner().writes.by_ops() : 0);
+}
+
+void WriteCount::watch(const c10::VariableVersion& version) {
   std::erase_if(watched_, [&](const Watched& old) {
     const bool retires = old.version.unique() || is_same_counter(old.version, version);
     retired_ += retires ? old.rise() : 0;
@@ -24,15 +35,15 @@ void LocalWrites::watch(const c10::VariableVersion& version) {
   watched_.push_back({version, version.current_version()});
 }
 
-uint64_t LocalWrites::count() const {
-  uint64_t total = retired_;
+uint64_t WriteCount::total() const {
+  uint64_t count = by_ops_ + retired_;
   for (const auto& entry : watched_) {
-    total += entry.rise();
+    count += entry.rise();
   }
-  return total;
+  return count;
 }
 
-bool LocalWrites::may_rise() const {
+bool WriteCount::may_rise() const {
   return !std::ranges::all_of(watched_, &c10::VariableVersion::unique, &Watched::version);
 }
 
