@@ -12,8 +12,7 @@ namespace tessera::detail {
 struct Unit::GatherOrder {
   /// The orders of one world's grids.
   struct OfWorld {
-    /// The world owns both this and the callback, and a pass keeps alive the worlds that it
-    /// reaches.
+    /// The world owns this, and a backward pass keeps alive the worlds that it reaches.
     explicit OfWorld(const World& world) {
       after_each_backward(world, [this](const IsInPass& is_in_pass) { end_pass(is_in_pass); });
     }

@@ -35,8 +35,8 @@ void claim_replicas(TensorState& state, std::string_view name);
 void settle_after_backward(const DeviceMesh& mesh);
 /// Compares all pending claims on the grid of `mesh` now. Every rank of it must call this.
 void settle_now(const DeviceMesh& mesh);
-/// While this is positive, this thread's backward passes must not communicate, and leave their
-/// claims pending.
+/// While this is positive, the thread's backward passes must not communicate, and so they leave
+/// their claims pending.
 inline thread_local int sync_pauses = 0;
 
 }  // namespace tessera::detail

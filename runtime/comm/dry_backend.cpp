@@ -17,10 +17,10 @@ class DryBackend final : public Backend {
                         const std::vector<Message>& outputs) override {
     // Shapes may follow from gathered counts. Large tensors must stay untouched, to take no memory.
     constexpr int64_t kMostBytes = 128 << 10;
-    // A gather along no axis of a mesh is the ranks' own talk, in which they must seem to agree.
-    const bool is_among_ranks = call.axis[0] == 0;
+    // Ranks compare values by a gather that names no mesh axis, and there they must seem to agree.
+    const bool is_comparison = call.axis[0] == 0;
     for (int64_t member = 0; member < std::ssize(outputs); ++member) {
-      if (is_among_ranks || (member == member_ && byte_size(input) <= kMostBytes)) {
+      if (is_comparison || (member == member_ && byte_size(input) <= kMostBytes)) {
         MessageCursor source(input);
         MessageCursor(outputs[member])
             .write(source, std::min(byte_size(input), byte_size(outputs[member])));

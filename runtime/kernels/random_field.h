@@ -27,8 +27,7 @@ Quantile normal_quantile(double mean, double deviation);
 void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
                  int64_t offset, const Quantile& quantile);
 
-/// What that does on a device with no kernel for it: the same values, made by tensor ops on the
-/// shard's device.
+/// The same values, made by tensor ops, for a device that has no kernel of its own.
 void fill_random_by_ops(const at::Tensor& shard, const Region& region, const Sizes& sizes,
                         uint64_t key, int64_t offset, const Quantile& quantile);
 
