@@ -68,8 +68,9 @@ Path unfinished_folder(const Path& folder, int64_t step) {
   return folder / step_name(kUnfinished, step);
 }
 
-std::optional<int64_t> newest_step(const Path& folder) {
-  const auto steps = list_steps(folder, kWhole);
+std::optional<int64_t> newest_step(const Path& folder, int64_t before) {
+  auto steps = list_steps(folder, kWhole);
+  steps.erase(steps.lower_bound(before), steps.end());
   return steps.empty() ? std::nullopt : std::optional(steps.rbegin()->first);
 }
 
@@ -87,6 +88,18 @@ void check_not_a_step(const Path& folder) {
                 "{} is one step, where a folder of steps is meant. Name the folder above it to go "
                 "on from the newest, or copy the step into a new folder and name that.",
                 folder.string());
+  if (!is_directory(folder) || newest_step(folder)) {
+    return;
+  }
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const bool is_unfinished = entry.path().filename().string().starts_with(kUnfinished);
+    if (const auto manifest = is_unfinished ? std::nullopt : try_manifest(entry)) {
+      fail(
+          "{} is a checkpoint under another name. Rename it to {} to go on from it, or name a new "
+          "folder for a new run.",
+          entry.path().string(), step_folder(folder, manifest->info.step).string());
+    }
+  }
 }
 
 void check_place_for(const Manifest& manifest, const Path& folder,

@@ -11,11 +11,12 @@ bool is_step_name(const std::string& name);
 /// Where a save is written.
 Path unfinished_folder(const Path& folder, int64_t step);
 /// Nothing if there is no checkpoint, or no such folder.
-std::optional<int64_t> newest_step(const Path& folder);
+std::optional<int64_t> newest_step(const Path& folder, int64_t before = INT64_MAX);
 /// Nothing if it cannot be read, either. Loading says why.
 std::optional<Manifest> newest_manifest(const Path& folder);
 
-/// Throws if `folder` is one checkpoint, where a folder of them is meant.
+/// Throws if `folder` is one checkpoint, where a folder of them is meant, or if its only
+/// checkpoints have names under which they would not be found.
 void check_not_a_step(const Path& folder);
 /// Throws if a later checkpoint would hide this one, or if it would replace something that is
 /// neither its run's own nor the checkpoint of `loaded_step`.
