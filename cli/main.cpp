@@ -8,6 +8,7 @@
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/explain.h>
 #include <tessera/training/explain/proposal.h>
+#include <tessera/training/run/model_source.h>
 #include <tessera/training/run/run_inputs.h>
 #include <tessera/training/run/stages.h>
 
@@ -170,6 +171,9 @@ int dispatch(int count, char** arguments) {
     return explain_training(explained, rank, as_json);
   }
   if (propose->parsed()) {
+    if (propose->count("--model") == 0) {
+      proposed.model = detail::default_model();
+    }
     return propose_stages(devices, proposed);
   }
   if (rules->parsed()) {

@@ -5,6 +5,7 @@
 
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/training/run/model_source.h>
 #include <tessera/training/run/resumption.h>
 
 #include "config_file.h"
@@ -42,11 +43,27 @@ bool is_counts(const nlohmann::json& value) {
   }
 }
 
+/// Throws for a $NAME or ${NAME} that no shell has expanded, unless a file really has that name.
+void check_has_no_variable(const std::string& text, const char* flag) {
+  for (size_t at = text.find('$'); at != std::string::npos; at = text.find('$', at + 1)) {
+    const auto next = static_cast<unsigned char>(text[at + 1]);
+    TESSERA_CHECK((std::isalpha(next) == 0 && next != '_' && next != '{') ||
+                      std::filesystem::exists(text.substr(0, text.find('/', at))),
+                  "{}: the variable in {} is not expanded. Write the path out, or start it with ~.",
+                  flag, text);
+  }
+}
+
 /// Expands a leading ~ or ~user, which no shell does in a config or after an equals sign.
 std::filesystem::path to_path(const std::string& text, const char* flag) {
   // Most often a variable of the shell was not set.
   TESSERA_CHECK(!text.empty(), "{}: the path is empty.", flag);
   TESSERA_CHECK(text.find('\0') == std::string::npos, "{}: the path has a zero byte.", flag);
+  // CLI11 takes the next word for the path, even if it is a flag.
+  TESSERA_CHECK(!text.starts_with('-'),
+                "{0} needs a path, but is followed by {1}. For a file of that name, write ./{1}",
+                flag, text);
+  check_has_no_variable(text, flag);
   if (!text.starts_with('~')) {
     return text;
   }
@@ -301,7 +318,12 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
 void TrainFlags::check_repeats() const {
   for (const auto& [flag, kind] : kinds_) {
     const auto& given = command_.get_option(flag)->results();
-    const auto first = std::ranges::adjacent_find(given, std::not_equal_to());
+    const bool is_number = kind == FlagKind::Number;
+    const auto first = std::ranges::adjacent_find(given, [&](const auto& one, const auto& other) {
+      // A long double tells seeds of 64 bits apart.
+      return is_number ? std::strtold(one.c_str(), nullptr) != std::strtold(other.c_str(), nullptr)
+                       : one != other;
+    });
     TESSERA_CHECK(first == given.end() || kind == FlagKind::Texts || kind == FlagKind::Numbers,
                   "{} is given twice, as {} and as {}. It takes one value.", flag, first[0],
                   first[1]);
@@ -340,6 +362,13 @@ void TrainFlags::finish() {
   }
   if (const auto& batches = train.stages.batches; !batches.empty() && !has_batch) {
     train.batch = std::reduce(batches.begin(), batches.end());
+  }
+  if (command_.count("--model") == 0) {
+    train.model = detail::default_model();
+  }
+  detail::check_model_source(train.model);
+  if (command_.count("--trace-steps") == 0 && train.steps == 1) {
+    train.trace_steps = {1};
   }
   world.timeout = std::chrono::milliseconds(std::llround(1000 * timeout_seconds_));
 }

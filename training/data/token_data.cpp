@@ -82,9 +82,13 @@ void TokenData::check_row(const TokenFile& file, int64_t start,
     if (token == kPadding && file.is_signed()) {
       continue;
     }
-    TESSERA_CHECK(token >= 0 && token < options_.vocab_size,
-                  "{}: token {} at position {} is outside the model's vocabulary of {}.",
-                  file.name(), token, start + index, options_.vocab_size);
+    TESSERA_CHECK(
+        token >= 0 && token < options_.vocab_size,
+        "{}: token {} at position {} is outside the model's vocabulary of {}.{}", file.name(),
+        token, start + index, options_.vocab_size,
+        token == static_cast<uint16_t>(kPadding) || token == static_cast<uint32_t>(kPadding)
+            ? " It is what an unsigned type makes of the padding -100: save the ids as int32."
+            : "");
     TESSERA_CHECK(index == 0 || index == options_.sequence_length || row[index - 1] != kPadding,
                   "{}: the -100 at position {} has real tokens after it in its sequence, which "
                   "would be trained on without the token that it stands for. Give the input ids "

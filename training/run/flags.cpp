@@ -1,5 +1,6 @@
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/run/flags.h>
+#include <tessera/training/run/model_source.h>
 #include <tessera/training/run/stages.h>
 
 namespace tessera::detail {
@@ -42,12 +43,15 @@ void check_options(const TrainOptions& options) {
                 "--save-every needs --checkpoint.");
   TESSERA_CHECK(options.eval_every == 0 || !options.eval_data.empty(),
                 "--eval-every needs --eval-data.");
+  TESSERA_CHECK(options.trace.empty() || options.steps > 0,
+                "--trace needs a step, but --steps is 0.");
   for (const int64_t step : options.trace_steps) {
     TESSERA_CHECK(options.trace.empty() || (step >= 1 && step <= options.steps),
                   "--trace-steps ({}) must be between 1 and --steps ({}).", step, options.steps);
   }
   TESSERA_CHECK(!options.data.empty(),
                 "--data is required: a text file, or token ids in a .npy file.");
+  check_model_source(options.model);
   const auto config = models::read_config(options.model);
   lay_out(options, config);
   if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);

@@ -1,6 +1,7 @@
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
+#include <tessera/training/run/model_source.h>
 #include <tessera/training/run/resumption.h>
 
 namespace tessera::detail {
@@ -8,7 +9,7 @@ namespace {
 
 /// Escaped, since a path need not be valid UTF-8.
 NamedTexts quoted_paths(const TrainOptions& options) {
-  return {{"model", fmt::format("{:?}", options.model.string())},
+  return {{"model", fmt::format("{:?}", name_model(options.model))},
           {"data", fmt::format("{:?}", name_files(options.data))}};
 }
 
@@ -75,6 +76,10 @@ Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions&
   std::string new_data;
   if (knows_files) {
     const auto difference = difference_of_models(notes, inputs);
+    TESSERA_CHECK(difference.empty() || notes.at("model") != quoted_paths(options).at("model"),
+                  "{} holds a run of --model {}, which is not the model that it was then: {}. Give "
+                  "the model as it was, or a new --checkpoint folder.",
+                  folder, notes.at("model"), difference);
     TESSERA_CHECK(
         difference.empty(),
         "{} holds a run of another model: {}. Give the --model that it had ({}), or a new "
@@ -92,6 +97,12 @@ Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions&
   for (const auto& [flag, value] : saved) {
     if (value != present.at(flag)) {
       const auto change = fmt::format("--{} was {}, and is now {}", flag, value, present.at(flag));
+      // Only Adam and AdamW keep the same state.
+      TESSERA_CHECK(flag != "optimizer" ||
+                        (value.starts_with("adam") && present.at(flag).starts_with("adam")),
+                    "{} holds the state of another optimizer: {}. Leave the flag out, or --export "
+                    "the run and start a new one from that --model.",
+                    folder, change);
       changes.notes.push_back(change + ".");
       if (knows_files && (flag == "seq" || flag == "seed" || flag == "no-shuffle")) {
         new_data = change;
