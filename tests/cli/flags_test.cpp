@@ -103,6 +103,20 @@ TEST_CASE("the default rate suits the weights, and is printed") {
   CHECK(workspace.metrics().column("lr").back() == 2e-5);
 }
 
+TEST_CASE("with no --model the preset is trained, though a folder has its name") {
+  const Workspace workspace;
+  const std::string command =
+      "train --data text.txt --seq 16 --batch 2 --steps 1 --metrics metrics.jsonl ";
+  workspace.run(command + "--export tiny --lr 1e-2 --lr 0.01 --trace trace.json");
+  CHECK(occurrences(workspace.run(command + "--export out"), "new weights for the preset tiny") ==
+        1);
+  CHECK(occurrences(workspace.run(command + "--model tiny"), "weights of the folder tiny") == 1);
+  const auto losses = workspace.metrics().column("loss");
+  CHECK(losses.at(1) == losses.at(0));
+  CHECK(losses.at(2) < losses.at(0));
+  CHECK(read_file(workspace / "out/config.json") == read_file(workspace / "tiny/config.json"));
+}
+
 TEST_CASE("a TOML file gives the run that its flags give, and the command line overrides it") {
   const Workspace workspace;
   // The first file has the first five sequences, and the second has the rest.

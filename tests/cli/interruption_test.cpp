@@ -86,14 +86,69 @@ TEST_CASE("a repeated Ctrl-C ends a job that cannot finish its step") {
 
 TEST_CASE("a run saves by the clock, and holds its outputs against a second job") {
   const Workspace workspace;
-  Program program(workspace.path, endless("--save-minutes 0.001 --export exported"));
+  Program program(workspace.path,
+                  endless("--save-minutes 0.001 --export exported --trace trace.json"));
   program.wait_until([&] { return occurrences(workspace.list("saved"), " step-") > 0; });
   for (const char* flags :
        {"--checkpoint saved --metrics other", "--export exported --metrics other", ""}) {
     workspace.assert_refused(Workspace::command(flags), {"another job"});
   }
+  workspace.assert_refused(Workspace::command("--trace trace.json --metrics other"),
+                           {"another job", "trace.json"});
   program.signal(SIGTERM);
   assert_saves_and_stops(workspace, program, "signal 15");
+}
+
+TEST_CASE("a run with only --export keeps its steps when it stops, and can go on from them") {
+  const Workspace workspace;
+  Program program(workspace.path, Workspace::command("--steps 1000000 --export out --tp 2"));
+  program.wait_until([&] { return workspace.last_step() > 0; });
+  program.signal(SIGTERM);
+  CHECK(occurrences(program.finish().errors, "--checkpoint out/unfinished") == 1);
+  CHECK(workspace.list("out") == "unfinished");
+
+  const auto flags = fmt::format("--steps {} --export out ", workspace.last_step() + 1);
+  workspace.assert_refused(Workspace::command(flags), {"--checkpoint out/unfinished"});
+  workspace.run(Workspace::command(flags + "--checkpoint out/unfinished"));
+  CHECK(std::ssize(workspace.metrics()) == workspace.last_step());
+  CHECK(workspace.list("out") == "config.json model.safetensors unfinished");
+}
+
+TEST_CASE("a log that is replaced or removed saves and stops the run") {
+  const Workspace workspace;
+  const auto interrupt = [&](const std::function<void()>& action) {
+    const int64_t start = workspace.last_step();
+    Program program(workspace.path, endless("--tensorboard events"));
+    program.wait_until([&] { return workspace.last_step() > start; });
+    action();
+    const auto outcome = program.finish();
+    CHECK(outcome.status == 1);
+    CHECK(occurrences(outcome.errors, "removed, replaced or edited") == 1);
+    CHECK(occurrences(outcome.errors, "is saved") == 1);
+  };
+  interrupt([&] { remove_all(workspace / "events"); });
+  interrupt([&] {
+    copy_file(workspace / "metrics.jsonl", workspace / "edited");
+    rename(workspace / "edited", workspace / "metrics.jsonl");
+  });
+}
+
+TEST_CASE("a last step that ruins the model replaces neither the export nor a checkpoint") {
+  const Workspace workspace;
+  const std::string flags = "--checkpoint saved --keep 1 --save-every 1 --export out ";
+  workspace.run(Workspace::command(flags + "--steps 3"));
+  const auto good = read_file(workspace / "out/model.safetensors");
+  // The second command has no step left to take.
+  for (const char* mesh : {"--pp 2", ""}) {
+    const auto outcome =
+        Program(workspace.path, Workspace::command(flags + "--lr 1e9 --weight-decay 1e9 " + mesh))
+            .finish();
+    INFO(outcome.errors);
+    CHECK(outcome.status == 1);
+    CHECK(occurrences(outcome.errors, "To go on from step 3") == 1);
+  }
+  CHECK(read_file(workspace / "out/model.safetensors") == good);
+  CHECK(workspace.list("saved") == "step-00000003 step-00000004");
 }
 
 TEST_CASE("a log on a full disk saves and stops, unless that would cost the export") {
@@ -106,6 +161,7 @@ TEST_CASE("a log on a full disk saves and stops, unless that would cost the expo
                                      "--trace-steps 3 --export exported"))
           .finish();
   CHECK(outcome.status > 0);
+  CHECK(occurrences(outcome.errors, "after step 6 of 6, and exported to exported") == 1);
   CHECK(workspace.list("saved") == "step-00000002 step-00000006");
   CHECK(workspace.list("exported") == "config.json model.safetensors");
 }

@@ -15,24 +15,29 @@ void assert_each_refused(const Workspace& workspace,
 TEST_CASE("a wrong flag gets one short message before any step") {
   const Workspace workspace;
   workspace.assert_refused("train", {"--data is required"});
-  assert_each_refused(workspace, {{"--stepz 3", {"--stepz"}},
-                                  {"--tp 0", {"--tp", "at least 1"}},
-                                  {"--lr 0,001", {"--lr", "0,001"}},
-                                  {"--seed -1", {"--seed", "-1"}},
-                                  {"--lr 0.1 --lr 0.2", {"--lr is given twice", "0.1", "0.2"}},
-                                  {"--model llama3-405b", {"406 billion", "GB", "--dp-shard"}},
-                                  {"--batch 1000000000000", {"GB", "--batch"}},
-                                  {"--optimizer lion", {"lion", "adamw"}},
-                                  {"--micro-batches 5", {"--micro-batches (5)", "--batch (4)"}},
-                                  {"--save-every 2", {"needs --checkpoint"}},
-                                  {"--trace trace.json --trace-steps 9", {"--trace-steps (9)"}},
-                                  {"--backend nccl --device cpu --tp 2", {"nccl", "cuda"}}});
+  assert_each_refused(workspace,
+                      {{"--stepz 3", {"--stepz"}},
+                       {"--tp 0", {"--tp", "at least 1"}},
+                       {"--lr 0,001", {"--lr", "0,001"}},
+                       {"--seed -1", {"--seed", "-1"}},
+                       {"--lr 0.1 --lr 0.2", {"--lr is given twice", "0.1", "0.2"}},
+                       {"--model llama3-405b", {"406 billion", "GB", "--dp-shard"}},
+                       {"--batch 1000000000000", {"GB", "--batch"}},
+                       {"--optimizer lion", {"lion", "adamw"}},
+                       {"--micro-batches 5", {"--micro-batches (5)", "--batch (4)"}},
+                       {"--save-every 2", {"needs --checkpoint"}},
+                       {"--export --overwrite", {"--export needs a path"}},
+                       {"--checkpoint= --no-shuffle", {"--checkpoint needs a path"}},
+                       {"--steps 0 --checkpoint typo --export out", {"typo has no checkpoint"}},
+                       {"--trace trace.json --trace-steps 9", {"--trace-steps (9)"}},
+                       {"--backend nccl --device cpu --tp 2", {"nccl", "cuda"}}});
 }
 
 TEST_CASE("a wrong file gets one short message before any step, from any number of ranks") {
   const Workspace workspace;
   write_file(workspace / "accents.txt", "The café opens at nine.");
   write_file(workspace / "padding.npy", npy_of(std::vector<int64_t>(200, -100)));
+  write_file(workspace / "unsigned.npy", npy_of(std::vector<int64_t>(200, -100), "<u2"));
   create_directory(workspace / "tokenized");
   copy_file(workspace / "config.json", workspace / "tokenized/config.json");
   write_file(workspace / "tokenized/tokenizer.json", "{}");
@@ -41,6 +46,7 @@ TEST_CASE("a wrong file gets one short message before any step, from any number 
                        {"--data accents.txt", {"accents.txt", "token 195", "128"}},
                        {"--data padding.npy", {"padding.npy", "no token is a target"}},
                        {"--eval-data padding.npy", {"padding.npy", "no token is a target"}},
+                       {"--data unsigned.npy", {"65436", "padding -100"}},
                        {"--model tokenized", {"text.txt", "tokenizer"}},
                        {"--seq 5000", {"text.txt", "needs 5001"}},
                        {"--model gpt-5", {"gpt-5", "tiny"}},
@@ -95,6 +101,7 @@ TEST_CASE("a wrong TOML file gets one short message that names it") {
            {"lr = true", "must be a number, not true"},
            {"checkpoint = false", "must be a string"},
            {"export = ''", "the path is empty"},
+           {"export = '$HOME/out'", "not expanded"},
            {"tp = [1, 2]", "one value"},
            {"lr = 0.1\nweight-decay = 0\n[optimizer]\nlr = 0.2", "twice"},
            {"tp = 1\n[=]", "line 2 is not valid TOML"},

@@ -24,6 +24,9 @@ TEST_CASE("an output that is an input, or is someone else's, is refused before a
         {"--metrics alias.txt", "text.txt, which the run reads"},
         {"--config run.toml --trace run.toml", "which the run reads"},
         {"--trace ./metrics.jsonl", "a file of its own"},
+        {"--trace base/model.safetensors", "--trace did not write"},
+        {"--metrics base/config.json", "--metrics did not write"},
+        {"--metrics /dev/stderr", "messages are sent"},
         {"--checkpoint saved --export saved/step-00000004", "saves a step"},
         {"--export base --tp 2", "--overwrite"}}) {
     workspace.assert_refused(Workspace::command(flags), {cause});
@@ -43,6 +46,26 @@ TEST_CASE("a run replaces its own export, in the folder of its other outputs") {
 
   workspace.run(Workspace::command("--seed 1 --export out --overwrite"));
   workspace.assert_refused(Workspace::command(flags), {"did not write"});
+}
+
+TEST_CASE("a copy of a checkpoint folder does not own the original's export") {
+  const Workspace workspace;
+  workspace.run(Workspace::command("--checkpoint saved --export out --steps 1"));
+  fs::copy(workspace / "saved", workspace / "copy", fs::copy_options::recursive);
+  workspace.assert_refused(Workspace::command("--checkpoint copy --export out"), {"did not write"});
+}
+
+TEST_CASE("a model that is put in the export's folder during the run is kept, and so is the run") {
+  const Workspace workspace;
+  // The run takes no step until its metrics have a reader.
+  REQUIRE(mkfifo((workspace / "pipe").c_str(), 0600) == 0);
+  Program program(workspace.path, Workspace::command("--metrics pipe --export out --overwrite"));
+  program.wait_until([&] { return !program.output().empty(); });
+  write_file(workspace / "out/model.safetensors", "another model");
+  read_file(workspace / "pipe");
+  CHECK(program.finish().status == 1);
+  CHECK(read_file(workspace / "out/model.safetensors") == "another model");
+  CHECK(workspace.list("out/unfinished") == "step-00000004");
 }
 
 TEST_CASE("--overwrite leaves nothing of the earlier model, and keeps other files and modes") {

@@ -29,12 +29,12 @@ TEST_CASE("a terminal gets a progress line for every step, and a pipe gets a few
 
 TEST_CASE("the metrics file gains a line a step, with the schedule's rate") {
   const Workspace workspace;
-  write_file(workspace / "metrics.jsonl", "{\"earlier\": 1}\n");
+  write_file(workspace / "metrics.jsonl", "{\"step\": 9, \"earlier\": 1}\n");
   workspace.run(Workspace::command(
       "--steps 6 --lr 0.04 --warmup 2 --lr-schedule linear --dp-shard 2 --peak-tflops 0.5"));
   const auto metrics = workspace.metrics();
   CHECK(metrics.column("earlier").size() == 1);
-  CHECK(metrics.column("step") == std::vector<double>{1, 2, 3, 4, 5, 6});
+  CHECK(metrics.column("step") == std::vector<double>{9, 1, 2, 3, 4, 5, 6});
   CHECK(metrics.column("lr") == std::vector{0.02, 0.04, 0.04, 0.03, 0.02, 0.01});
   CHECK(metrics.column("loss").back() < metrics.column("loss").front());
   for (const auto& line : metrics | std::views::drop(1)) {
@@ -73,6 +73,30 @@ TEST_CASE("a resumed run has each step once in its metrics, and leaves other run
   workspace.run(resumable("--steps 3 --eval-data text.txt --eval-batches 1"));
   CHECK(steps() == "[1, 2, 1, 2, 3, 1, 2, 3, 4]");
   CHECK(workspace.metrics().at(4).contains("eval_loss"));
+}
+
+TEST_CASE("a line of metrics goes only when the same folder's run takes its step again") {
+  const Workspace workspace;
+  const auto path = workspace / "metrics.jsonl";
+  const std::string saving = "--save-every 2 --eval-batches 1 --checkpoint ";
+  workspace.run(Workspace::command(saving + "saved --eval-data text.txt"));
+  const auto whole = read_file(path);
+  const auto first = workspace.metrics();
+
+  fs::copy(workspace / "saved", workspace / "branch", fs::copy_options::recursive);
+  remove_all(workspace / "branch/step-00000004");
+  workspace.run(Workspace::command(saving + "branch --steps 3"));
+  workspace.run(Workspace::command(saving + "saved --eval-data config.json"));
+  CHECK(read_file(path).starts_with(whole));
+  CHECK(workspace.metrics().back().at("eval_data") == "config.json");
+
+  remove_all(workspace / "saved/step-00000004");
+  rename(workspace / "saved", workspace / "moved");
+  workspace.run(Workspace::command(saving + "moved --steps 3"));
+  const auto last = workspace.metrics();
+  REQUIRE(last.column("step") == std::vector<double>{1, 2, 3, 4, 3, 4});
+  CHECK(last[2].at("step_ms") != first[2].at("step_ms"));
+  CHECK(last[3] == first[3]);
 }
 
 TEST_CASE("names from the user cannot command the terminal") {

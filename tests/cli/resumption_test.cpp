@@ -59,12 +59,20 @@ TEST_CASE("a run goes on only with its own model, and with other data only if th
   auto changed = nlohmann::json::parse(config);
   changed["rms_norm_eps"] = 0.5;
   write_file(workspace / "base/config.json", changed.dump());
-  workspace.assert_refused(command("--model base"), {"rms_norm_eps was 1e-06, and is now 0.5"});
+  workspace.assert_refused(command("--model base"),
+                           {"not the model that it was", "rms_norm_eps was 1e-06, and is now 0.5"});
   write_file(workspace / "base/config.json", config);
   workspace.assert_refused(command("--model base --seq 8"), {"--seq was 16", "--allow-new-data"});
   workspace.assert_refused(command("--model base --steps 1"), {"step 2", "past --steps (1)"});
   workspace.assert_refused(Workspace::command("--model base --checkpoint saved/step-00000002"),
                            {"is one step"});
+  workspace.assert_refused(command("--model base --optimizer sgd"), {"--optimizer was adamw"});
+  workspace.assert_refused(command("--model base/model.safetensors"), {"its folder: --model base"});
+  workspace.assert_refused(Workspace::command("--model saved"), {"Export it first"});
+  create_directory(workspace / "kept");
+  fs::copy(workspace / "saved/step-00000002", workspace / "kept/best");
+  workspace.assert_refused(Workspace::command("--model base --checkpoint kept"),
+                           {"kept/best", "kept/step-00000002"});
 
   // Names do not matter.
   rename(workspace / "base", workspace / "moved");

@@ -20,7 +20,7 @@ class EventFiles(ParityTest):
         metrics += self.job.ours("tiny", "1x1x1", *flags)
 
         events = EventAccumulator(str(self.folder / "events")).Reload()
-        tags = set(metrics[-1]) - {"step"}
+        tags = set(metrics[-1]) - {"step", "run"}
         self.assertEqual(set(events.Tags()["scalars"]), tags)
         self.assertLessEqual({"loss", "grad_norm", "lr", "eval_loss"}, tags)
         for tag in tags:

@@ -1,47 +1,45 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
-#include <tessera/runtime/io/file.h>
+#include <tessera/training/report/log_file.h>
 
 namespace tessera::detail {
 
-/// Where a run's logs stood at the step that it starts from.
-struct LogPosition {
-  int64_t step = 0;
-  /// The line of metrics of that step. Its timings tell it from any other run's.
-  std::string line;
-  /// At step 0, the byte at which an earlier attempt of the run began.
-  std::optional<int64_t> offset;
-};
-
-/// JSON lines that start with their step. Lines of other runs in the file are left alone.
+/// JSON lines that start with their step and the name of their run. A line is replaced only when
+/// the same run takes its step again. `fields` are JSON members, each with a comma before it.
 class MetricsFile {
  public:
   static constexpr const char* kName = "metrics";
+  /// The text that every line starts with.
+  static constexpr std::string_view kOpening = "{\"step\": ";
 
-  /// The text that a step's line starts with.
-  static std::string opening(int64_t step);
-  /// `line` with this `eval_loss` as its last field, in place of any that it has.
-  static std::string with_eval_loss(std::string_view line, std::string_view value);
+  /// Removes a last line that was cut short.
+  MetricsFile(const Path& path, const std::string& run);
 
-  /// Removes the lines that the run wrote after `position`, and a last one that was cut short.
-  MetricsFile(Path path, const LogPosition& position);
-
-  /// The size of the file when it was opened.
-  int64_t start() const { return start_; }
-  void append(const std::string& line);
-  /// Puts `line` in place of the one at the position, or at the end if that was not found.
-  void amend(const std::string& line);
+  /// `fields` must have the loss.
+  void write_step(int64_t step, const std::string& fields);
+  /// Adds the loss and `fields` to the step's line if that has no evaluation yet, and otherwise
+  /// gives them a line of their own. An evaluation that the file has already is not written again.
+  void write_evaluation(int64_t step, const std::string& eval_loss, const std::string& fields);
+  void check_in_place() const { file_.check_in_place(); }
 
  private:
-  void replace(size_t begin, size_t end, const std::string& text);
+  struct Line {
+    size_t offset;
+    /// Without its line end.
+    std::string text;
+  };
 
-  Path path_;
-  OutputFile file_;
-  int64_t start_ = 0;
-  /// Where the position's line begins and ends.
-  std::optional<std::pair<size_t, size_t>> found_;
+  std::string opening(int64_t step) const;
+  /// The lines of this step that earlier commands of the run wrote.
+  std::vector<Line> earlier_lines(int64_t step) const;
+  void replace(const Line& line, std::string text);
+
+  LogFile file_;
+  std::string run_field_;
+  /// The highest step that the run had in the file when it was opened.
+  int64_t last_earlier_step_ = -1;
 };
 
 }  // namespace tessera::detail

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 #include <unistd.h>
 
 #include <tessera/runtime/comm/together.h>
@@ -37,21 +38,17 @@ Reporter::~Reporter() {
   }
 }
 
-std::optional<int64_t> Reporter::open_logs(const LogPosition& position) {
-  last_line_ = position.line;
+void Reporter::open_logs(const LogPosition& position) {
   if (!options_.metrics.empty()) {
-    metrics_.emplace(options_.metrics, position);
+    metrics_.emplace(options_.metrics, position.run);
   }
   if (!options_.tensorboard.empty()) {
-    tensorboard_.emplace(options_.tensorboard, position.step + 1);
+    auto& events = tensorboard_.emplace(options_.tensorboard);
+    // The mark hides later steps, which is right only if this run takes its own steps again.
+    if (position.step < options_.steps && (position.is_continued || !events.has_earlier_files())) {
+      events.mark_start(position.step + 1);
+    }
   }
-  return metrics_ ? std::optional(metrics_->start()) : std::nullopt;
-}
-
-void Reporter::close_logs() {
-  end_progress_line();
-  metrics_.reset();
-  tensorboard_.reset();
 }
 
 template <typename Log, typename Write>
@@ -61,6 +58,15 @@ void Reporter::write_to(std::optional<Log>& log, Write write) {
     end_progress_line();
     troubles_.output_failed(Log::kName, failure);
   }
+}
+
+void Reporter::close_logs() {
+  end_progress_line();
+  const auto check = [](const auto& log) { log.check_in_place(); };
+  write_to(metrics_, check);
+  write_to(tensorboard_, check);
+  metrics_.reset();
+  tensorboard_.reset();
 }
 
 void Reporter::print(const std::string& text) {
@@ -94,12 +100,15 @@ void Reporter::note(std::string_view text) {
   }
 }
 
-void Reporter::report_evaluation(int64_t step, double loss) {
-  const auto line = MetricsFile::with_eval_loss(
-      last_line_.empty() ? MetricsFile::opening(step) : last_line_, json_number(loss));
-  // The file's line can be replaced, but an event cannot.
-  write_to(metrics_, [&](auto& log) { last_line_.empty() ? log.append(line) : log.amend(line); });
-  if (last_line_.find("eval_loss") == std::string::npos) {
+void Reporter::report_evaluation(int64_t step, double loss, const std::string& files,
+                                 bool was_evaluated) {
+  const auto data =
+      nlohmann::json(files).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  write_to(metrics_, [&](auto& log) {
+    log.write_evaluation(step, json_number(loss), ", \"eval_data\": " + data);
+  });
+  // An event cannot say which data it is for, so a step gets only one.
+  if (!was_evaluated) {
     write_to(tensorboard_, [&](auto& log) { log.add_scalar("eval_loss", loss, step); });
   }
   say(fmt::format("step {0}/{0}  eval loss {1:.4f}", step, loss));
@@ -122,14 +131,13 @@ void Reporter::report(const StepMetrics& metrics) {
       values.emplace_back(name, *value);
     }
   }
-  last_line_ = MetricsFile::opening(metrics.step);
+  std::string fields;
   for (const auto& value : values) {
-    last_line_ += fmt::format(", \"{}\": {}", value.first, json_number(value.second));
+    fields += fmt::format(", \"{}\": {}", value.first, json_number(value.second));
     write_to(tensorboard_,
              [&](auto& log) { log.add_scalar(value.first, value.second, metrics.step); });
   }
-  last_line_ += "}";
-  write_to(metrics_, [&](auto& log) { log.append(last_line_); });
+  write_to(metrics_, [&](auto& log) { log.write_step(metrics.step, fields); });
   show_progress(metrics);
 }
 

@@ -19,6 +19,15 @@ struct StepMetrics {
   std::optional<double> mfu;
 };
 
+/// Where a run stands when its logs are opened.
+struct LogPosition {
+  int64_t step = 0;
+  /// The run's name in the metrics.
+  std::string run;
+  /// Whether the logs may have later steps of the same run, from an earlier command.
+  bool is_continued = false;
+};
+
 /// Tells the user about a run: on the terminal, in the metrics file and in TensorBoard.
 /// On ranks other than 0 it does nothing. A log that fails is dropped, and `troubles` hears why.
 class Reporter {
@@ -26,18 +35,16 @@ class Reporter {
   Reporter(const TrainOptions& options, int64_t rank, Troubles& troubles);
   ~Reporter();
 
-  /// Throws if one cannot be opened. Returns where this run's lines begin in any metrics file.
-  std::optional<int64_t> open_logs(const LogPosition& position);
+  /// Throws if one cannot be opened.
+  void open_logs(const LogPosition& position);
   void close_logs();
-  /// The newest step's line of metrics.
-  const std::string& last_line() const { return last_line_; }
 
   void say(std::string_view line);
   /// On standard error.
   void note(std::string_view text);
   void report(const StepMetrics& metrics);
-  /// For a step that was taken before this run started.
-  void report_evaluation(int64_t step, double loss);
+  /// For a step that was taken before this run started, and that `was_evaluated` then or not.
+  void report_evaluation(int64_t step, double loss, const std::string& files, bool was_evaluated);
 
  private:
   void print(const std::string& text);
@@ -52,7 +59,6 @@ class Reporter {
   bool can_print_;
   bool is_terminal_;
   bool is_line_open_ = false;
-  std::string last_line_;
   std::optional<double> smoothed_ms_;
   std::optional<MetricsFile> metrics_;
   std::optional<TensorBoardWriter> tensorboard_;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <chrono>
 
 #include <fmt/format.h>
@@ -53,9 +54,20 @@ Path new_event_file(const Path& folder) {
 
 }  // namespace
 
-TensorBoardWriter::TensorBoardWriter(const Path& folder, int64_t first_step)
-    : file_(new_event_file(folder)) {
+TensorBoardWriter::TensorBoardWriter(const Path& folder) : file_(new_event_file(folder)) {
   write_event(field(3, kDelimited, "brain.Event:2"));
+}
+
+bool TensorBoardWriter::has_earlier_files() const {
+  const auto& own = file_.path();
+  return std::ranges::any_of(
+      std::filesystem::directory_iterator(own.parent_path()), [&](const auto& entry) {
+        const auto name = entry.path().filename();
+        return name != own.filename() && name.string().starts_with("events.out.");
+      });
+}
+
+void TensorBoardWriter::mark_start(int64_t first_step) {
   // A SessionLog whose status is START.
   write_event(field(2, kVarint, varint(first_step)) +
               field(7, kDelimited, field(1, kVarint, varint(1))));
@@ -70,7 +82,7 @@ void TensorBoardWriter::add_scalar(std::string_view tag, double value, int64_t s
 void TensorBoardWriter::write_event(const std::string& fields) {
   const auto event = field(1, kFixed64, raw(now())) + fields;
   const auto length = raw<uint64_t>(event.size());
-  file_.write(length + masked_crc(length) + event + masked_crc(event));
+  file_.append(length + masked_crc(length) + event + masked_crc(event));
 }
 
 }  // namespace tessera::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/runtime/io/file.h>
+#include <tessera/training/report/log_file.h>
 
 namespace tessera::detail {
 
@@ -9,14 +9,18 @@ class TensorBoardWriter {
  public:
   static constexpr const char* kName = "TensorBoard";
 
+  explicit TensorBoardWriter(const Path& folder);
   /// Readers drop what earlier files of the folder have from `first_step` on.
-  TensorBoardWriter(const Path& folder, int64_t first_step);
+  void mark_start(int64_t first_step);
   void add_scalar(std::string_view tag, double value, int64_t step);
+  void check_in_place() const { file_.check_in_place(); }
+  /// Whether the folder has the events of an earlier command.
+  bool has_earlier_files() const;
 
  private:
   void write_event(const std::string& fields);
 
-  OutputFile file_;
+  LogFile file_;
 };
 
 }  // namespace tessera::detail

@@ -1,15 +1,17 @@
 #include <tessera/runtime/comm/together.h>
-#include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
 #include <tessera/training/checkpoint/fingerprint.h>
+#include <tessera/training/report/metrics_file.h>
+#include <tessera/training/run/model_source.h>
+#include <tessera/training/run/resumption.h>
 #include <tessera/training/run/run_outputs.h>
 
 namespace tessera::detail {
 namespace {
 
-/// In the checkpoint folder. It has what the run wrote at times when it saved no checkpoint.
-const char* const kRecordFile = ".outputs.json";
+const char* const kRescueFolder = "unfinished";
+constexpr std::string_view kTraceOpening = "{\"traceEvents\": [";
 
 struct Output {
   const char* flag;
@@ -70,15 +72,32 @@ void check_spares_checkpoints(const Output& output, const Path& checkpoints) {
   }
 }
 
-std::string metrics_key(const TrainOptions& options) {
-  return in_hex(checksum_of(absolute(options.metrics).lexically_normal().string()));
+/// A file of the flag's own kind starts with `opening`, or with as much of it as was written.
+void check_is_own_kind(const char* flag, const Path& path, std::string_view opening) {
+  if (!is_regular_file(path)) {
+    return;
+  }
+  TESSERA_CHECK(!is_same_place(path, "/proc/self/fd/1") && !is_same_place(path, "/proc/self/fd/2"),
+                "{} {} is where the run's messages are sent. Give each a file of its own.", flag,
+                path.string());
+  TESSERA_CHECK(opening.starts_with(MappedFile(path).bytes().substr(0, opening.size())),
+                "{0} {1} holds something that {0} did not write. Name a new file.", flag,
+                path.string());
+}
+
+/// All that decides the numbers of a run's first steps.
+std::string recipe_of(const TrainOptions& options, const RunInputs& inputs) {
+  auto notes = checkpoint_notes(options, inputs);
+  notes.erase("steps");
+  return in_hex(checksum_of(fmt::format("{}", notes)));
 }
 
 }  // namespace
 
-RunOutputs::RunOutputs(const TrainOptions& options) : options_(options) {
+RunOutputs::RunOutputs(const TrainOptions& options, const RunInputs& inputs)
+    : options_(options), inputs_(inputs) {
   const auto outputs = outputs_of(options);
-  if (!options.export_folder.empty()) {
+  if (!options.export_folder.empty() && !is_built_in(options.model)) {
     check_spares_source(options.export_folder, options.model);
   }
   for (const auto& output : outputs) {
@@ -90,8 +109,14 @@ RunOutputs::RunOutputs(const TrainOptions& options) : options_(options) {
   TESSERA_CHECK(!is_same_place(options.metrics, options.trace) || is_character_file(options.trace),
                 "--metrics and --trace are both {}. Give each a file of its own.",
                 options.trace.string());
+  check_is_own_kind("--metrics", options.metrics, MetricsFile::kOpening);
+  check_trace();
   if (!options.checkpoint.empty()) {
     check_not_a_step(options.checkpoint);
+    TESSERA_CHECK(options.steps > 0 || newest_step(options.checkpoint),
+                  "--checkpoint {} has no checkpoint, and --steps 0 would save none. Check its "
+                  "name, or leave it out to use the untrained model.",
+                  options.checkpoint.string());
   }
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {
     const auto is_same = [&](const Output& other) {
@@ -101,10 +126,47 @@ RunOutputs::RunOutputs(const TrainOptions& options) : options_(options) {
       locks_.emplace_front(output->path);
     }
   }
-  read_record();
-  if (!options.export_folder.empty() && !options.overwrites) {
-    check_export_is_free();
+  record_ = RunRecord::of(options.checkpoint, recipe_of(options, inputs));
+  if (!options.export_folder.empty()) {
+    export_at_start_ = list_export_folder();
+    if (!options.overwrites) {
+      check_export_is_free();
+    }
   }
+  hold_trace();
+}
+
+RunOutputs::~RunOutputs() {
+  std::error_code ignored;
+  if (is_trace_new_ && file_size(options_.trace, ignored) == 0) {
+    remove(options_.trace, ignored);
+  }
+}
+
+void RunOutputs::check_trace() const {
+  check_is_own_kind("--trace", options_.trace, kTraceOpening);
+}
+
+void RunOutputs::hold_trace() {
+  const auto& path = options_.trace;
+  // Opening a pipe would wait for its reader, and jobs may share a device.
+  if (!path.empty() && !is_other(path)) {
+    is_trace_new_ = !exists(symlink_status(path));
+    TESSERA_CHECK(trace_.emplace(path, /*append=*/true).try_lock(),
+                  "another job is writing to {}. Name another file.", path.string());
+  }
+}
+
+RunOutputs::Listing RunOutputs::list_export_folder() const {
+  Listing listing;
+  for (const auto& entry : std::filesystem::directory_iterator(options_.export_folder)) {
+    const std::string name = entry.path().filename();
+    if (is_model_file(name) || inputs_.companions.contains(name)) {
+      std::error_code ignored;
+      listing[name] = {entry.file_size(ignored), entry.last_write_time(ignored)};
+    }
+  }
+  return listing;
 }
 
 void RunOutputs::check_export_is_free() const {
@@ -113,8 +175,8 @@ void RunOutputs::check_export_is_free() const {
   failure_of([&] { present = fingerprint_of_weights({folder / kWeightsFile}); });
   // The process was killed between taking out old weights and putting in new ones.
   const bool was_interrupted =
-      !exports_.empty() && present.empty() && exists(folder / UnfinishedExport::kFolder);
-  if (was_interrupted || std::ranges::count(exports_, present) > 0) {
+      !record_.exports.empty() && present.empty() && exists(folder / UnfinishedExport::kFolder);
+  if (was_interrupted || std::ranges::count(record_.exports, present) > 0) {
     return;
   }
   const bool holds_checkpoints = is_same_place(folder, options_.checkpoint);
@@ -127,9 +189,13 @@ void RunOutputs::check_export_is_free() const {
     const auto has_output = [&](const Output& output) { return lies_in(output.path, entry); };
     const bool is_own =
         name == FolderLock::kFile || name == UnfinishedExport::kFolder ||
-        (holds_checkpoints && (name.starts_with(kRecordFile) || is_step_name(name))) ||
+        (holds_checkpoints && (name.starts_with(RunRecord::kFile) || is_step_name(name))) ||
         (holds_events && name.starts_with("events.out.")) ||
         std::ranges::any_of(outputs, has_output);
+    TESSERA_CHECK(is_own || !name.starts_with(kRescueFolder) || !newest_step(entry),
+                  "--export {0} has the work of a run that stopped. Add --checkpoint {1} to go on "
+                  "from it, or remove {1}.",
+                  folder.string(), entry.path().string());
     TESSERA_CHECK(is_own,
                   "--export {} has files that this run did not write, such as {}. Name a new "
                   "folder, or add --overwrite to replace any model in it.",
@@ -137,44 +203,26 @@ void RunOutputs::check_export_is_free() const {
   }
 }
 
-void RunOutputs::read_record() {
-  const auto path = options_.checkpoint / kRecordFile;
-  if (options_.checkpoint.empty() || !exists(path)) {
-    return;
+void RunOutputs::claim_export(const Path& weights) {
+  for (const auto& [name, stamp] : list_export_folder()) {
+    const auto before = export_at_start_.find(name);
+    TESSERA_CHECK(
+        before != export_at_start_.end() && before->second == stamp,
+        "{} was put there during the run. Move that model away, or name another --export.",
+        (options_.export_folder / name).string());
   }
-  const auto record = read_json(path);
-  if (newest_step(options_.checkpoint)) {
-    exports_ = record.value("exports", exports_);
-  } else if (!options_.metrics.empty() && record.contains(metrics_key(options_))) {
-    unsaved_metrics_ = record[metrics_key(options_)];
-  } else {
-    remove(path);
-  }
+  record_.exports.push_back(fingerprint_of_weights({weights}));
+  record_.keep_in(options_.checkpoint);
 }
 
-void RunOutputs::write_record() const {
-  if (options_.checkpoint.empty()) {
-    return;
+std::string RunOutputs::make_rescue_folder() const {
+  std::string name = kRescueFolder;
+  for (int number = 2; exists(options_.export_folder / name); ++number) {
+    name = fmt::format("{}-{}", kRescueFolder, number);
   }
-  nlohmann::json record{{"exports", exports_}};
-  if (unsaved_metrics_) {
-    record[metrics_key(options_)] = *unsaved_metrics_;
-  }
-  const auto path = options_.checkpoint / kRecordFile;
-  const auto unfinished = Path(path) += ".new";
-  write_synced(unfinished, record.dump() + "\n");
-  rename(unfinished, path);
-}
-
-void RunOutputs::note_first_metrics(int64_t offset) {
-  unsaved_metrics_ = offset;
-  write_record();
-}
-
-void RunOutputs::note_export(const Path& weights) {
-  exports_.push_back(fingerprint_of_weights({weights}));
-  // A checkpoint folder on a full disk must not cost the export.
-  failure_of([&] { write_record(); });
+  make_folder(options_.export_folder / name);
+  record_.keep_in(options_.export_folder / name);
+  return name;
 }
 
 }  // namespace tessera::detail

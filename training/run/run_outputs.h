@@ -2,35 +2,45 @@
 
 #include <list>
 
-#include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/runtime/io/folder_lock.h>
-#include <tessera/training/train_options.h>
+#include <tessera/training/run/run_inputs.h>
+#include <tessera/training/run/run_record.h>
 
 namespace tessera::detail {
 
 /// A run's claim on the places that it writes to. Rank 0 makes it before the model is loaded.
 class RunOutputs {
  public:
-  /// Throws if an output is an input or another output, if another job holds one, or if the export
-  /// would go over anything but this run's own.
-  explicit RunOutputs(const TrainOptions& options);
+  /// Throws if an output is an input or another output, if another job holds one, or if one would
+  /// go over anything but this run's own.
+  RunOutputs(const TrainOptions& options, const RunInputs& inputs);
+  ~RunOutputs();
 
-  /// Where in the metrics file an attempt began that ended before its first save, if one did.
-  std::optional<int64_t> unsaved_metrics() const { return unsaved_metrics_; }
-  /// For a run that starts at step 0, whose lines will follow byte `offset` of the metrics file.
-  void note_first_metrics(int64_t offset);
-  /// From now on, an export with this weights file is the run's own.
-  void note_export(const Path& weights);
+  const RunRecord& record() const { return record_; }
+  /// Throws if the trace would replace a file of another kind.
+  void check_trace() const;
+  /// Call it just before an export with this weights file replaces anything. Throws if a model's
+  /// files have been put in the folder during the run. From now on, that export is the run's own.
+  void claim_export(const Path& weights);
+  /// Makes a new folder inside the export's, for the checkpoint of a run that has no other place to
+  /// keep its work. Returns its name.
+  std::string make_rescue_folder() const;
 
  private:
+  /// The size and the time of the last change of each of a model's files, by name.
+  using Listing = std::map<std::string, std::pair<uintmax_t, std::filesystem::file_time_type>>;
+
+  Listing list_export_folder() const;
   void check_export_is_free() const;
-  void read_record();
-  void write_record() const;
+  void hold_trace();
 
   const TrainOptions& options_;
+  const RunInputs& inputs_;
   std::list<FolderLock> locks_;
-  std::optional<int64_t> unsaved_metrics_;
-  std::vector<std::string> exports_;
+  RunRecord record_;
+  Listing export_at_start_;
+  std::optional<OutputFile> trace_;
+  bool is_trace_new_ = false;
 };
 
 }  // namespace tessera::detail

@@ -1,16 +1,15 @@
-#include <fstream>
-
-#include <ATen/DeviceAccelerator.h>
-
 #include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
 #include <tessera/training/options/costs.h>
+#include <tessera/training/report/peak_memory.h>
 #include <tessera/training/report/reporter.h>
 #include <tessera/training/run/capacity.h>
+#include <tessera/training/run/ending.h>
 #include <tessera/training/run/learner.h>
+#include <tessera/training/run/model_source.h>
 #include <tessera/training/run/resumption.h>
 #include <tessera/training/run/run_outputs.h>
 #include <tessera/training/trace.h>
@@ -24,7 +23,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-const char* const kLastMetrics = "metrics-line";
+/// A checkpoint has this note if its step was evaluated.
+const char* const kEvaluated = "evaluated";
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -32,21 +32,6 @@ double seconds_since(Clock::time_point start) {
 
 double in_mebibytes(int64_t bytes) {
   return static_cast<double>(bytes) / (1 << 20);
-}
-
-/// `getrusage` would count the process that started this one, if that was larger.
-int64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmHWM:";) {
-  }
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return 1024 * kibibytes;
-}
-
-int64_t peak_gpu_bytes(c10::Device device) {
-  return device.is_cuda() ? at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak
-                          : 0;
 }
 
 class Trainer {
@@ -62,21 +47,19 @@ class Trainer {
         troubles_(world, options),
         reporter_(options, world.rank(), troubles_) {
     if (!options.checkpoint.empty()) {
-      // The ranks have the same flags, model and data, so only rounding can part their replicas.
-      checkpointer_.emplace(
-          world, options.checkpoint,
-          CheckpointOptions{.keep = options.keep, .background = true, .allows_drift = true});
+      save_in(options.checkpoint);
     }
   }
 
   void run() {
     introduce();
-    open_logs(resume());
+    resume();
+    open_logs();
     if (step_ < options_.steps) {
       read_batch();
       take_stock();
     } else if (const auto loss = inputs_.eval_data ? evaluate(*inputs_.eval_data) : std::nullopt) {
-      reporter_.report_evaluation(step_, *loss);
+      reporter_.report_evaluation(step_, *loss, name_files(options_.eval_data), is_step_evaluated_);
     }
     while (step_ < options_.steps && !is_stopping_) {
       advance();
@@ -107,10 +90,12 @@ class Trainer {
     for (const auto& parameter : model.parameters()) {
       count += parameter.numel();
     }
-    reporter_.say(fmt::format(
-        "{}, {} parameters, on {} (device {}, backend {}), {} sequences of {} tokens, lr {}",
-        model.name(), count, describe_layout(), world_.device().str(), world_.backend(),
-        inputs_.data.sequences(), options_.sequence_length, options_.learning_rate.peak.value()));
+    reporter_.say(
+        fmt::format("{}, {} parameters, from {}, on {} (device {}, backend {}), {} sequences of {} "
+                    "tokens, lr {}",
+                    model.name(), count, describe_weights(options_.model), describe_layout(),
+                    world_.device().str(), world_.backend(), inputs_.data.sequences(),
+                    options_.sequence_length, options_.learning_rate.peak.value()));
   }
 
   StateDict state() {
@@ -119,10 +104,17 @@ class Trainer {
     return all;
   }
 
-  LogPosition resume() {
-    auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
+  void save_in(const Path& folder) {
+    // The ranks have the same flags, model and data, so only rounding can part their replicas.
+    checkpointer_.emplace(
+        world_, folder,
+        CheckpointOptions{.keep = options_.keep, .background = true, .allows_drift = true});
+  }
+
+  void resume() {
+    const auto info = checkpointer_ ? checkpointer_->load(state()) : std::nullopt;
     if (!info) {
-      return {.offset = outputs_ ? outputs_->unsaved_metrics() : std::nullopt};
+      return;
     }
     step_ = saved_step_ = info->step;
     reporter_.say(
@@ -136,10 +128,10 @@ class Trainer {
     }
     // The flags govern from here on, as the note says.
     manual_seed(options_.seed);
-    return {step_, info->notes[kLastMetrics]};
+    is_step_evaluated_ = info->notes.contains(kEvaluated);
   }
 
-  void open_logs(const LogPosition& position) {
+  void open_logs() {
     // A run that resumes after the traced steps leaves their trace as it is.
     if (!options_.trace.empty()) {
       if (std::ranges::any_of(options_.trace_steps, [&](int64_t step) { return step > step_; })) {
@@ -149,12 +141,9 @@ class Trainer {
       }
     }
     on_first_rank(world_, "open the logs", [&] {
-      if (trace_) {
-        const OutputFile writable(options_.trace, /*append=*/true);
-      }
-      if (const auto start = reporter_.open_logs(position); start && step_ == 0) {
-        outputs_.value().note_first_metrics(*start);
-      }
+      const auto& record = outputs_.value().record();
+      reporter_.open_logs({step_, record.name, record.is_inherited});
+      record.keep_in(options_.checkpoint);
     });
   }
 
@@ -196,13 +185,42 @@ class Trainer {
     }
   }
 
+  void diverge(const std::string& cause) {
+    troubles_.stop(cause + " Try a lower --lr.");
+    is_stopping_ = has_diverged_ = true;
+  }
+
+  /// A step's loss is taken before its update, so only another pass over its batch shows whether
+  /// the update has ruined the model.
+  void check_weights() {
+    if (has_diverged_ || std::exchange(checked_step_, step_) == step_) {
+      return;
+    }
+    if (trace_) {
+      trace_->record(false);
+    }
+    if (!last_batch_.inputs.defined()) {
+      together(world_, "read the last batch", [&] {
+        const int64_t start = std::max<int64_t>(position_.item<int64_t>() - options_.batch, 0);
+        last_batch_ = inputs_.data.batch(start, options_.batch);
+        return "";
+      });
+    }
+    if (!std::isfinite(learner_.total_loss(last_batch_))) {
+      diverge(fmt::format("step {}: after its update, the loss is not finite.", step_));
+    }
+  }
+
   void save() {
     wait_for_save();
     if (!checkpointer_ || saved_step_ == step_) {
       return;
     }
+    check_weights();
     CheckpointInfo info{step_, checkpoint_notes(options_, inputs_), has_diverged_};
-    info.notes[kLastMetrics] = reporter_.last_line();
+    if (is_step_evaluated_) {
+      info.notes[kEvaluated] = "true";
+    }
     if (write_checkpoint([&] { checkpointer_.value().save(state(), info); })) {
       saving_step_ = step_;
     }
@@ -223,6 +241,9 @@ class Trainer {
       }
       total += learner_.total_loss(batch);
       targets += count_targets(batch);
+    }
+    if (!std::isfinite(total)) {
+      diverge(fmt::format("step {}: the loss on --eval-data is not finite.", step_));
     }
     return total / static_cast<double>(targets);
   }
@@ -252,20 +273,22 @@ class Trainer {
     const auto start = Clock::now();
     const auto is_due = [&](int64_t period) { return period > 0 && step_ % period == 0; };
     if (trace_) {
-      trace_->record(std::ranges::count(options_.trace_steps, step_ + 1) > 0);
+      const bool is_traced = std::ranges::count(options_.trace_steps, step_ + 1) > 0;
+      trace_->record(is_traced);
+      has_traced_ |= is_traced;
     }
     const auto gradient = learner_.differentiate(batch_, step_ + 1);
     if (!std::isfinite(gradient.loss) || !std::isfinite(gradient.norm)) {
-      troubles_.stop(
+      diverge(
           fmt::format("step {}: the loss or the gradient is not finite (loss {}, gradient norm "
-                      "{}). The weights were not updated. Try a lower --lr.",
+                      "{}). The weights were not updated.",
                       step_ + 1, gradient.loss, gradient.norm));
-      is_stopping_ = has_diverged_ = true;
       return;
     }
     const double learning_rate = options_.learning_rate.at(++step_, options_.steps);
     learner_.update(learning_rate);
     position_.add_(options_.batch);
+    last_batch_ = batch_;
     if (step_ < options_.steps) {
       read_batch();
     }
@@ -274,48 +297,69 @@ class Trainer {
     if (inputs_.eval_data && (is_due(options_.eval_every) || step_ == options_.steps)) {
       metrics.eval_loss = evaluate(*inputs_.eval_data);
     }
+    is_step_evaluated_ = metrics.eval_loss.has_value();
     reporter_.report(metrics);
     if (!is_stopping_ && (is_due(options_.save_every) || stock.is_save_overdue)) {
       save();
     }
   }
 
-  void export_weights() {
+  bool export_weights() {
     const ExportPlan plan{options_.export_folder, inputs_.companions, options_.overwrites,
-                          [&](const Path& weights) { outputs_.value().note_export(weights); }};
-    if (troubles_.write_together("export", [&] { write_export(learner_.pipelined, plan); })) {
-      reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+                          [&](const Path& weights) { outputs_.value().claim_export(weights); }};
+    if (!troubles_.write_together("export", [&] { write_export(learner_.pipelined, plan); })) {
+      return false;
     }
+    reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
+    return true;
   }
 
-  std::string describe_what_is_saved() const {
-    if (!checkpointer_) {
-      return fmt::format("It stopped after step {}. Without --checkpoint, nothing was saved.",
-                         step_);
+  /// Saves a checkpoint inside the export's folder, where nothing takes it for the finished model.
+  /// Returns the folder that has the newest saved step.
+  Path rescue() {
+    Path folder;
+    const bool has_folder = troubles_.write_together("rescue", [&] {
+      std::string name;
+      on_first_rank(world_, "keep the work", [&] { name = outputs_.value().make_rescue_folder(); });
+      folder = options_.export_folder / everyone_in(world_).exchange("keep the work", name)[0];
+      together(world_, "keep the work", [&] {
+        save_in(folder);
+        return "";
+      });
+    });
+    if (has_folder) {
+      save();
+      wait_for_save();
     }
-    return saved_step_ == 0 ? "Nothing was saved."
-                            : fmt::format("Step {} is saved in {}, and the run can go on from it.",
-                                          saved_step_, options_.checkpoint.string());
+    return saved_step_ == step_ ? folder : options_.checkpoint;
   }
 
   /// The one way out, whether or not all went well. Each output is tried, whatever the others do.
   void finish() {
     const bool has_all_steps = step_ == options_.steps;
+    const bool wants_export = !options_.export_folder.empty();
     troubles_.wind_up();
+    if (has_all_steps) {
+      check_weights();
+    }
     save();
     wait_for_save();
-    if (trace_) {
-      troubles_.write_together("trace", [&] { trace_.value().write(world_, options_.trace); });
+    // A run that stopped before the traced steps leaves an earlier trace as it is.
+    if (has_traced_) {
+      troubles_.write_together("trace", [&] {
+        on_first_rank(world_, "check the trace's file", [&] { outputs_.value().check_trace(); });
+        trace_.value().write(world_, options_.trace);
+      });
     }
-    if (has_all_steps && !options_.export_folder.empty()) {
-      export_weights();
-    }
+    const bool is_exported = wants_export && has_all_steps && !has_diverged_ && export_weights();
+    const auto checkpoints =
+        wants_export && !is_exported && saved_step_ != step_ ? rescue() : options_.checkpoint;
     reporter_.close_logs();
     outputs_.reset();
-    const auto causes = troubles_.gather(!has_all_steps || missed_evaluation_);
-    if (!causes.empty()) {
-      fail_everywhere(has_all_steps && !checkpointer_ ? causes
-                                                      : causes + " " + describe_what_is_saved());
+    if (const auto causes = troubles_.gather(!has_all_steps || missed_evaluation_);
+        !causes.empty()) {
+      const Ending ending{step_, saved_step_, checkpoints, is_exported, has_diverged_};
+      fail_everywhere(causes + " " + describe_ending(ending, options_));
     }
   }
 
@@ -329,7 +373,9 @@ class Trainer {
   Reporter reporter_;
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trace> trace_;
+  /// Of the next step, and of the one before.
   TokenBatch batch_;
+  TokenBatch last_batch_;
   /// How many sequences have been used.
   at::Tensor position_ = at::zeros({}, at::kLong);
   Clock::time_point last_save_ = Clock::now();
@@ -337,7 +383,10 @@ class Trainer {
   // These are the same on every rank.
   int64_t step_ = 0;
   int64_t saved_step_ = 0;
+  int64_t checked_step_ = 0;
   std::optional<int64_t> saving_step_;
+  bool is_step_evaluated_ = false;
+  bool has_traced_ = false;
   bool is_stopping_ = false;
   bool has_diverged_ = false;
   bool missed_evaluation_ = false;
@@ -352,7 +401,7 @@ void check_and_train(const World& world, const TrainOptions& options, const RunI
     return "";
   });
   on_first_rank(world, "claim the outputs", [&] {
-    outputs.emplace(options);
+    outputs.emplace(options, inputs);
     if (const auto saved = newest_manifest(options.checkpoint)) {
       changes_since(saved->info.step, saved->info.notes, options, inputs);
     }
