@@ -47,7 +47,8 @@ class RankReporter final : public doctest::IReporter {
   }
 
   void test_case_exception(const doctest::TestCaseException& error) override {
-    if (!error.is_crash) {
+    // An exception that leaves a SUBCASE is reported without its text. `run_as_rank` will catch it.
+    if (!error.is_crash && std::uncaught_exceptions() == 0) {
       fail_rank(error.error_string.c_str());
     }
   }
