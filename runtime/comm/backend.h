@@ -56,6 +56,11 @@ class Backend {
                                     const Message& output) = 0;
   virtual Completion all_to_all(const Call& call, const std::vector<Message>& inputs,
                                 const std::vector<Message>& outputs) = 0;
+  /// Starts all of these sends and receives together, so two members may send to each other at
+  /// once. An empty message is none. Under NCCL, members that have no message do not call it. The
+  /// host's backends need a group of two.
+  virtual Completion send_receive(const Call& call, const std::vector<Message>& sent,
+                                  const std::vector<Message>& received) = 0;
 };
 
 /// Null, on every member, unless all of them can map the same memory. Then `obstacle` says why, or

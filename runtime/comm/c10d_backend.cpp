@@ -134,6 +134,31 @@ class C10dBackend final : public Backend {
                 [=] { received.unpack(); });
   }
 
+  // The calls are not compared, since that would take all members.
+  Completion send_receive(const Call& call, const Messages& sent,
+                          const Messages& received) override {
+    const auto sources = buffer_for_each_piece(sent);
+    const auto targets = buffer_for_each_piece(received);
+    for (const auto& [member, buffer] : sources) {
+      buffer.pack();
+    }
+    backend_->startCoalescing();
+    for (const auto& [member, buffer] : sources) {
+      std::vector tensors{buffer.bytes()};
+      backend_->send(tensors, member, /*tag=*/0);
+    }
+    for (const auto& [member, buffer] : targets) {
+      std::vector tensors{buffer.bytes()};
+      backend_->recv(tensors, member, /*tag=*/0);
+    }
+    // The completion holds the sources too, since the GPU reads them until then.
+    return then(call, backend_->endCoalescing(), [sources, targets] {
+      for (const auto& [member, buffer] : targets) {
+        buffer.unpack();
+      }
+    });
+  }
+
  private:
   int64_t size() const { return std::ssize(members_.ranks); }
 
@@ -143,6 +168,18 @@ class C10dBackend final : public Backend {
 
   FlatBuffer flat(const Messages& messages, int64_t part) const {
     return {messages, std::vector(messages.size(), part), device_};
+  }
+
+  /// Apart, so that contiguous pieces travel from and to their own memory.
+  std::vector<std::pair<int, FlatBuffer>> buffer_for_each_piece(const Messages& messages) const {
+    std::vector<std::pair<int, FlatBuffer>> buffers;
+    for (int member = 0; member < size(); ++member) {
+      for (const auto& piece : messages[member]) {
+        const Message alone{piece};
+        buffers.emplace_back(member, flat({alone}, byte_size(alone)));
+      }
+    }
+    return buffers;
   }
 
   at::Tensor packed(const Messages& messages, int64_t part) const {

@@ -30,6 +30,10 @@ class DryBackend final : public Backend {
                         const std::vector<Message>& /*outputs*/) override {
     return {};
   }
+  Completion send_receive(const Call& /*call*/, const std::vector<Message>& /*sent*/,
+                          const std::vector<Message>& /*received*/) override {
+    return {};
+  }
 
  private:
   int64_t member_;

@@ -152,7 +152,7 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
   }
   // Equal tensors fill a model, so only the place shows that a rank has skipped or swapped a part.
   // The two ends of a send, though, are in different places.
-  if (kind != Collective::AllToAll) {
+  if (kind != Collective::AllToAll && kind != Collective::Send) {
     call.is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
     call.tag = mix_bytes(call.tag, Recording::module);
   }
@@ -169,7 +169,7 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
 }
 
 Completion Group::carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start) {
-  if (members_.is_link || members_.is_dry_run) {
+  if (members_.is_dry_run) {
     return or_nothing(start(call));
   }
   CarriedClaims claims(ranks());
@@ -188,6 +188,27 @@ Completion Group::carrying_claims(Call call, c10::function_ref<Completion(const 
 std::string_view Group::backend_name(at::Device device) {
   const std::scoped_lock lock(mutex_);
   return size() == 1 ? "none" : backend_for(device).name();
+}
+
+void Group::connect(at::Device device) {
+  const std::scoped_lock lock(mutex_);
+  auto& backend = backend_for(device);
+  // c10d makes NCCL's communicator in the first call, which all members must therefore join.
+  if (uses_nccl(device) && !std::exchange(has_communicator_, true)) {
+    const Message token{at::zeros({1}, at::dtype(at::kFloat).device(device))};
+    const auto call = begin_call(Collective::AllReduce, {}, token[0], byte_size(token), 0);
+    or_nothing(backend.all_reduce(call, token, token))();
+  }
+}
+
+uint64_t Group::balance_of(const std::vector<Message>& sent,
+                           const std::vector<Message>& received) const {
+  uint64_t balance = 0;
+  for (int64_t member = 0; member < size(); ++member) {
+    balance += mix(mix(index(), member), byte_size(sent[member])) -
+               mix(mix(member, index()), byte_size(received[member]));
+  }
+  return balance;
 }
 
 Completion Group::averaged(const Purpose& purpose, const Message& output, Completion sum) const {
@@ -256,13 +277,32 @@ Completion Group::all_to_all(const Purpose& purpose, int64_t bytes, std::vector<
   const std::scoped_lock lock(mutex_);
   std::ranges::for_each(inputs, make_sendable);
   auto call = begin_call(Collective::AllToAll, purpose, inputs[0][0], bytes, 0);
-  for (int64_t member = 0; member < size(); ++member) {
-    call.balance += mix(mix(index(), member), byte_size(inputs[member])) -
-                    mix(mix(member, index()), byte_size(outputs[member]));
-  }
+  call.balance = balance_of(inputs, outputs);
   return carrying_claims(call, [&](const Call& sent) {
     return backend_for(inputs[0][0].device()).all_to_all(sent, inputs, outputs);
   });
+}
+
+Completion Group::send_receive(const PeerMessages& sent, const PeerMessages& received) {
+  RECORD_USER_SCOPE("tessera::send_receive");
+  const std::scoped_lock lock(mutex_);
+  const auto by_member = [&](const PeerMessages& messages) {
+    std::vector<Message> listed(size());
+    for (const auto& [rank, message] : messages) {
+      listed.at(std::ranges::find(ranks(), rank) - ranks().begin()) = message;
+    }
+    return listed;
+  };
+  auto inputs = by_member(sent);
+  const auto outputs = by_member(received);
+  std::ranges::for_each(inputs, make_sendable);
+  // Both ends must name the same dtype, so each takes that of the lower rank's message.
+  const bool sends_first =
+      received.empty() || (!sent.empty() && ranks()[index()] < sent.begin()->first);
+  const auto& sample = (sends_first ? sent : received).begin()->second.at(0);
+  auto call = begin_call(Collective::Send, {}, sample, total_size(inputs) + total_size(outputs), 0);
+  call.balance = balance_of(inputs, outputs);
+  return or_nothing(backend_for(sample.device()).send_receive(call, inputs, outputs));
 }
 
 std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {

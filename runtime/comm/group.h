@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include <tessera/runtime/comm/backend.h>
@@ -16,6 +17,9 @@ struct Purpose {
   ReduceOp op = ReduceOp::Sum;
 };
 
+/// Messages to or from some members of a group, by their ranks in the world.
+using PeerMessages = std::map<int64_t, Message>;
+
 /// Some ranks of a world. Every collective passes here, to be recorded and given a fingerprint.
 /// Lists have one message for each member. The backend connects on first use.
 class Group {
@@ -26,6 +30,9 @@ class Group {
   int64_t size() const { return std::ssize(members_.ranks); }
   int64_t index() const { return members_.index; }
   std::string_view backend_name(at::Device device);
+  bool uses_nccl(at::Device device) const;
+  /// Connects now. Every member must call it, and must have before a `send_receive` over NCCL.
+  void connect(at::Device device);
 
   [[nodiscard]] Completion all_reduce(const Purpose& purpose, Message input, const Message& output);
   [[nodiscard]] Completion all_gather(const Purpose& purpose, Message input,
@@ -36,6 +43,8 @@ class Group {
   [[nodiscard]] Completion all_to_all(const Purpose& purpose, int64_t bytes,
                                       std::vector<Message> inputs,
                                       const std::vector<Message>& outputs);
+  /// See `Backend::send_receive`. There must be a message. Not recorded.
+  [[nodiscard]] Completion send_receive(const PeerMessages& sent, const PeerMessages& received);
 
   /// Every member's values, which must be equally many. Not recorded.
   std::vector<std::vector<int64_t>> share(const std::vector<int64_t>& values);
@@ -46,19 +55,21 @@ class Group {
   std::vector<std::string> exchange(std::string_view purpose, const std::string& text);
 
  private:
-  bool uses_nccl(at::Device device) const;
   Backend& backend_for(at::Device device);
   Backend& host_backend();
   Call begin_call(Collective kind, const Purpose& purpose, const at::Tensor& sample, int64_t bytes,
                   uint64_t sizes);
   /// Starts `call` with this thread's pending claims, which its completion compares.
   Completion carrying_claims(Call call, c10::function_ref<Completion(const Call&)> start);
+  /// This member's part of `Call::balance`.
+  uint64_t balance_of(const std::vector<Message>& sent, const std::vector<Message>& received) const;
   Completion averaged(const Purpose& purpose, const Message& output, Completion sum) const;
 
   Membership members_;
   BackendKind kind_;
   int64_t calls_ = 0;
   int64_t exchanges_ = 0;
+  bool has_communicator_ = false;
   std::mutex mutex_;
   std::unique_ptr<Backend> host_backend_;
   std::unique_ptr<Backend> device_backend_;

@@ -28,7 +28,7 @@ struct WorldState {
 /// The group of these ranks, this one among them.
 Group& group_of(const World& world, const Ranks& ranks);
 Group& everyone_in(const World& world);
-/// A group apart from all others, for messages in one direction.
+/// A group apart from all others, for messages in one direction over shared memory or Gloo.
 Group& link_between(const World& world, int64_t sender, int64_t receiver);
 
 /// One CPU rank of a world whose collectives move nothing.

@@ -24,6 +24,49 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
   return tensor.view(at::kByte);
 }
 
+/// NCCL forbids launches from several threads, whose order would differ from rank to rank.
+void check_launching_thread() {
+  static const auto first = std::this_thread::get_id();
+  TORCH_CHECK(std::this_thread::get_id() == first, "NCCL was launched from a second thread.");
+}
+
+/// A group of sends and receives.
+class GroupedWork final : public c10d::Work {
+ public:
+  void add(c10d::Backend& gloo, const at::Tensor& tensor, int peer, bool sends) {
+    std::vector copy{seen_from_host(tensor).clone()};
+    works_.push_back(sends ? gloo.send(copy, peer, /*tag=*/0) : gloo.recv(copy, peer, /*tag=*/0));
+    (sends ? sent_ : received_).emplace_back(tensor, copy[0]);
+    if (!sends) {
+      bytes_of(seen_from_host(tensor)).fill_(0xff);
+    }
+  }
+
+  /// A GPU with one hardware queue runs nothing else until the group has ended.
+  void wait_for_peers() {
+    for (const auto& work : std::exchange(works_, {})) {
+      work->wait(std::chrono::seconds(60));
+    }
+  }
+
+  bool wait(std::chrono::milliseconds /*timeout*/) override {
+    for (const auto& [tensor, copy] : sent_) {
+      TORCH_CHECK(bytes_of(seen_from_host(tensor)).equal(bytes_of(copy)),
+                  "a send's input was written while it ran.");
+    }
+    for (const auto& [tensor, copy] : received_) {
+      seen_from_host(tensor).copy_(copy);
+    }
+    return true;
+  }
+
+ private:
+  std::vector<WorkPointer> works_;
+  /// The device's tensors, each with the copy that travels.
+  std::vector<std::pair<at::Tensor, at::Tensor>> sent_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> received_;
+};
+
 class DelayedWork final : public c10d::Work {
  public:
   using Start = std::function<WorkPointer(at::Tensor& output, at::Tensor& input)>;
@@ -97,13 +140,43 @@ class SimulatedNccl final : public c10d::Backend {
     });
   }
 
+  void startCoalescing() override {
+    check_launching_thread();
+    TORCH_CHECK(has_communicator_, "all ranks must join the first call of an NCCL communicator.");
+    group_ = c10::make_intrusive<GroupedWork>();
+  }
+
+  WorkPointer send(std::vector<at::Tensor>& tensors, int peer, int /*tag*/) override {
+    open_group().add(*gloo_, tensors[0], peer, /*sends=*/true);
+    return {};
+  }
+
+  WorkPointer recv(std::vector<at::Tensor>& tensors, int peer, int /*tag*/) override {
+    open_group().add(*gloo_, tensors[0], peer, /*sends=*/false);
+    return {};
+  }
+
+  WorkPointer endCoalescing() override {
+    open_group().wait_for_peers();
+    return std::exchange(group_, {});
+  }
+
  private:
-  static WorkPointer delayed(const at::Tensor& output, const at::Tensor& input,
-                             const DelayedWork::Start& start) {
+  GroupedWork& open_group() {
+    TORCH_CHECK(group_, "a send or a receive is outside an NCCL group.");
+    return *group_;
+  }
+
+  WorkPointer delayed(const at::Tensor& output, const at::Tensor& input,
+                      const DelayedWork::Start& start) {
+    check_launching_thread();
+    has_communicator_ = true;
     return c10::make_intrusive<DelayedWork>(output, input, start);
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  c10::intrusive_ptr<GroupedWork> group_;
+  bool has_communicator_ = false;
 };
 
 }  // namespace

@@ -7,6 +7,9 @@
 // - Backward runs on a thread for the device, unless the caller has turned that off.
 // - Attention and RMS norm go through the ops that only CUDA has.
 // - A collective's results appear only when it is waited for, and its inputs must last until then.
+// - One thread must launch all of NCCL's work. Sends and receives must be grouped, and a group
+// holds
+//   up its rank until the peers have launched theirs, so ranks that disagree on the order fail.
 // - Whatever would make the host wait can be made an error.
 //
 // It says nothing about CUDA's kernels, NCCL itself, or speed.

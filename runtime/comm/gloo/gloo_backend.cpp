@@ -181,6 +181,11 @@ class GlooBackend final : public Backend {
     return start(call, inputs, outputs, {deliver});
   }
 
+  Completion send_receive(const Call& call, const Messages& sent,
+                          const Messages& received) override {
+    return start(call, sent, received, {deliver});
+  }
+
  private:
   /// Gloo sends only from the host's memory, so a GPU's tensors are copied there and back.
   Completion start(const Call& call, Messages inputs, Messages outputs, Algorithm algorithm) {

@@ -89,6 +89,18 @@ class ShmBackend final : public Backend {
     return {};
   }
 
+  Completion send_receive(const Call& call, const std::vector<Message>& sent,
+                          const std::vector<Message>& received) override {
+    const int64_t other = 1 - self_;
+    MessageCursor source(sent[other]);
+    MessageCursor target(received[other]);
+    in_rounds(
+        call, source.remaining(), lane_bytes_,
+        [&] { source.read(channel_.lane(other), lane_bytes_); },
+        [&] { target.write(channel_.lane(other), lane_bytes_); });
+    return {};
+  }
+
  private:
   static int64_t longest(const Cursors& cursors) {
     return std::ranges::max_element(cursors, {}, &MessageCursor::remaining)->remaining();

@@ -229,6 +229,28 @@ TEST_SUITE("backends, on any device") {
       check_backend(*host, world);
     }
   }
+
+  TEST_CASE_RANKS("two members send each other pieces of any dtype and strides at once", 2) {
+    const auto device = world.device();
+    const int64_t peer = 1 - world.rank();
+    // The second is longer than one round of any backend.
+    const auto message_of = [&](int64_t rank) {
+      return Message{(counting({3, 1 + rank}) > 1).to(device),
+                     (counting({300'000 + rank, 3}) + rank).to(device).narrow(1, 0, 2)};
+    };
+    const Message received{at::empty({3, 1 + peer}, at::dtype(at::kBool).device(device)),
+                           at::empty({300'000 + peer, 3}, device).narrow(1, 1, 2)};
+    auto& group = detail::everyone_in(world);
+    group.connect(device);
+    group.send_receive({{peer, message_of(world.rank())}}, {{peer, received}})();
+    for (size_t piece = 0; piece < received.size(); ++piece) {
+      assert_close(received[piece], message_of(peer)[piece], kExact);
+    }
+    if (std::getenv("TESSERA_TEST_SIMULATES_GPUS") != nullptr && group.uses_nccl(device)) {
+      const auto send = [&] { group.send_receive({{peer, received}}, {})(); };
+      assert_throws([&] { std::async(std::launch::async, send).get(); }, {"second thread"});
+    }
+  }
 }
 
 TEST_SUITE("groups, also over gloo") {
