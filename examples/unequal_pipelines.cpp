@@ -33,12 +33,13 @@ void train_unequal(const Settings& settings) {
 
   // Three ranks take two thirds of each batch, in two stages. The fourth takes the rest alone.
   const auto config = models::read_config(settings.model);
+  const auto last_third = models::block_name(config, models::block_count(config) * 2 / 3);
   const PipelineLayouts layouts{
-      {.meshes = {{.tp = 2}, {.tp = 1}},
-       .split_points = {models::block_name(config, models::block_count(config) * 2 / 3)},
-       .batch_share = 2,
-       .micro_batches = 4},
-      {.meshes = {{.tp = 1}}, .batch_share = 1},
+      PipelineLayout::split_at({last_third})
+          .on_meshes({{.tp = 2}, {.tp = 1}})
+          .with_batch_share(2)
+          .with_micro_batches(4),
+      PipelineLayout::unsplit().with_batch_share(1),
   };
   auto [model, pipeline] = models::load(settings.model, world, layouts, {}, {settings.schedule});
 

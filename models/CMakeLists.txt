@@ -1,2 +1,2 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-tessera_library(models SOURCES ${sources} USES tessera_pipeline)
+tessera_library(models SOURCES ${sources} USES tessera_fsdp tessera_pipeline)

@@ -1,2 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-tessera_library(pipeline SOURCES ${sources} USES tessera_fsdp)
+tessera_library(pipeline SOURCES ${sources} USES tessera_plans)

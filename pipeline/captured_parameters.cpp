@@ -109,13 +109,14 @@ CapturedParameters::~CapturedParameters() {
 
 void CapturedParameters::find(size_t segment, const at::Tensor& output, Visited& visited) {
   std::vector<torch::autograd::Node*> pending;
-  if (output.requires_grad()) {
-    pending.push_back(output.grad_fn().get());
+  if (output.defined() && output.requires_grad()) {
+    visited.roots.push_back(torch::autograd::impl::gradient_edge(output));
+    pending.push_back(visited.roots.back().function.get());
   }
   while (!pending.empty()) {
     auto* node = pending.back();
     pending.pop_back();
-    if (node == nullptr || visited.contains(node)) {
+    if (node == nullptr || visited.nodes.contains(node)) {
       continue;
     }
     for (const auto& edge : node->next_edges()) {
@@ -124,7 +125,7 @@ void CapturedParameters::find(size_t segment, const at::Tensor& output, Visited&
     const auto* leaf =
         node->next_edges().empty() ? dynamic_cast<torch::autograd::AccumulateGrad*>(node) : nullptr;
     if (leaf == nullptr || is_known_(leaf->variable)) {
-      visited.insert(node);
+      visited.nodes.insert(node);
       continue;
     }
     const auto& tensor = leaf->variable;

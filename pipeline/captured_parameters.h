@@ -3,6 +3,8 @@
 #include <set>
 #include <unordered_set>
 
+#include <torch/csrc/autograd/edge.h>
+
 #include <tessera/dtensor/device_mesh.h>
 #include <tessera/runtime/support/weak_tensor_map.h>
 
@@ -22,7 +24,11 @@ class CapturedParameters {
   CapturedParameters& operator=(const CapturedParameters&) = delete;
 
   /// The autograd nodes of a stage's earlier segments.
-  using Visited = std::unordered_set<const void*>;
+  struct Visited {
+    std::unordered_set<const void*> nodes;
+    /// These keep the nodes alive, or a new node could get the address of a dropped tensor's.
+    std::vector<torch::autograd::Edge> roots;
+  };
   /// Finds those that a segment has used on its way to `output`, before their gradients come.
   void find(size_t segment, const at::Tensor& output, Visited& visited);
 

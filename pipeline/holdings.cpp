@@ -264,15 +264,42 @@ size_t Holdings::adder_of(size_t index) const {
   return *std::next(holders.begin(), static_cast<int64_t>(index % holders.size()));
 }
 
+std::map<size_t, Mailbox::Counts> Holdings::gradients_to_add() const {
+  std::map<size_t, Mailbox::Counts> counts;
+  for (const auto index : shared_entries()) {
+    if (const size_t adder = adder_of(index); adder != mailbox_.own()) {
+      ++counts[adder].sends;
+      continue;
+    }
+    for (const size_t holder : entries_[index].holders) {
+      if (holder != mailbox_.own()) {
+        ++counts[holder].receives;
+      }
+    }
+  }
+  return counts;
+}
+
+std::set<size_t> Holdings::partners() const {
+  std::set<size_t> meshes;
+  for (const auto& [mesh, counts] : gradients_to_add()) {
+    meshes.insert(mesh);
+  }
+  return meshes;
+}
+
 void Holdings::send_gradient(size_t index, size_t to) {
   const auto& entry = entries_[index];
-  mailbox_.send(to, label_of(index), entry.tensor.grad(),
-                entry.layouts.contains(to) ? std::optional(entry.layouts.at(to)) : std::nullopt);
+  Parcel gradient{.tensor = entry.tensor.grad()};
+  if (entry.layouts.contains(to)) {
+    gradient.far_layout = entry.layouts.at(to);
+  }
+  mailbox_.send(to, label_of(index), {std::move(gradient)});
 }
 
 at::Tensor Holdings::receive_gradient(size_t index, size_t from) {
   const auto& parameter = entries_[index].tensor;
-  const auto gradient = mailbox_.receive(from, label_of(index), parameter).tensor;
+  const auto gradient = mailbox_.receive(from, label_of(index), {Parcel{parameter}})[0].tensor;
   return gradient.defined() ? wrap(state_of(gradient)->local, state_of(parameter)->spec) : gradient;
 }
 
@@ -306,6 +333,10 @@ void Holdings::summing_gradients(const std::function<void()>& backward) {
       send_gradient(index, adder_of(index));
     }
   }
+  const auto to_add = gradients_to_add();
+  for (const auto& [partner, counts] : to_add) {
+    mailbox_.exchange(partner, counts);
+  }
   for (const auto index : shared) {
     auto others = adder_of(index) == own ? entries_[index].holders : std::set<size_t>();
     others.erase(own);
@@ -315,6 +346,9 @@ void Holdings::summing_gradients(const std::function<void()>& backward) {
     for (const size_t other : others) {
       send_gradient(index, other);
     }
+  }
+  for (const auto& [partner, counts] : to_add) {
+    mailbox_.exchange(partner, {.sends = counts.receives, .receives = counts.sends});
   }
   for (const auto index : shared) {
     if (adder_of(index) != own) {
@@ -341,11 +375,15 @@ at::Tensor Holdings::gather(const std::string& name) {
   const size_t holder = entry->holders.contains(writer) ? writer : *entry->holders.begin();
   const int64_t label = label_of(entry - entries_.begin());
   if (mailbox_.own() == holder) {
-    mailbox_.send(writer, label, entry->tensor);
+    mailbox_.send(writer, label, {Parcel{entry->tensor}});
+    mailbox_.exchange(writer, {.sends = 1});
     mailbox_.flush();
   }
-  const auto whole =
-      mailbox_.own() == writer ? full_tensor(mailbox_.receive(holder, label).tensor) : at::Tensor();
+  at::Tensor whole;
+  if (mailbox_.own() == writer) {
+    mailbox_.exchange(holder, {.receives = 1});
+    whole = full_tensor(mailbox_.receive(holder, label)[0].tensor);
+  }
   if (mailbox_.mesh().world().rank() != 0) {
     return {};
   }

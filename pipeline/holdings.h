@@ -34,6 +34,8 @@ class Holdings {
     return indices_.contains(tensor.unsafeGetTensorImpl());
   }
   bool is_first_holder(const at::Tensor& parameter) const;
+  /// The other meshes with which this one sums a gradient.
+  std::set<size_t> partners() const;
   /// Leaves the other meshes' parameters with a shape and no memory.
   void release_others() const;
   /// The same for one tensor, unless this mesh holds it. Any use of it is then an error.
@@ -50,6 +52,8 @@ class Holdings {
   void refuse_rescaled_copies(const torch::nn::Module& model) const;
   void compare_with_other_holders();
   void announce_stage();
+  /// For each partner, how many gradients this mesh sends it to add up, and how many it is sent.
+  std::map<size_t, Mailbox::Counts> gradients_to_add() const;
   void send_gradient(size_t index, size_t to);
   at::Tensor receive_gradient(size_t index, size_t from);
   size_t adder_of(size_t index) const;

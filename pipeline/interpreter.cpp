@@ -1,9 +1,14 @@
+#include <torch/csrc/autograd/autograd.h>
+
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/shards.h>
 #include <tessera/dtensor/torch_hooks/split_batch.h>
+#include <tessera/pipeline/action_kinds.h>
 #include <tessera/pipeline/interpreter.h>
+#include <tessera/pipeline/stage_inputs.h>
+#include <tessera/pipeline/task_order.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/gradient_sync.h>
@@ -16,45 +21,59 @@
 
 namespace tessera::detail {
 
-Interpreter::Interpreter(const Stages& stages, const Holdings& holdings, Mailbox& mailbox,
-                         at::Tensor inputs, at::Tensor targets, BatchPart rows,
-                         const LossFunction& loss)
-    : stages_(stages),
+namespace {
+
+/// The tensors by which to tell whether a repeated pass has computed the same.
+Tensors comparable(const Parcels& outputs, const Tensors& losses) {
+  Tensors all = losses;
+  std::ranges::transform(outputs, std::back_inserter(all), &Parcel::tensor);
+  std::erase_if(all, std::not_fn(ValueSample::suits));
+  return all;
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const StagedModel& model, const Stages& stages, const Holdings& holdings,
+                         Mailbox& mailbox, const StepRequest& request)
+    : model_(model),
+      stages_(stages),
       mailbox_(mailbox),
-      inputs_(std::move(inputs)),
-      targets_(std::move(targets)),
-      rows_(rows),
-      micro_batches_(std::min(stages.micro_batches, rows.samples)),
-      loss_(loss),
+      request_(request),
+      micro_batches_(stages.micro_batches_of(request.rows)),
       random_key_(peek_random_key()),
       changes_(holdings),
       captured_([this, &holdings](const at::Tensor& leaf) {
-        return holdings.is_in_model(leaf) || leaf.unsafeGetTensorImpl() == received_ ||
-               leaf.is_same(inputs_) || leaf.is_same(targets_);
+        return holdings.is_in_model(leaf) || is_input(leaf);
       }),
-      total_(at::zeros({}, at::dtype(at::kDouble).device(mailbox.mesh().world().device()))) {}
+      result_{
+          .loss = at::zeros({}, at::dtype(at::kDouble).device(mailbox.mesh().world().device())),
+          .outputs = std::vector<Tensors>(request.loss != nullptr ? 0 : micro_batches_.size())} {}
 
-/// That of the tensor that `action` takes.
+bool Interpreter::is_input(const at::Tensor& leaf) const {
+  const auto is_leaf = [&](const at::Tensor& tensor) { return tensor.is_same(leaf); };
+  return std::ranges::any_of(*received_, is_leaf, &Parcel::tensor) ||
+         std::ranges::any_of(request_.batch, is_leaf, &Batch::value_type::second);
+}
+
+/// That of the tensors that `action` takes.
 int64_t Interpreter::label_of(const Action& action) const {
-  return 2 * (action.stage * micro_batches_ + action.micro_batch) +
-         (action.kind == Action::Kind::Forward ? 0 : 1);
+  return index_of(action, std::ssize(micro_batches_));
 }
 
-BatchPart Interpreter::rows_of(int64_t micro_batch) const {
-  const int64_t begin = rows_.samples * micro_batch / micro_batches_;
-  return {rows_.first_sample + begin, rows_.samples * (micro_batch + 1) / micro_batches_ - begin};
-}
-
-at::Tensor Interpreter::micro_batch_of(const at::Tensor& batch, int64_t micro_batch) const {
-  const auto rows = rows_of(micro_batch);
-  return shard_batch(batch.narrow(0, rows.first_sample, rows.samples),
-                     mailbox_.mesh()[{"dp_replicate", "dp_shard"}]);
+std::shared_ptr<MicroBatch> Interpreter::micro_batch_of(BatchPart rows) const {
+  // A segment may first read a field under a NoGradGuard of its own.
+  return std::make_shared<MicroBatch>(
+      request_.batch, request_.rows,
+      [rows, mesh = mailbox_.mesh(), records = at::GradMode::is_enabled()](const auto& field) {
+        const at::AutoGradMode mode(records);
+        return at::Tensor(shard_batch(field.narrow(0, rows.first_sample, rows.samples),
+                                      mesh[{"dp_replicate", "dp_shard"}]));
+      });
 }
 
 /// Plain random ops get a seed of their own too, or their values would depend on what else this
 /// stage has run, and all pipelines would draw the same.
-at::Tensor Interpreter::in_stream_of(size_t segment, BatchPart rows,
-                                     c10::function_ref<at::Tensor()> compute) {
+void Interpreter::in_stream_of(size_t segment, BatchPart rows, c10::function_ref<void()> compute) {
   const auto device = mailbox_.mesh().world().device();
   const SegmentStream stream(random_key_, segment, rows);
   const auto restore = GeneratorStates::keep(device);
@@ -62,180 +81,219 @@ at::Tensor Interpreter::in_stream_of(size_t segment, BatchPart rows,
       mix(mix(random_key_, segment), rows.first_sample);
   const auto seeded = GeneratorStates::seeded(device, seed);
   const uint64_t keys_before = count_random_keys();
-  auto result = compute();
+  compute();
   has_drawn_ = has_drawn_ || count_random_keys() != keys_before || !seeded.are_present();
-  return result;
 }
 
-at::Tensor Interpreter::compute(const Action& action, const at::Tensor& received) {
-  const Autocast autocast(mailbox_.mesh().world().device(), stages_.options.dtype);
-  const auto inputs = micro_batch_of(inputs_, action.micro_batch);
-  const auto rows = rows_of(action.micro_batch);
-  const ScopedValue split(is_batch_split, rows.samples < inputs_.size(0));
-  received_ = received.unsafeGetTensorImpl();
+Interpreter::StagePass Interpreter::compute(const Action& action, const Parcels& received) {
+  const Autocast autocast(mailbox_.mesh().world().device(), model_.options.dtype);
+  const auto rows = micro_batches_[action.micro_batch];
+  const ScopedValue split(is_batch_split, rows.samples < request_.rows);
+  const ScopedValue running(received_, &received);
+  const auto micro_batch = micro_batch_of(rows);
+  Activations activations(micro_batch);
+  const StageInputs inputs(received, activations.tensors);
+  if (action.stage == 0 && micro_batch->field("inputs").defined()) {
+    // A copy, since a segment may write to what it is given.
+    activations.tensors.push_back(micro_batch->field("inputs").clone());
+  }
   CapturedParameters::Visited visited;
-  // A copy, since a segment may write to what it is given.
-  auto activation = action.stage == 0 ? inputs.clone() : received.clone();
-  const auto advance = [&](size_t segment, c10::function_ref<at::Tensor()> compute) {
-    activation = in_stream_of(segment, rows, compute);
+  const auto advance = [&](size_t segment, c10::function_ref<void()> compute) {
+    in_stream_of(segment, rows, compute);
     if (mailbox_.meshes().size() > 1) {
-      captured_.find(segment, activation, visited);
+      for (const auto* results : {&activations.tensors, &micro_batch->losses}) {
+        for (const auto& result : *results) {
+          captured_.find(segment, result, visited);
+        }
+      }
     }
   };
-  for (size_t segment = stages_.starts[action.stage]; segment < stages_.starts[action.stage + 1];
-       ++segment) {
-    advance(segment, [&] { return stages_.chain[segment].forward(activation, inputs); });
+  const size_t first = stages_.starts[action.stage];
+  for (size_t segment = first; segment < stages_.starts[action.stage + 1]; ++segment) {
+    advance(segment, [&] { model_.chain[segment].forward(activations); });
   }
-  if (action.stage + 1 == stages_.count()) {
-    const auto targets = micro_batch_of(targets_, action.micro_batch);
-    advance(stages_.chain.size(), [&] { return loss_(activation, targets); });
-    TESSERA_CHECK(activation.dim() == 0, "Pipeline: the loss must be one number, but has shape {}.",
-                  activation.sizes().vec());
+  if (action.stage + 1 == stages_.count() && request_.loss != nullptr) {
+    const auto fields = micro_batch->all_fields();
+    advance(model_.chain.size(), [&] {
+      const auto loss = (*request_.loss)(std::exchange(activations.tensors, {}), fields);
+      TESSERA_CHECK(loss.defined() && loss.dim() == 0,
+                    "Pipeline: the loss must be one number, but has shape {}.", shape_of(loss));
+      micro_batch->losses.push_back(loss);
+    });
   }
   forget_shared_boundary();
-  return activation;
+  inputs.refuse_lost_writes(model_.chain[first].modules[0]);
+  return {inputs.pack(activations.tensors), std::exchange(micro_batch->losses, {})};
 }
 
-void Interpreter::forward(const Action& action, bool trains, const Tensors& rehearsed) {
+void Interpreter::forward(const Action& action, const Rehearsal* rehearsed) {
   Flight flight;
-  if (action.stage > 0) {
+  if (const auto producer = producer_of(action, stages_.count())) {
     const int64_t label = label_of(action);
-    flight.input = mailbox_.receive(stages_.mesh_of(action.stage - 1), label,
-                                    rehearsed.empty() ? at::Tensor() : rehearsed.at(label));
-    flight.input.tensor.requires_grad_(trains && flight.input.wants_gradient);
+    flight.inputs = mailbox_.receive(stages_.mesh_of(producer->stage), label,
+                                     rehearsed != nullptr ? rehearsed->at(label) : Parcels());
+    for (const auto& input : flight.inputs) {
+      if (request_.trains && input.wants_gradient) {
+        input.tensor.requires_grad_();
+      }
+    }
   }
-  const bool defers = trains && stages_.options.recompute;
+  const bool defers = request_.trains && model_.options.recompute;
   if (defers) {
     flight.generators.emplace(mailbox_.mesh().world().device());
-    flight.module.emplace(*stages_.module);
+    flight.module.emplace(*model_.module);
   }
-  const at::AutoGradMode records(trains && !defers);
-  const auto output = compute(action, flight.input.tensor);
+  const at::AutoGradMode records(request_.trains && !defers);
+  flight.pass = compute(action, flight.inputs);
+  const auto& [outputs, losses] = flight.pass;
   changes_.note_pass(action.micro_batch);
   if (flight.module) {
     flight.module->note_writes();
-    if (ValueSample::suits(output)) {
-      flight.first_output.emplace(output);
+    for (const auto& result : comparable(outputs, losses)) {
+      flight.first_results.emplace_back(result);
     }
   }
-  if (const Action next{action.kind, action.stage + 1, action.micro_batch};
-      next.stage < stages_.count()) {
-    mailbox_.send(
-        stages_.mesh_of(next.stage), label_of(next), output, std::nullopt,
-        defers ? output.is_floating_point() || output.is_complex() : output.requires_grad());
-  } else {
-    total_ = total_ + local_values(output).detach();
+  for (const auto& loss : losses) {
+    result_.loss = result_.loss + local_values(loss).detach();
   }
-  if (trains) {
-    flight.output = output;
+  if (const auto consumer = consumer_of(action, stages_.count())) {
+    mailbox_.send(stages_.mesh_of(consumer->stage), label_of(*consumer), outputs);
+  } else if (request_.loss == nullptr) {
+    result_.outputs[action.micro_batch] = tensors_in(outputs);
+  }
+  if (request_.trains) {
     flights_[{action.stage, action.micro_batch}] = std::move(flight);
+  }
+}
+
+void Interpreter::differentiate(const Action& action, const StagePass& pass) {
+  Tensors roots;
+  std::ranges::copy_if(pass.losses, std::back_inserter(roots), &at::Tensor::requires_grad);
+  Tensors seeds(roots.size());
+  if (const auto producer = producer_of(action, stages_.count())) {
+    const auto gradients =
+        mailbox_.receive(stages_.mesh_of(producer->stage), label_of(action), pass.outputs);
+    for (size_t index = 0; index < gradients.size(); ++index) {
+      const auto& output = pass.outputs.at(index).tensor;
+      if (gradients[index].tensor.defined() && output.requires_grad()) {
+        roots.push_back(output);
+        seeds.push_back(gradients[index].tensor);
+      }
+    }
+  }
+  if (!roots.empty()) {
+    torch::autograd::backward(roots, seeds);
+  }
+}
+
+void Interpreter::check_repeated_pass(const Flight& flight) const {
+  constexpr std::string_view kUser = "Pipeline, with recompute";
+  const auto results = comparable(flight.pass.outputs, flight.pass.losses);
+  TESSERA_CHECK(results.size() == flight.first_results.size(),
+                "{}: the second forward pass gives {} tensors and losses, but the first gave {}.",
+                kUser, results.size(), flight.first_results.size());
+  for (size_t index = 0; index < results.size(); ++index) {
+    flight.first_results[index].check(results[index], model_.options.dtype, kUser);
   }
 }
 
 void Interpreter::backward(const Action& action) {
   auto flight = std::move(flights_.extract({action.stage, action.micro_batch}).mapped());
-  const auto& input = flight.input.tensor;
-  const bool is_last = action.stage + 1 == stages_.count();
   const at::AutoGradMode records(true);
-  const auto differentiate = [&] {
-    const auto seed =
-        is_last
-            ? at::Tensor()
-            : mailbox_.receive(stages_.mesh_of(action.stage + 1), label_of(action), flight.output)
-                  .tensor;
-    if (flight.output.requires_grad() && (is_last || seed.defined())) {
-      flight.output.backward(seed);
-    }
-  };
   if (flight.generators && flight.module) {
     flight.module->repeat_and_differentiate(
         [&] {
           const auto replayed = flight.generators.value().replay();
-          flight.output = compute(action, input);
+          flight.pass = compute(action, flight.inputs);
         },
         [&] {
-          if (flight.first_output) {
-            flight.first_output->check(flight.output, stages_.options.dtype,
-                                       "Pipeline, with recompute");
-          }
-          differentiate();
+          check_repeated_pass(flight);
+          differentiate(action, flight.pass);
         });
   } else {
-    differentiate();
+    differentiate(action, flight.pass);
   }
-  if (const Action next{action.kind, action.stage - 1, action.micro_batch}; next.stage >= 0) {
-    const auto gradient = input.grad().defined()
-                              ? conform(input.grad(), spec_on(input, mailbox_.mesh()), "pipeline")
-                              : at::Tensor();
-    mailbox_.send(stages_.mesh_of(next.stage), label_of(next), gradient, flight.input.source);
+  if (const auto consumer = consumer_of(action, stages_.count())) {
+    Parcels gradients;
+    for (const auto& input : flight.inputs) {
+      auto& gradient = gradients.emplace_back(Parcel{.far_layout = input.far_layout});
+      if (const auto& leaf = input.tensor; leaf.defined() && leaf.grad().defined()) {
+        gradient.tensor = conform(leaf.grad(), spec_on(leaf, mailbox_.mesh()), "pipeline");
+      }
+    }
+    mailbox_.send(stages_.mesh_of(consumer->stage), label_of(*consumer), std::move(gradients));
   }
 }
 
-Tensors Interpreter::rehearse() {
+Rehearsal Interpreter::rehearse() {
   const at::NoGradGuard no_grad;
-  Tensors expected(2 * stages_.count() * micro_batches_);
-  for (Action action{Action::Kind::Forward, 0, 0}; action.micro_batch < micro_batches_;
-       ++action.micro_batch) {
-    at::Tensor activation;
-    for (action.stage = 0; action.stage + 1 < stages_.count();) {
-      activation = compute(action, activation);
+  Rehearsal expected;
+  for (int64_t micro_batch = 0; micro_batch < std::ssize(micro_batches_); ++micro_batch) {
+    Parcels parcels;
+    for (Action action{Action::Kind::Forward, 0, micro_batch};
+         action.stage + 1 < stages_.count();) {
+      parcels = compute(action, parcels).outputs;
       ++action.stage;
-      // Only its spec and dtype are needed.
-      expected[label_of(action)] = wrap(c10::make_intrusive<TensorState>(
-          at::empty({0}, activation.options()), spec_on(activation, mailbox_.mesh())));
+      // Only the specs and dtypes are needed.
+      for (auto& parcel : expected[label_of(action)] = parcels) {
+        if (auto& tensor = parcel.tensor; tensor.defined()) {
+          tensor = wrap(c10::make_intrusive<TensorState>(at::empty({0}, tensor.options()),
+                                                         spec_on(tensor, mailbox_.mesh())));
+        }
+      }
     }
   }
   return expected;
 }
 
-at::Tensor Interpreter::run(bool trains, const Tensors& rehearsed) {
-  const auto schedule = stages_.options.schedule(stages_.meshes, stages_.count(), micro_batches_);
-  TESSERA_CHECK(std::ssize(schedule.actions) == stages_.meshes &&
-                    schedule.stages == stages_.count() && schedule.micro_batches == micro_batches_,
-                "Pipeline: the schedule must be for {} meshes, {} stages and {} micro-batches.",
-                stages_.meshes, stages_.count(), micro_batches_);
-  schedule.check();
+void Interpreter::run(const Rehearsal* rehearsed) {
+  const auto schedule =
+      stages_.schedule_for(model_.options.schedule, std::ssize(micro_batches_), request_.trains);
+  const auto own = static_cast<int64_t>(mailbox_.own() - stages_.first_mesh);
+  const auto tasks = tasks_of(schedule, own, request_.trains);
   has_begun_ = true;
-  const auto& actions = schedule.actions[mailbox_.own() - stages_.first_mesh];
-  for (const auto& action : actions) {
-    if (action.kind == Action::Kind::Forward) {
-      forward(action, trains, rehearsed);
-    } else if (trains) {
-      std::optional<NoGradientSync> no_sync;
-      if (&action != &actions.back() && !stages_.reduces_each_pass) {
-        no_sync.emplace();
+  size_t actions_left = schedule.actions[own].size();
+  for (const auto& task : tasks) {
+    if (const auto* exchange = std::get_if<Exchange>(&task)) {
+      mailbox_.exchange(stages_.first_mesh + exchange->peer, {exchange->sends, exchange->receives});
+      continue;
+    }
+    --actions_left;
+    switch (const auto& action = std::get<Action>(task); action.kind) {
+      case Action::Kind::Forward:
+        forward(action, rehearsed);
+        break;
+      case Action::Kind::Backward: {
+        std::optional<NoGradientSync> no_sync;
+        if (actions_left > 0 && !model_.reduces_each_pass) {
+          no_sync.emplace();
+        }
+        backward(action);
+        break;
       }
-      backward(action);
     }
   }
   // The last action ran no backward pass if its stage is frozen.
-  if (trains) {
+  if (request_.trains) {
     finish_gradient_sync(mailbox_.mesh());
   }
-  return total_;
 }
 
-std::array<bool, 2> Interpreter::finish() {
-  enum Field : uint8_t {
-    kHasDrawn,
-    kRandomKey,
-    kHasCaptured,
-    kInputsGradient,
-    kTargetsGradient,
-    kChanges
-  };
+StepResult Interpreter::finish() {
+  // A rank's report has these, then a flag for each field, and then its changes of state.
+  enum Place : uint8_t { kHasDrawn, kRandomKey, kHasCaptured, kFields };
+  const size_t first_change = kFields + request_.batch.size();
   const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
   const auto& meshes = mailbox_.meshes();
-  const auto has_gradient = [](const at::Tensor& part) {
-    return part.is_leaf() && part.grad().defined() ? 1 : 0;
-  };
-  Sizes own{has_drawn_ ? 1 : 0, static_cast<int64_t>(random_key_), captured_.is_empty() ? 0 : 1,
-            has_gradient(inputs_), has_gradient(targets_)};
+  Sizes own{has_drawn_ ? 1 : 0, static_cast<int64_t>(random_key_), captured_.is_empty() ? 0 : 1};
+  for (const auto& [name, field] : request_.batch) {
+    own.push_back(request_.trains && field.defined() && field.grad().defined() ? 1 : 0);
+  }
   std::ranges::copy(changes_.report(), std::back_inserter(own));
   const auto all =
       meshes.size() > 1 ? everyone_in(meshes[0].world()).share(own) : std::vector<Sizes>{own};
-  const auto on_any = [&](Field field) {
-    return std::ranges::any_of(all, [&](const Sizes& report) { return report[field] != 0; });
+  const auto on_any = [&](size_t place) {
+    return std::ranges::any_of(all, [&](const Sizes& report) { return report[place] != 0; });
   };
   if (on_any(kHasDrawn)) {
     next_random_key();
@@ -249,13 +307,18 @@ std::array<bool, 2> Interpreter::finish() {
   std::vector<std::span<const int64_t>> changes;
   for (const auto& mesh : meshes) {
     changes.push_back(
-        std::span(all[meshes.size() > 1 ? grid_of(mesh).ranks[0] : 0]).subspan(kChanges));
+        std::span(all[meshes.size() > 1 ? grid_of(mesh).ranks[0] : 0]).subspan(first_change));
   }
   changes_.check(changes, mailbox_);
   if (on_any(kHasCaptured)) {
     captured_.sum_gradients(mailbox_.mesh());
   }
-  return {on_any(kInputsGradient), on_any(kTargetsGradient)};
+  for (size_t place = kFields; const auto& [name, field] : request_.batch) {
+    if (on_any(place++)) {
+      result_.fields_with_gradient.push_back(name);
+    }
+  }
+  return std::move(result_);
 }
 
 }  // namespace tessera::detail

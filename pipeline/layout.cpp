@@ -31,6 +31,45 @@ void check_pipeline(const PipelineLayout& layout, size_t index) {
 
 }  // namespace
 
+PipelineLayout PipelineLayout::split_at(std::vector<std::string> segments) {
+  return {.meshes = std::vector<ParallelDims>(segments.size() + 1),
+          .split_points = std::move(segments)};
+}
+
+PipelineLayout PipelineLayout::unsplit(const ParallelDims& dims) {
+  return {.meshes = {dims}};
+}
+
+PipelineLayout PipelineLayout::on_meshes(int64_t count, const ParallelDims& dims) const {
+  TESSERA_CHECK(count > 0 && count <= kMostRanks,
+                "on_meshes: a pipeline has between 1 and {} meshes, not {}.", kMostRanks, count);
+  return on_meshes(std::vector(count, dims));
+}
+
+PipelineLayout PipelineLayout::on_meshes(std::vector<ParallelDims> dims_of_each) const {
+  auto changed = *this;
+  changed.meshes = std::move(dims_of_each);
+  return changed;
+}
+
+PipelineLayout PipelineLayout::on_ranks(std::vector<std::vector<int64_t>> ranks_of_each) const {
+  auto changed = *this;
+  changed.ranks = std::move(ranks_of_each);
+  return changed;
+}
+
+PipelineLayout PipelineLayout::with_batch_share(int64_t share) const {
+  auto changed = *this;
+  changed.batch_share = share;
+  return changed;
+}
+
+PipelineLayout PipelineLayout::with_micro_batches(int64_t count) const {
+  auto changed = *this;
+  changed.micro_batches = count;
+  return changed;
+}
+
 std::vector<std::vector<int64_t>> detail::place_ranks(const PipelineLayouts& layouts) {
   TESSERA_CHECK(!layouts.empty(), "there must be at least one pipeline.");
   std::vector<std::vector<int64_t>> placed;

@@ -4,8 +4,6 @@
 #include <thread>
 
 #include <ATen/ATen.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
 
 #include <tessera/pipeline/links.h>
 #include <tessera/runtime/comm/recording.h>
@@ -13,55 +11,17 @@
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
-namespace {
-
-/// The sender is the first member of a link, and the receiver the second.
-Completion pass_along(Group& link, const at::Tensor& tensor) {
-  const ScopedValue<std::string_view> op(Recording::op, "pipeline");
-  const Message nothing{tensor.new_empty({0})};
-  const Message data{tensor};
-  const bool sends = link.index() == 0;
-  return link.all_to_all({}, byte_size(data), {nothing, sends ? data : nothing},
-                         {sends ? nothing : data, nothing});
-}
-
-}  // namespace
 
 struct Links::Outbox {
-  struct Letter {
-    at::Tensor tensor;
-    /// On a GPU, the point in the sender's stream at which the tensor is ready.
-    std::shared_ptr<c10::Event> ready;
-  };
-
-  void add(at::Tensor tensor) {
-    std::shared_ptr<c10::Event> ready;
-    if (!tensor.is_cpu()) {
-      const c10::impl::VirtualGuardImpl streams(tensor.device().type());
-      ready = std::make_shared<c10::Event>(tensor.device().type());
-      ready->record(streams.getStream(tensor.device()));
-      if (!stream) {
-        stream = streams.getStreamFromGlobalPool(tensor.device(), /*isHighPriority=*/true);
-      }
-    }
-    queue.push_back({std::move(tensor), std::move(ready)});
-  }
-
-  void drain(Group& link) {
+  void drain(Group& link, int64_t receiver) {
+    const ScopedValue<std::string_view> op(Recording::op, "pipeline");
     std::unique_lock lock(mutex);
     for (; !queue.empty() && !error; queue.pop_front()) {
-      const auto letter = queue.front();
+      const PeerMessages sent{{receiver, std::move(queue.front())}};
       lock.unlock();
       std::exception_ptr failure;
       try {
-        const c10::OptionalStreamGuard aside(letter.ready ? stream : std::nullopt);
-        if (letter.ready) {
-          letter.ready->block(stream.value());
-          // So that the tensor can be let go of before the send has run.
-          c10::impl::VirtualGuardImpl(letter.tensor.device().type())
-              .recordDataPtrOnStream(letter.tensor.storage().data_ptr(), stream.value());
-        }
-        pass_along(link, letter.tensor)();
+        link.send_receive(sent, {})();
       } catch (...) {
         failure = std::current_exception();
       }
@@ -74,32 +34,33 @@ struct Links::Outbox {
 
   std::mutex mutex;
   std::condition_variable drained;
-  std::deque<Letter> queue;
-  /// On the compute stream, a send would wait for what was queued after it, such as a receive. Two
-  /// stages could then wait for each other.
-  std::optional<c10::Stream> stream;
+  std::deque<Message> queue;
   std::exception_ptr error;
   bool is_draining = false;
 };
 
-void Links::send(int64_t receiver, at::Tensor tensor) {
+void Links::send(int64_t receiver, Message message) {
   if (is_dry_run(world_)) {
     return;
+  }
+  for (auto& piece : message) {
+    piece = piece.is_cpu() ? piece : piece.cpu();
   }
   auto& outbox = outboxes_[receiver];
   outbox = outbox ? outbox : std::make_shared<Outbox>();
   const std::scoped_lock lock(outbox->mutex);
-  outbox->add(std::move(tensor));
+  outbox->queue.push_back(std::move(message));
   if (!std::exchange(outbox->is_draining, true)) {
     // Detached, so that a rank that throws reports it at once and does not wait for its sends.
     std::thread([outbox, receiver, world = world_] {
-      outbox->drain(link_between(world, world.rank(), receiver));
+      outbox->drain(link_between(world, world.rank(), receiver), receiver);
     }).detach();
   }
 }
 
-void Links::receive(int64_t sender, const at::Tensor& target) const {
-  pass_along(link_between(world_, sender, world_.rank()), target)();
+void Links::receive(int64_t sender, const Message& targets) const {
+  const ScopedValue<std::string_view> op(Recording::op, "pipeline");
+  link_between(world_, sender, world_.rank()).send_receive({}, {{sender, targets}})();
 }
 
 void Links::flush() {
@@ -108,12 +69,6 @@ void Links::flush() {
     outbox->drained.wait(lock, [&] { return !outbox->is_draining; });
     if (outbox->error) {
       std::rethrow_exception(outbox->error);
-    }
-    // Later kernels may write to what was sent.
-    if (const auto& stream = outbox->stream) {
-      c10::Event sent(stream->device_type());
-      sent.record(*stream);
-      sent.block(c10::impl::VirtualGuardImpl(stream->device_type()).getStream(stream->device()));
     }
   }
 }

@@ -3,22 +3,22 @@
 #include <map>
 #include <memory>
 
-#include <ATen/core/Tensor.h>
-
+#include <tessera/runtime/comm/backend.h>
 #include <tessera/runtime/world.h>
 
 namespace tessera::detail {
 
-/// Plain tensors from one rank to another, which arrive in the order in which they were sent.
+/// Messages between ranks over shared memory or Gloo. They arrive in the order they were sent.
 /// Each direction is a group of its own, and a thread waits for the receiver, so `send` never does.
+/// That thread never touches a GPU.
 class Links {
  public:
   explicit Links(World world) : world_(std::move(world)) {}
 
-  /// The tensor must not change until `flush` has returned.
-  void send(int64_t receiver, at::Tensor tensor);
-  /// `target` must have the dtype and the number of elements of what was sent.
-  void receive(int64_t sender, const at::Tensor& target) const;
+  /// The tensors must not change until `flush` has returned.
+  void send(int64_t receiver, Message message);
+  /// Each of `targets` must have the dtype and the number of elements of what was sent.
+  void receive(int64_t sender, const Message& targets) const;
   /// Returns when all that was sent has been received, or throws why it has not.
   void flush();
 

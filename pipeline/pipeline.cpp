@@ -8,6 +8,7 @@
 #include <tessera/dtensor/torch_hooks/split_batch.h>
 #include <tessera/pipeline/holdings.h>
 #include <tessera/pipeline/interpreter.h>
+#include <tessera/pipeline/outputs.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/runtime/comm/recording.h>
@@ -20,26 +21,6 @@ namespace tessera {
 using namespace detail;
 
 namespace {
-
-std::vector<size_t> stage_starts(const Chain& chain, const PipelineLayout& layout) {
-  std::vector<std::string> names;
-  for (const auto& segment : chain) {
-    TESSERA_CHECK(!segment.modules.empty() && segment.forward,
-                  "Pipeline: segment {} needs a module's name and a function.", names.size());
-    names.push_back(segment.modules[0]);
-  }
-  std::vector<size_t> starts{0};
-  for (const auto& point : layout.split_points) {
-    const size_t start = std::ranges::find(names, point) - names.begin();
-    TESSERA_CHECK(
-        start > starts.back() && start < names.size(),
-        "Pipeline: no stage can begin at \"{}\". Name later segments, in their order: {}.", point,
-        fmt::join(names, ", "));
-    starts.push_back(start);
-  }
-  starts.push_back(chain.size());
-  return starts;
-}
 
 void check_ranks_agree(const World& world, const torch::nn::Module& model,
                        const std::vector<DeviceMesh>& meshes, const PipelineLayouts& layouts,
@@ -65,6 +46,45 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
   TESSERA_CHECK(different.empty(),
                 "Pipeline: the layouts or the model on {} differ from those on rank 0.",
                 name_ranks(different));
+}
+
+void check_placements_agree(const World& world, const std::vector<Stages>& pipelines) {
+  uint64_t hash = 0;
+  for (const auto& stages : pipelines) {
+    hash = mix_all(hash, stages.placement);
+  }
+  const auto different = everyone_in(world).dissenters(hash);
+  TESSERA_CHECK(different.empty(),
+                "Pipeline: the schedule on {} places the stages otherwise than that on rank 0.",
+                name_ranks(different));
+}
+
+/// Returns the number of rows.
+int64_t check_fields(const Batch& batch) {
+  std::set<int64_t> rows;
+  for (const auto& [name, field] : batch) {
+    if (field.defined()) {
+      TESSERA_CHECK(!is_distributed_tensor(field),
+                    "Pipeline: pass the whole batch as plain tensors. The pipeline splits it.");
+      rows.insert(field.dim() > 0 ? field.size(0) : 0);
+    }
+  }
+  TESSERA_CHECK(rows.size() == 1 && *rows.begin() > 0,
+                "Pipeline: the fields of a batch need equally many rows, at least one, but it has "
+                "{}.",
+                describe_fields(batch));
+  return *rows.begin();
+}
+
+Batch batch_of(const at::Tensor& inputs, const at::Tensor& targets) {
+  return {{"inputs", inputs}, {"targets", targets}};
+}
+
+BatchLossFunction of_first_output(const LossFunction& loss) {
+  return [&loss](const Tensors& outputs, const Batch& micro_batch) {
+    TESSERA_CHECK(!outputs.empty(), "Pipeline: the last segment leaves no tensor for the loss.");
+    return loss(outputs[0], micro_batch.at("targets"));
+  };
 }
 
 /// A module that takes statistics of the batch while it trains, or always if it keeps none.
@@ -94,49 +114,37 @@ struct Pipeline::State {
   State(const World& world, const torch::nn::Module& model, Chain chain,
         const PipelineLayouts& layouts, const PipelineOptions& options)
       : mailbox(all_meshes(world, layouts)),
-        stages{.chain = std::move(chain), .options = options},
-        holdings(model, stages.chain, prepare(model, layouts), mailbox),
+        staged{.chain = std::move(chain), .options = options},
+        pipelines(prepare(model, layouts)),
+        own(*std::ranges::find_if(pipelines,
+                                  [&](const Stages& each) { return each.has(mailbox.own()); })),
+        holdings(model, staged.chain, meshes_of_segments(pipelines), mailbox),
         whole_world(world, {{"world", world.size()}}),
         splits_batch(layouts.size() > 1 || layouts[0].micro_batches > 1),
         batch_norms(find_batch_norms<torch::nn::BatchNorm1d, torch::nn::BatchNorm2d,
                                      torch::nn::BatchNorm3d>(model)) {
-    stages.module = holdings.stage().get();
+    staged.module = holdings.stage().get();
     for (const auto& parameter : holdings.stage()->parameters()) {
-      stages.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
+      staged.reduces_each_pass |= state_of(parameter)->spec->marks.storage != 0;
     }
     if (!is_dry_run(world)) {
       holdings.release_others();
+      auto peers = holdings.partners();
+      peers.merge(own.neighbours_of(mailbox.own()));
+      mailbox.connect(peers);
     }
   }
 
-  /// Finds this rank's pipeline, and returns the meshes that run each segment.
-  std::vector<std::set<size_t>> prepare(const torch::nn::Module& model,
-                                        const PipelineLayouts& layouts) {
-    TESSERA_CHECK(!stages.chain.empty(), "Pipeline: the chain has no segment.");
+  std::vector<Stages> prepare(const torch::nn::Module& model, const PipelineLayouts& layouts) {
+    TESSERA_CHECK(!staged.chain.empty(), "Pipeline: the chain has no segment.");
     const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
-    check_ranks_agree(mailbox.mesh().world(), model, mailbox.meshes(), layouts, stages.options);
-    std::vector<std::set<size_t>> runners(stages.chain.size());
-    size_t first_mesh = 0;
-    for (const auto& layout : layouts) {
-      const auto starts = stage_starts(stages.chain, layout);
-      for (size_t stage = 0; stage + 1 < starts.size(); ++stage) {
-        for (size_t segment = starts[stage]; segment < starts[stage + 1]; ++segment) {
-          runners[segment].insert(first_mesh + stage % layout.meshes.size());
-        }
-      }
-      if (first_mesh <= mailbox.own()) {
-        stages.starts = starts;
-        stages.first_mesh = first_mesh;
-        stages.meshes = std::ssize(layout.meshes);
-        stages.micro_batches = layout.micro_batches;
-        share = {all_shares, all_shares + layout.batch_share};
-      }
-      first_mesh += layout.meshes.size();
-      all_shares += layout.batch_share;
-    }
+    const auto& world = mailbox.mesh().world();
+    check_ranks_agree(world, model, mailbox.meshes(), layouts, staged.options);
+    auto placed = place_stages(staged.chain, layouts, staged.options.schedule);
+    check_placements_agree(world, placed);
     check_module(model, mailbox.mesh(), "Pipeline", "");
     adopt_module(model, mailbox.mesh());
-    return runners;
+    return placed;
   }
 
   /// The other stages are still in that step, so this ends the job even if the caller catches it.
@@ -150,94 +158,86 @@ struct Pipeline::State {
     }
   }
 
-  void check_batch(const at::Tensor& inputs, const at::Tensor& targets) const {
+  /// Returns the number of rows.
+  int64_t check_batch(const Batch& batch) const {
     refuse_after_unfinished_step();
-    TESSERA_CHECK(
-        inputs.dim() > 0 && targets.dim() > 0 && inputs.size(0) == targets.size(0) &&
-            inputs.size(0) > 0,
-        "Pipeline: the inputs {} and the targets {} need equally many rows, at least one.",
-        inputs.sizes().vec(), targets.sizes().vec());
-    TESSERA_CHECK(!is_distributed_tensor(inputs) && !is_distributed_tensor(targets),
-                  "Pipeline: pass the whole batch as plain tensors. The pipeline splits it.");
+    const int64_t rows = check_fields(batch);
     for (const auto& [name, module, keeps_statistics] : batch_norms) {
-      if (splits_batch && inputs.size(0) > 1 && (module->is_training() || !keeps_statistics)) {
+      if (splits_batch && rows > 1 && (module->is_training() || !keeps_statistics)) {
         refuse_batch_norm(fmt::format("\"{}\"", name));
       }
     }
     // The ranks of one mesh compare their micro-batches, in their own collectives.
     if (mailbox.meshes().size() > 1) {
       const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
-      claim_plain(whole_world, inputs);
-      claim_plain(whole_world, targets);
+      uint64_t names = 0;
+      for (const auto& [name, field] : batch) {
+        names = mix(mix_bytes(names, name), field.defined() ? 1 : 0);
+        if (field.defined()) {
+          claim_plain(whole_world, field);
+        }
+      }
+      claim_value(whole_world, Claim::Kind::PlainTensor, names, /*is_made_by_all=*/true);
       settle_now(whole_world);
     }
+    return rows;
   }
 
-  /// `own` is the same on all ranks of a mesh.
-  at::Tensor sum_over_meshes(const at::Tensor& own, std::string_view operation) const {
+  /// `part` is the same on all ranks of a mesh.
+  at::Tensor sum_over_meshes(const at::Tensor& part, std::string_view operation) const {
     if (mailbox.meshes().size() == 1) {
-      return own;
+      return part;
     }
     const ScopedValue op(Recording::op, operation);
     const auto& mesh = mailbox.mesh();
-    const auto total = own.new_empty(own.sizes());
+    const auto total = part.new_empty(part.sizes());
     everyone_in(mesh.world())
-        .all_reduce({.axis = "world"}, {mesh.local_rank() == 0 ? own : at::zeros_like(own)},
+        .all_reduce({.axis = "world"}, {mesh.local_rank() == 0 ? part : at::zeros_like(part)},
                     {total})();
     return total;
   }
 
-  struct Outcome {
-    at::Tensor loss;
-    /// For the inputs and the targets, on any mesh.
-    std::array<bool, 2> has_gradient;
-  };
-
-  Outcome run(const at::Tensor& inputs, const at::Tensor& targets, const LossFunction& loss,
-              bool trains) {
-    const int64_t first = inputs.size(0) * share.begin / all_shares;
-    const BatchPart rows{first, inputs.size(0) * share.end / all_shares - first};
-    Interpreter interpreter(stages, holdings, mailbox, inputs, targets, rows, loss);
-    if (is_dry_run(mailbox.mesh().world()) && rehearsed.empty()) {
+  StepResult run(const StepRequest& request) {
+    Interpreter interpreter(staged, own, holdings, mailbox, request);
+    if (is_dry_run(mailbox.mesh().world()) && !rehearsed) {
       rehearsed = interpreter.rehearse();
       holdings.release_others();
     }
-    at::Tensor total;
+    const auto run_schedule = [&] { interpreter.run(rehearsed ? &*rehearsed : nullptr); };
     try {
-      if (trains) {
-        holdings.summing_gradients([&] { total = interpreter.run(trains, rehearsed); });
+      if (request.trains) {
+        holdings.summing_gradients(run_schedule);
       } else {
-        total = interpreter.run(trains, rehearsed);
+        run_schedule();
         mailbox.flush();
       }
     } catch (const std::exception& error) {
-      if (stages.meshes > 1 && interpreter.has_begun()) {
+      if (own.meshes > 1 && interpreter.has_begun()) {
         unfinished_step = message_of(error);
       }
       throw;
     }
-    const auto has_gradient = interpreter.finish();
-    return {sum_over_meshes(total, "pipeline loss"), has_gradient};
+    return interpreter.finish();
   }
 
   /// A batch that needs a gradient gets all of it on every rank, in one pass through its graph.
-  at::Tensor train(const Tensors& batch, const LossFunction& loss) {
-    Tensors leaves;
-    for (const auto& part : batch) {
-      leaves.push_back(part.detach().requires_grad_(part.requires_grad()));
+  at::Tensor train(const Batch& batch, const BatchLossFunction& loss) {
+    const int64_t rows = check_batch(batch);
+    Batch leaves;
+    for (const auto& [name, field] : batch) {
+      leaves[name] = field.defined() ? field.detach().requires_grad_(field.requires_grad()) : field;
     }
-    const auto [total, has_gradient] = run(leaves[0], leaves[1], loss, /*trains=*/true);
+    const auto result = run({.batch = leaves, .rows = rows, .loss = &loss, .trains = true});
+    const auto total = sum_over_meshes(result.loss, "pipeline loss");
     Tensors roots;
     Tensors gradients;
-    for (size_t index = 0; index < batch.size(); ++index) {
-      if (!has_gradient[index]) {
-        continue;
-      }
-      const auto& own = leaves[index].grad();
-      auto sum = sum_over_meshes(own.defined() ? full_tensor(own) : at::zeros_like(batch[index]),
+    for (const auto& name : result.fields_with_gradient) {
+      const auto& field = batch.at(name);
+      const auto& part = leaves.at(name).grad();
+      auto sum = sum_over_meshes(part.defined() ? full_tensor(part) : at::zeros_like(field),
                                  "pipeline batch");
-      if (batch[index].requires_grad()) {
-        roots.push_back(batch[index]);
+      if (field.requires_grad()) {
+        roots.push_back(field);
         gradients.push_back(std::move(sum));
       }
     }
@@ -248,15 +248,15 @@ struct Pipeline::State {
   }
 
   Mailbox mailbox;
-  Stages stages;
-  /// This pipeline's part of `all_shares`.
-  Interval share{0, 0};
-  int64_t all_shares = 0;
+  StagedModel staged;
+  std::vector<Stages> pipelines;
+  /// The one of those that this rank is part of.
+  const Stages& own;
   Holdings holdings;
   DeviceMesh whole_world;
   bool splits_batch;
   std::vector<BatchNorm> batch_norms;
-  Tensors rehearsed;
+  std::optional<Rehearsal> rehearsed;
   /// The message of the exception that ended it on this rank.
   std::optional<std::string> unfinished_step;
 };
@@ -277,16 +277,33 @@ const DeviceMesh& Pipeline::mesh() const {
   return state_->mailbox.mesh();
 }
 
+at::Tensor Pipeline::forward_backward(const Batch& batch, const BatchLossFunction& loss) {
+  return state_->train(batch, loss);
+}
+
+at::Tensor Pipeline::evaluate(const Batch& batch, const BatchLossFunction& loss) {
+  const int64_t rows = state_->check_batch(batch);
+  const auto result = state_->run({.batch = batch, .rows = rows, .loss = &loss});
+  return state_->sum_over_meshes(result.loss, "pipeline loss");
+}
+
+Tensors Pipeline::forward(const Batch& batch) {
+  TESSERA_CHECK(!is_dry_run(mesh().world()) || state_->mailbox.meshes().size() == 1,
+                "Pipeline: explain cannot run `forward` on several meshes, since no other rank is "
+                "there to give the outputs. Explain `evaluate` instead.");
+  const int64_t rows = state_->check_batch(batch);
+  const auto result = state_->run({.batch = batch, .rows = rows});
+  return gather_outputs(state_->mailbox, state_->pipelines, rows, result.outputs);
+}
+
 at::Tensor Pipeline::forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
                                       const LossFunction& loss) {
-  state_->check_batch(inputs, targets);
-  return state_->train({inputs, targets}, loss);
+  return forward_backward(batch_of(inputs, targets), of_first_output(loss));
 }
 
 at::Tensor Pipeline::evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss) {
-  state_->check_batch(inputs, targets);
-  return state_->run(inputs, targets, loss, /*trains=*/false).loss;
+  return evaluate(batch_of(inputs, targets), of_first_output(loss));
 }
 
 bool Pipeline::is_first_holder(const at::Tensor& parameter) const {

@@ -19,6 +19,9 @@ struct PipelineOptions {
 /// A micro-batch's part of the loss. The parts are added, so for a mean over tokens divide each
 /// one's sum by the count of the whole batch. That weighs unequal pipelines rightly too.
 using LossFunction = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& targets)>;
+/// The same, from all tensors of the last segment and all fields of the micro-batch.
+using BatchLossFunction =
+    std::function<at::Tensor(const std::vector<at::Tensor>& outputs, const Batch& micro_batch)>;
 
 /// Runs a model in stages, as one pipeline or as several of unequal shape. The loss and the
 /// gradients are those of one process on the whole batch. Every rank must make each call.
@@ -39,11 +42,18 @@ class Pipeline {
   const DeviceMesh& mesh() const;
 
   /// Adds the batch's gradients to the parameters', and returns its loss as a plain fp64 number.
-  /// Every rank passes the whole batch, as plain tensors. A trained tensor outside the model gets
-  /// its whole gradient on the stages that use it.
+  /// That includes what segments have added. Every rank passes the whole batch, as plain tensors.
+  /// A trained tensor outside the model gets its whole gradient on the stages that use it.
+  at::Tensor forward_backward(const Batch& batch, const BatchLossFunction& loss);
+  /// The loss alone, with the model in its present mode.
+  at::Tensor evaluate(const Batch& batch, const BatchLossFunction& loss);
+  /// The last segment's tensors for the whole batch, as plain tensors with no graph, on every rank.
+  /// Those of the micro-batches are joined along their first dim, which must be the rows.
+  std::vector<at::Tensor> forward(const Batch& batch);
+
+  /// For a batch of the fields "inputs" and "targets". `loss` gets the last segment's first tensor.
   at::Tensor forward_backward(const at::Tensor& inputs, const at::Tensor& targets,
                               const LossFunction& loss);
-  /// The loss alone, with the model in its present mode.
   at::Tensor evaluate(const at::Tensor& inputs, const at::Tensor& targets,
                       const LossFunction& loss);
 

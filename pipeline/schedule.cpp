@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <optional>
 
 #include <fmt/ranges.h>
 
 #include <tessera/pipeline/schedule.h>
+#include <tessera/pipeline/schedule_clock.h>
 #include <tessera/runtime/support/error.h>
 
 namespace tessera {
@@ -11,105 +11,6 @@ namespace {
 
 using Action = Schedule::Action;
 using Pass = Action::Kind;
-
-double usual_time(const Action& action) {
-  return action.kind == Pass::Forward ? 1 : 2;
-}
-
-std::string action_text(const Action& action) {
-  return fmt::format("{} of micro-batch {} on stage {}",
-                     action.kind == Pass::Forward ? "forward" : "backward", action.micro_batch,
-                     action.stage);
-}
-
-/// Runs a schedule on a clock, and so finds when each action ends, or that one never starts.
-class Simulation {
- public:
-  explicit Simulation(const Schedule& schedule)
-      : schedule_(schedule), clocks_(schedule.actions.size()), next_(schedule.actions.size()) {
-    check_complete();
-    ends_.resize(2 * schedule.stages * schedule.micro_batches);
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (size_t mesh = 0; mesh < next_.size(); ++mesh) {
-        moved = advance(mesh) || moved;
-      }
-    }
-    std::vector<std::string> stuck;
-    for (size_t mesh = 0; mesh < next_.size(); ++mesh) {
-      if (const auto& actions = schedule.actions[mesh]; next_[mesh] < actions.size()) {
-        stuck.push_back(
-            fmt::format("mesh {} waits to run the {}", mesh, action_text(actions[next_[mesh]])));
-      }
-    }
-    TESSERA_CHECK(stuck.empty(), "Schedule: it would deadlock: {}.", fmt::join(stuck, "; "));
-  }
-
-  double total() const { return std::ranges::max(clocks_); }
-  double end_of(const Action& action) const { return ends_[index_of(action)].value_or(0); }
-
- private:
-  size_t index_of(const Action& action) const {
-    return 2 * (action.stage * schedule_.micro_batches + action.micro_batch) +
-           (action.kind == Pass::Forward ? 0 : 1);
-  }
-
-  void check_complete() const {
-    const auto meshes = std::ssize(schedule_.actions);
-    TESSERA_CHECK(meshes > 0 && schedule_.stages > 0 && schedule_.micro_batches >= 0,
-                  "Schedule: it needs a mesh and a stage.");
-    std::vector<int> runs(2 * schedule_.stages * schedule_.micro_batches);
-    for (int64_t mesh = 0; mesh < meshes; ++mesh) {
-      for (const auto& action : schedule_.actions[mesh]) {
-        TESSERA_CHECK(action.stage >= 0 && action.stage < schedule_.stages &&
-                          action.stage % meshes == mesh && action.micro_batch >= 0 &&
-                          action.micro_batch < schedule_.micro_batches,
-                      "Schedule: mesh {} cannot run the {}.", mesh, action_text(action));
-        ++runs[index_of(action)];
-      }
-    }
-    for (int64_t index = 0; index < std::ssize(runs); ++index) {
-      TESSERA_CHECK(
-          runs[index] == 1, "Schedule: the {} runs {} times, not once.",
-          action_text({index % 2 == 0 ? Pass::Forward : Pass::Backward,
-                       index / 2 / schedule_.micro_batches, index / 2 % schedule_.micro_batches}),
-          runs[index]);
-    }
-  }
-
-  std::optional<double> input_time(Action action) const {
-    if (action.kind == Pass::Forward) {
-      if (action.stage-- == 0) {
-        return 0;
-      }
-    } else if (action.stage + 1 < schedule_.stages) {
-      ++action.stage;
-    } else {
-      action.kind = Pass::Forward;
-    }
-    return ends_[index_of(action)];
-  }
-
-  bool advance(size_t mesh) {
-    const size_t before = next_[mesh];
-    for (const auto& actions = schedule_.actions[mesh]; next_[mesh] < actions.size();
-         ++next_[mesh]) {
-      const auto& action = actions[next_[mesh]];
-      const auto ready = input_time(action);
-      if (!ready) {
-        break;
-      }
-      ends_[index_of(action)] = clocks_[mesh] =
-          std::max(clocks_[mesh], *ready) + usual_time(action);
-    }
-    return next_[mesh] != before;
-  }
-
-  const Schedule& schedule_;
-  std::vector<double> clocks_;
-  std::vector<size_t> next_;
-  std::vector<std::optional<double>> ends_;
-};
 
 /// Micro-batches go through a mesh's stages in `rounds` groups. Each mesh runs `warm_up(mesh)`
 /// forward passes, and then alternates.
@@ -151,29 +52,47 @@ void check_counts(int64_t meshes, int64_t stages, int64_t micro_batches) {
 
 }  // namespace
 
+int64_t Schedule::mesh_of(int64_t stage) const {
+  TESSERA_CHECK(stage >= 0 && stage < stages && !actions.empty(),
+                "Schedule: it has {} stages on {} meshes, and so no stage {}.", stages,
+                actions.size(), stage);
+  TESSERA_CHECK(placement.empty() || std::ssize(placement) == stages,
+                "Schedule: the placement {} must name a mesh for each of {} stages.", placement,
+                stages);
+  const int64_t mesh = placement.empty() ? stage % std::ssize(actions) : placement[stage];
+  TESSERA_CHECK(mesh >= 0 && mesh < std::ssize(actions),
+                "Schedule: stage {} is placed on mesh {}, but the meshes are 0 to {}.", stage, mesh,
+                actions.size() - 1);
+  return mesh;
+}
+
 void Schedule::check() const {
-  const Simulation runs_to_its_end(*this);
+  const detail::ScheduleClock runs_to_its_end(*this);
 }
 
 double Schedule::idle_share() const {
-  const double spent = Simulation(*this).total() * static_cast<double>(actions.size());
-  return spent > 0 ? 1 - static_cast<double>(3 * stages * micro_batches) / spent : 0;
+  const double spent = detail::ScheduleClock(*this).total() * static_cast<double>(actions.size());
+  double busy = 0;
+  for (const auto kind : kinds) {
+    busy += detail::traits_of(kind).usual_time * static_cast<double>(stages * micro_batches);
+  }
+  return spent > 0 ? 1 - busy / spent : 0;
 }
 
 std::string Schedule::timeline() const {
-  const Simulation simulation(*this);
+  const detail::ScheduleClock clock(*this);
   const auto label = [&](const Action& action) {
-    return fmt::format("{}{}{}", action.kind == Pass::Forward ? 'F' : 'B', action.micro_batch,
+    return fmt::format("{}{}{}", detail::traits_of(action.kind).letter, action.micro_batch,
                        stages > std::ssize(actions) ? fmt::format("s{}", action.stage) : "");
   };
   const auto cell =
       static_cast<double>(label({Pass::Forward, stages - 1, micro_batches - 1}).size() + 1);
   std::string text;
   for (size_t mesh = 0; mesh < actions.size(); ++mesh) {
-    std::string line(std::llround(simulation.total() * cell), '.');
+    std::string line(std::llround(clock.total() * cell), '.');
     for (const auto& action : actions[mesh]) {
-      const auto width = std::llround(usual_time(action) * cell);
-      line.replace(std::llround(simulation.end_of(action) * cell) - width, width,
+      const auto width = std::llround(detail::traits_of(action.kind).usual_time * cell);
+      line.replace(std::llround(clock.end_of(action) * cell) - width, width,
                    fmt::format("{:-<{}} ", label(action), width - 1));
     }
     text += fmt::format("mesh {:<3}{}\n", mesh, line);

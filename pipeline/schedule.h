@@ -7,8 +7,8 @@
 
 namespace tessera {
 
-/// What the ranks of each mesh of one pipeline do in a step, in order. Stage s runs on mesh
-/// s % meshes. A send never waits, so an action waits only for its input.
+/// What the ranks of each mesh of one pipeline do in a step, in order. An action waits only
+/// for its input, so any order that respects those is valid.
 struct Schedule {
   struct Action {
     enum class Kind : uint8_t { Forward, Backward };
@@ -18,7 +18,9 @@ struct Schedule {
     int64_t micro_batch;
   };
 
-  /// Throws unless each pass runs once, on its own mesh, and no mesh waits for ever.
+  /// The mesh that runs `stage`.
+  int64_t mesh_of(int64_t stage) const;
+  /// Throws unless each action runs once, on its own mesh, and no mesh waits for ever.
   void check() const;
   /// The share of a step that meshes spend waiting, if backward takes twice as long as forward.
   double idle_share() const;
@@ -29,9 +31,16 @@ struct Schedule {
   int64_t micro_batches = 1;
   /// A list for each mesh.
   std::vector<std::vector<Action>> actions;
+  /// The mesh of each stage, such as {0, 1, 1, 0} for a V. If it is empty, the stages are dealt to
+  /// the meshes in turn.
+  std::vector<int64_t> placement;
+  /// What each stage does with each micro-batch, once. Forward alone makes a schedule that
+  /// cannot train.
+  std::vector<Action::Kind> kinds{Action::Kind::Forward, Action::Kind::Backward};
 };
 
-/// `stages` is a multiple of `meshes`.
+/// `stages` is a multiple of `meshes`. A Pipeline calls it when it is made, to learn the placement,
+/// and then for each step. The placement must not depend on `micro_batches`.
 using Scheduler = std::function<Schedule(int64_t meshes, int64_t stages, int64_t micro_batches)>;
 
 /// All forward passes, and then all backward passes.

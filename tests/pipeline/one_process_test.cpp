@@ -4,7 +4,7 @@ namespace tessera::testing {
 namespace {
 
 PipelineLayouts split_at(const std::string& name, int64_t micro_batches) {
-  return {{.meshes = {{}, {}}, .split_points = {name}, .micro_batches = micro_batches}};
+  return {PipelineLayout::split_at({name}).with_micro_batches(micro_batches)};
 }
 
 PipelineLayouts side_by_side(int64_t micro_batches) {
@@ -109,7 +109,8 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
   SUBCASE("noise") {
     for (const auto noise : kNoises) {
       assert_close(noisy_step(world, split_at("2", 1), noise).first,
-                   noisy_step(world, {{.meshes = {{.dp_shard = 2}}}}, noise).first, kSums);
+                   noisy_step(world, {PipelineLayout::unsplit({.dp_shard = 2})}, noise).first,
+                   kSums);
       const auto own = at::cat(noisy_step(world, side_by_side(2), noise).second);
       const auto all = DistributedTensor::from_local(own, line_mesh(world), {Shard(0)});
       CHECK(std::get<0>(at::unique_dim(all.full_tensor(), 0)).size(0) == 2 * 4);

@@ -8,7 +8,7 @@ TEST_SUITE("own models in pipelines, on any device") {
                   1) {
     auto [model, reference] = twins(
         [] { return torch::nn::Sequential(torch::nn::Linear(6, 6), torch::nn::BatchNorm1d(6)); });
-    Pipeline pipeline(world, *model, chain_of(model), {PipelineLayout{}}, {gpipe, true});
+    Pipeline pipeline(world, *model, chain_of(model), {PipelineLayout::unsplit()}, {gpipe, true});
     const auto before = pipeline.gather("1.running_mean");
     const auto batch = counting({4, 6}).sin();
     for (const bool is_training : {true, false}) {
@@ -24,8 +24,10 @@ TEST_SUITE("own models in pipelines, on any device") {
   }
 
   TEST_CASE_RANKS("a batch that comes from a graph gets its whole gradient on every rank", 2) {
-    for (const auto& layouts : {PipelineLayouts{{{{}, {}}, {"4"}, 1, 2}}, PipelineLayouts{{}, {}},
-                                PipelineLayouts{{{{.dp_replicate = 2}}, {}, 1, 2}}}) {
+    for (const auto& layouts :
+         {PipelineLayouts{PipelineLayout::split_at({"4"}).with_micro_batches(2)},
+          PipelineLayouts(2, PipelineLayout::unsplit()),
+          PipelineLayouts{PipelineLayout::unsplit({.dp_replicate = 2}).with_micro_batches(2)}}) {
       auto [model, reference] = twins(stack_of_layers);
       Pipeline pipeline(world, *model, chain_of(model), layouts);
       const auto ours = counting({5, 6}).requires_grad_();
@@ -47,7 +49,7 @@ TEST_SUITE("own models in pipelines, on any device") {
 
   TEST_CASE_RANKS("the first stage alone may ask for the gradient of the batch", 2) {
     auto [model, reference] = twins(stack_of_layers);
-    Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"4"}}});
+    Pipeline pipeline(world, *model, chain_of(model), {PipelineLayout::split_at({"4"})});
     const auto ours = counting({5, 6}).sin().requires_grad_(world.rank() == 0);
     const auto theirs = counting({5, 6}).sin().requires_grad_();
     pipeline.forward_backward(ours, counting({5, 6}), squared_error);
@@ -60,7 +62,8 @@ TEST_SUITE("own models in pipelines, on any device") {
     for (const auto& parameter : model->ptr(0)->parameters()) {
       parameter.requires_grad_(false);
     }
-    const PipelineLayouts layouts{{{{.dp_replicate = 2}}, {"2"}}};
+    const PipelineLayouts layouts{
+        PipelineLayout::split_at({"2"}).on_meshes(1, {.dp_replicate = 2})};
     replicate(*model, stage_mesh(world, layouts)["dp_replicate"]);
     Pipeline pipeline(world, *model, chain_of(model), layouts);
     const auto batch = counting({4, 6}).sin();
@@ -72,7 +75,8 @@ TEST_SUITE("own models in pipelines, on any device") {
 
   TEST_CASE_RANKS("a loss that throws in every pipeline leaves the earlier gradients", 2) {
     auto [model, reference] = twins(stack_of_layers);
-    Pipeline pipeline(world, *model, chain_of(model), {{}, {}});
+    Pipeline pipeline(world, *model, chain_of(model),
+                      PipelineLayouts(2, PipelineLayout::unsplit()));
     const auto batch = counting({4, 6}).sin();
     const auto refuse = [](const at::Tensor&, const at::Tensor&) -> at::Tensor {
       TORCH_CHECK(false, "given up");
@@ -88,7 +92,8 @@ TEST_SUITE("own models in pipelines, on any device") {
 
 TEST_CASE_RANKS("micro-batches get noise of their own from an op with no rule", 1) {
   torch::nn::Sequential model(torch::nn::Linear(6, 6));
-  Pipeline pipeline(world, *model, chain_of(model), {{{{}}, {}, 1, 2}});
+  Pipeline pipeline(world, *model, chain_of(model),
+                    {PipelineLayout::unsplit().with_micro_batches(2)});
   Tensors draws;
   Tensors shared_draws;
   const auto batch = at::ones({2, 6});
@@ -107,8 +112,9 @@ TEST_CASE_RANKS("a table that rescales its rows is refused if several meshes hol
         torch::nn::Embedding(torch::nn::EmbeddingOptions(8, 4).max_norm(0.5)), torch::nn::Tanh());
     return Pipeline(world, *model, chain_of(model), layouts);
   };
-  assert_throws([&] { pipeline_of({{}, {}}); }, {"weight of 0", "max_norm"});
-  CHECK_NOTHROW(pipeline_of({{{{}, {}}, {"1"}}}));
+  assert_throws([&] { pipeline_of(PipelineLayouts(2, PipelineLayout::unsplit())); },
+                {"weight of 0", "max_norm"});
+  CHECK_NOTHROW(pipeline_of({PipelineLayout::split_at({"1"})}));
 }
 
 }  // namespace tessera::testing

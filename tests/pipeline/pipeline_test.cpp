@@ -15,8 +15,9 @@ TEST_SUITE("pipelines, on any device and over gloo too") {
       for (const auto& points : {halves, quarters}) {
         for (const int64_t parts : {1, 2, 7}) {
           auto [model, reference] = twins(stack_of_layers);
-          Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, points, 1, parts}},
-                            options);
+          Pipeline pipeline(
+              world, *model, chain_of(model),
+              {PipelineLayout::split_at(points).on_meshes(2).with_micro_batches(parts)}, options);
           // Gradients accumulate over calls, whose shapes differ.
           for (const int64_t length : {3, 5}) {
             const auto inputs = torch::randn({5, length, 6});
@@ -41,7 +42,9 @@ TEST_SUITE("pipelines, on any device and over gloo too") {
         parameter.requires_grad_(false);
       }
     }
-    const PipelineLayouts layouts{{{{}, {}}, {"2"}, 1, 2, {{2}, {0}}}, {{{}}, {}, 2, 1, {{1}}}};
+    const PipelineLayouts layouts{
+        PipelineLayout::split_at({"2"}).with_micro_batches(2).on_ranks({{2}, {0}}),
+        PipelineLayout::unsplit().with_batch_share(2).on_ranks({{1}})};
     Pipeline pipeline(world, *model, chain_of(model), layouts);
     CHECK(pipeline.stage().parameters().size() == std::array{6, 8, 2}[world.rank()]);
     const auto last = pipeline.stage().parameters().back();
@@ -67,7 +70,7 @@ TEST_CASE_RANKS("a stage that is recomputed draws the same plain noise again", 1
     chain[0].forward = [layer = chain[0].forward](const auto& activation, const auto& inputs) {
       return layer(activation + torch::randn(activation.sizes()), inputs);
     };
-    Pipeline pipeline(world, *layers, chain, {PipelineLayout{}}, {gpipe, recomputes});
+    Pipeline pipeline(world, *layers, chain, {PipelineLayout::unsplit()}, {gpipe, recomputes});
     const auto batch = counting({3, 6}).sin();
     manual_seed(2);
     pipeline.forward_backward(batch, batch, squared_error);
@@ -89,7 +92,8 @@ TEST_CASE_RANKS("a recomputed stage that ends in a complex tensor gets its gradi
     };
     return chain;
   };
-  Pipeline pipeline(world, *model, spectral(chain_of(model)), {{{{}, {}}, {"1"}}}, {gpipe, true});
+  Pipeline pipeline(world, *model, spectral(chain_of(model)), {PipelineLayout::split_at({"1"})},
+                    {gpipe, true});
   const auto batch = counting({3, 6}).sin();
   pipeline.forward_backward(batch, batch, squared_error);
   const auto plain = spectral(chain_of(reference));
@@ -109,7 +113,7 @@ TEST_CASE_RANKS("an activation keeps its order in memory from stage to stage", 2
     };
     return chain;
   };
-  Pipeline pipeline(world, *model, turning(chain_of(model)), {{{{}, {}}, {"1"}}});
+  Pipeline pipeline(world, *model, turning(chain_of(model)), {PipelineLayout::split_at({"1"})});
   const auto batch = counting({3, 6}).sin();
   pipeline.forward_backward(batch, batch, squared_error);
   squared_error(reference->forward(batch), batch).backward();
@@ -117,8 +121,8 @@ TEST_CASE_RANKS("an activation keeps its order in memory from stage to stage", 2
 
   const auto build = [&](const World& dry) -> TrainingStep {
     torch::nn::Sequential layers(torch::nn::Linear(6, 6), torch::nn::Linear(6, 6));
-    const auto stages = std::make_shared<Pipeline>(dry, *layers, turning(chain_of(layers)),
-                                                   PipelineLayouts{{{{}, {}}, {"1"}}});
+    const auto stages = std::make_shared<Pipeline>(
+        dry, *layers, turning(chain_of(layers)), PipelineLayouts{PipelineLayout::split_at({"1"})});
     return {layers.ptr(), [=] { stages->forward_backward(batch, batch, squared_error); }};
   };
   CHECK_NOTHROW(explain(2, build, world.rank()));
@@ -128,7 +132,7 @@ TEST_CASE_RANKS("1F1B holds at most as many micro-batches as there are stages", 
   constexpr int64_t kParts = 8;
   for (const bool alternates : {true, false}) {
     auto model = stack_of_layers();
-    const PipelineLayout layout{{{}, {}, {}}, {"2", "4"}, 1, kParts};
+    const auto layout = PipelineLayout::split_at({"2", "4"}).with_micro_batches(kParts);
     // Each forward pass leaves a token in its graph, which lives as long as the activations do.
     const auto token = std::make_shared<int>();
     int64_t most = 0;
@@ -154,17 +158,19 @@ TEST_CASE_RANKS("mistakes in a pipeline are errors on every rank", 2) {
     auto model = stack_of_layers();
     assert_throws([&] { Pipeline(world, *model, chain_of(model), layouts); }, {cause});
   };
-  refuses({{{{}, {}}, {"9"}}}, "no stage can begin at \"9\"");
-  refuses({{{{}, {}}, {"2", "4"}}}, "3 stages for 2 meshes");
-  refuses({{{{}, {.tp = 2}}, {"2"}}}, "tessera run -n 3");
+  refuses({PipelineLayout::split_at({"9"})}, "no stage can begin at \"9\"");
+  refuses({PipelineLayout::split_at({"2", "4"}).on_meshes(2)}, "3 stages for 2 meshes");
+  refuses({PipelineLayout::split_at({"2"}).on_meshes({{.tp = 1}, {.tp = 2}})}, "tessera run -n 3");
+  // A layout is an aggregate, so its members may also be given in order.
   refuses({{{{}, {}}, {"2"}, 1, 1, {{1}, {1}}}}, "rank 1 is used twice");
-  refuses({{}, {.batch_share = 0}}, "pipeline 1 has an empty batch");
-  refuses({{{{}, {}}, {world.rank() == 0 ? "2" : "4"}}}, "on rank 1 differ");
+  refuses({PipelineLayout::unsplit(), PipelineLayout::unsplit().with_batch_share(0)},
+          "pipeline 1 has an empty batch");
+  refuses({PipelineLayout::split_at({world.rank() == 0 ? "2" : "4"})}, "on rank 1 differ");
 
   auto model = stack_of_layers();
   auto shortened = chain_of(model);
   shortened.resize(6);
-  const PipelineLayouts halves{{{{}, {}}, {"4"}}};
+  const PipelineLayouts halves{PipelineLayout::split_at({"4"})};
   assert_throws([&] { Pipeline(world, *model, shortened, halves); }, {"6.weight is in no segment"});
   Pipeline pipeline(world, *model, chain_of(model), halves);
   const auto own = torch::full({2, 6}, static_cast<double>(world.rank()));
@@ -173,8 +179,11 @@ TEST_CASE_RANKS("mistakes in a pipeline are errors on every rank", 2) {
 
   auto unequal = stack_of_layers();
   unequal->parameters()[0].detach().add_(world.rank());
-  assert_throws([&] { Pipeline(world, *unequal, chain_of(unequal), {{}, {}}); },
-                {"0.weight", "differs"});
+  assert_throws(
+      [&] {
+        Pipeline(world, *unequal, chain_of(unequal), PipelineLayouts(2, PipelineLayout::unsplit()));
+      },
+      {"0.weight", "differs"});
 }
 
 }  // namespace

@@ -17,6 +17,8 @@ endforeach()
 
 # The rest of the suites take minutes more, and are left to `make test-simulated-gpus`.
 add_test(NAME "runtime: on simulated GPUs" COMMAND runtime_tests "--test-suite=*any device*")
+add_test(NAME "pipeline: on simulated GPUs" COMMAND pipeline_tests "--test-suite=segments of*")
 add_test(NAME "training: on simulated GPUs" COMMAND training_tests "--test-suite=what differs*")
-set_tests_properties("runtime: on simulated GPUs" "training: on simulated GPUs" PROPERTIES
-  ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")
+set_tests_properties(
+  "runtime: on simulated GPUs" "pipeline: on simulated GPUs" "training: on simulated GPUs"
+  PROPERTIES ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")

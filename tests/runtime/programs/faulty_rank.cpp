@@ -44,7 +44,7 @@ void reduce_along(const DeviceMesh& axis) {
 /// The last stage's loss throws once, and the program tries again.
 void retry_a_step(const World& world) {
   torch::nn::Sequential model(torch::nn::Linear(2, 2), torch::nn::Linear(2, 2));
-  Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"1"}}});
+  Pipeline pipeline(world, *model, chain_of(model), {PipelineLayout::split_at({"1"})});
   const auto batch = torch::ones({2, 2});
   try {
     pipeline.forward_backward(batch, batch, [](const auto&, const auto&) -> at::Tensor {

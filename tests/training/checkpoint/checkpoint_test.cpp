@@ -151,7 +151,7 @@ TEST_SUITE("checkpoints, on any device and over gloo too") {
     const TemporaryFolder folder(world);
     torch::nn::Sequential model(torch::nn::Tanh(), torch::nn::Linear(3, 3));
     const auto weight = model->parameters()[0].detach().clone();
-    Pipeline pipeline(world, *model, chain_of(model), {{{{}, {}}, {"1"}}});
+    Pipeline pipeline(world, *model, chain_of(model), {PipelineLayout::split_at({"1"})});
     const auto state = state_dict(pipeline.stage());
     Checkpointer checkpointer(world, folder.path);
     checkpointer.save(state, {.step = 1});
