@@ -12,12 +12,15 @@ namespace tessera {
 
 /// Where a Shard may cut its dim.
 struct ShardOptions {
-  /// The dim is this many equal blocks, each cut by itself: 3 for fused QKV.
+  /// The dim is this many blocks, each cut by itself: 3 for fused QKV.
   int64_t blocks = 1;
   /// Cuts fall on multiples of this: the size of a head keeps heads whole.
   int64_t unit = 1;
   /// Pieces differ by one unit at most, where `torch::chunk` may leave the last ranks empty.
   bool balanced = false;
+  /// The first block, and its unit, are this many times as long as the others: for fused QKV, the
+  /// count of query heads that share a KV head.
+  int64_t first_block = 1;
 
   bool operator==(const ShardOptions&) const = default;
 };

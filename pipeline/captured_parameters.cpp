@@ -119,6 +119,7 @@ void CapturedParameters::find(size_t segment, const at::Tensor& output, Visited&
     if (node == nullptr || visited.nodes.contains(node)) {
       continue;
     }
+    has_earlier_graph_ |= node->sequence_nr() < first_node_;
     for (const auto& edge : node->next_edges()) {
       pending.push_back(edge.function.get());
     }

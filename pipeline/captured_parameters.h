@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_set>
 
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/edge.h>
 
 #include <tessera/dtensor/device_mesh.h>
@@ -33,6 +34,9 @@ class CapturedParameters {
   void find(size_t segment, const at::Tensor& output, Visited& visited);
 
   bool is_empty() const;
+  /// Whether a segment has used a result from before the step, such as the exp of a temperature.
+  /// Each micro-batch then goes back through the graph of that result.
+  bool has_earlier_graph() const { return has_earlier_graph_; }
   /// Gives each its whole gradient on every mesh that uses it. Every rank must call it.
   void sum_gradients(const DeviceMesh& mesh);
 
@@ -46,6 +50,8 @@ class CapturedParameters {
 
   std::function<bool(const at::Tensor&)> is_known_;
   std::vector<Captured> captured_;
+  uint64_t first_node_ = at::sequence_number::peek();
+  bool has_earlier_graph_ = false;
 };
 
 }  // namespace tessera::detail

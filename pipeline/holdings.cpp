@@ -147,7 +147,12 @@ void Holdings::announce_stage() {
   bool holds_all = true;
   for (const auto& entry : entries_) {
     if (entry.is_parameter) {
-      set_stage_share(entry.tensor, {world, is_first_holder(entry.tensor)});
+      set_stage_share(entry.tensor,
+                      {world, is_first_holder(entry.tensor), true, entry.name, stage_});
+      // The holders have just compared their values, however each came by them.
+      if (const auto* state = state_of(entry.tensor); state != nullptr && state->parameter) {
+        state->parameter->history = 0;
+      }
       holds_all &= holds(entry);
     }
   }

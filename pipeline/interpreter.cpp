@@ -3,6 +3,7 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/parallel_mesh.h>
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/torch_hooks/split_batch.h>
 #include <tessera/pipeline/action_kinds.h>
@@ -43,7 +44,7 @@ Interpreter::Interpreter(const StagedModel& model, const Stages& stages, const H
       random_key_(peek_random_key()),
       changes_(holdings),
       captured_([this, &holdings](const at::Tensor& leaf) {
-        return holdings.is_in_model(leaf) || is_input(leaf);
+        return holdings.is_in_model(leaf) || is_input(leaf) || mailbox_.meshes().size() == 1;
       }),
       result_{
           .loss = at::zeros({}, at::dtype(at::kDouble).device(mailbox.mesh().world().device())),
@@ -67,7 +68,7 @@ std::shared_ptr<MicroBatch> Interpreter::micro_batch_of(BatchPart rows) const {
       [rows, mesh = mailbox_.mesh(), records = at::GradMode::is_enabled()](const auto& field) {
         const at::AutoGradMode mode(records);
         return at::Tensor(shard_batch(field.narrow(0, rows.first_sample, rows.samples),
-                                      mesh[{"dp_replicate", "dp_shard"}]));
+                                      ParallelMesh(mesh).batch()));
       });
 }
 
@@ -100,7 +101,7 @@ Interpreter::StagePass Interpreter::compute(const Action& action, const Parcels&
   CapturedParameters::Visited visited;
   const auto advance = [&](size_t segment, c10::function_ref<void()> compute) {
     in_stream_of(segment, rows, compute);
-    if (mailbox_.meshes().size() > 1) {
+    if (mailbox_.meshes().size() > 1 || micro_batches_.size() > 1) {
       for (const auto* results : {&activations.tensors, &micro_batch->losses}) {
         for (const auto& result : *results) {
           captured_.find(segment, result, visited);
@@ -182,7 +183,7 @@ void Interpreter::differentiate(const Action& action, const StagePass& pass) {
     }
   }
   if (!roots.empty()) {
-    torch::autograd::backward(roots, seeds);
+    torch::autograd::backward(roots, seeds, /*retain_graph=*/captured_.has_earlier_graph());
   }
 }
 

@@ -2,6 +2,7 @@
 #include <numeric>
 #include <set>
 
+#include <tessera/dtensor/parallel_mesh.h>
 #include <tessera/pipeline/layout.h>
 #include <tessera/runtime/support/error.h>
 
@@ -117,9 +118,7 @@ std::vector<DeviceMesh> detail::all_meshes(const World& world, const PipelineLay
   std::vector<DeviceMesh> meshes;
   for (const auto& layout : layouts) {
     for (const auto& dims : layout.meshes) {
-      const std::vector<MeshAxis> axes{
-          {"dp_replicate", dims.dp_replicate}, {"dp_shard", dims.dp_shard}, {"tp", dims.tp}};
-      meshes.emplace_back(world, axes, placed[meshes.size()]);
+      meshes.emplace_back(world, ParallelMesh::axes(dims), placed[meshes.size()]);
     }
   }
   return meshes;

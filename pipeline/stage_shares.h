@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/nn/module.h>
+
 #include <tessera/runtime/support/tensors.h>
 #include <tessera/runtime/world.h>
 
@@ -13,6 +15,9 @@ struct StageShare {
   bool is_counted;
   /// Every rank knows the model's parameters, but a captured tensor only where it is used.
   bool is_in_model = true;
+  std::string name;
+  /// All the parameters of this rank's mesh.
+  std::weak_ptr<const torch::nn::Module> stage;
 };
 
 void set_stage_share(const at::Tensor& parameter, StageShare share);

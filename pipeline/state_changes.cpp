@@ -10,11 +10,19 @@ namespace tessera::detail {
 namespace {
 
 /// A report is `rewritten_`, and then a bit for each entry: whether a buffer has been written, or
-/// whether a parameter is trained.
+/// whether a parameter is trained. The history of each parameter that several meshes hold follows.
 constexpr size_t kBitsInNumber = 63;
 
 bool bit_of(std::span<const int64_t> report, size_t entry) {
   return (report[1 + entry / kBitsInNumber] >> (entry % kBitsInNumber) & 1) != 0;
+}
+
+size_t first_history(const Holdings& holdings) {
+  return 2 + holdings.entries().size() / kBitsInNumber;
+}
+
+bool has_several_holders(const Holdings::Entry& entry) {
+  return entry.is_parameter && entry.holders.size() > 1;
 }
 
 uint64_t whole_fingerprint(const at::Tensor& tensor) {
@@ -69,7 +77,7 @@ void StateChanges::note_pass(int64_t micro_batch) {
 
 Sizes StateChanges::report() const {
   const auto& entries = holdings_.entries();
-  Sizes report(2 + entries.size() / kBitsInNumber);
+  Sizes report(first_history(holdings_));
   report[0] = rewritten_;
   const auto set = [&](size_t entry, bool bit) {
     report[1 + entry / kBitsInNumber] |= (bit ? int64_t{1} : 0) << (entry % kBitsInNumber);
@@ -79,6 +87,14 @@ Sizes StateChanges::report() const {
   }
   for (const auto& buffer : buffers_) {
     set(buffer.entry, buffer.values.has_value());
+  }
+  for (const auto& entry : entries) {
+    if (has_several_holders(entry)) {
+      const auto* state = state_of(entry.tensor);
+      report.push_back(state != nullptr && state->parameter
+                           ? static_cast<int64_t>(state->parameter->history)
+                           : 0);
+    }
   }
   return report;
 }
@@ -95,8 +111,18 @@ void StateChanges::check(const std::vector<std::span<const int64_t>>& reports,
   }
   // Batch norm writes its statistics without raising their versions, but counts its calls beside.
   std::set<std::string_view> writing_modules;
-  for (size_t index = 0; index < entries.size(); ++index) {
+  for (size_t index = 0, history = first_history(holdings_); index < entries.size(); ++index) {
     const auto& entry = entries[index];
+    if (has_several_holders(entry)) {
+      const auto differs = [&, place = history++](size_t holder) {
+        return reports[holder][place] != reports[*entry.holders.begin()][place];
+      };
+      TESSERA_CHECK(
+          std::ranges::none_of(entry.holders, differs),
+          "Pipeline: what has been done to {} differs between the meshes that hold it. Give "
+          "every rank the same rates, and make each write to a parameter on all of them.",
+          entry.name);
+    }
     const auto bits = std::ranges::count_if(
         entry.holders, [&](size_t holder) { return bit_of(reports[holder], index); });
     TESSERA_CHECK(!entry.is_parameter || bits == 0 || bits == std::ssize(entry.holders),

@@ -249,7 +249,7 @@ void run_as_decided(const OpEntry& entry, Decision& decision, Stack& stack) {
 
 void run_by_rule(const OpEntry& entry, Stack& stack) {
   const auto decision = cached_decision(entry, stack);
-  check_operands(entry, *decision, stack);
+  const uint64_t unclaimed_numbers = check_operands(entry, *decision, stack);
   if (decision->is_fallback) {
     refuse_if_strict([&] {
       return fmt::format("the fallback, since it has no sharding rule{}{}",
@@ -269,6 +269,13 @@ void run_by_rule(const OpEntry& entry, Stack& stack) {
       return spec ? replacement(decision->mode, tensor, spec) : tensor;
     });
     run_by_rule(entry, stack);
+  }
+  if (unclaimed_numbers != 0) {
+    for_each_operand(stack, [&](const at::Tensor& result) {
+      if (auto* state = state_of(result)) {
+        state->unclaimed_numbers = unclaimed_numbers;
+      }
+    });
   }
 }
 

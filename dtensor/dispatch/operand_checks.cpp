@@ -1,6 +1,7 @@
 #include <set>
 
 #include <c10/util/Synchronized.h>
+#include <torch/csrc/autograd/engine.h>
 
 #include <tessera/dtensor/dispatch/operand_checks.h>
 #include <tessera/dtensor/tensor/agreement.h>
@@ -44,12 +45,12 @@ void check_parameter(const Decision& decision, const at::Tensor& tensor, TensorS
   }
   add_claim(grid_of(decision.mesh),
             {Claim::Kind::Frozen, tensor.requires_grad() ? 1U : 0U, record.name});
-  // An op on the parameter raises both counts, and a write through `to_local` only the second.
+  // A write through `to_local` raises the second count. So may an op, on a rank that has called it.
   const auto& writes = state.owner().writes;
   const bool op_wrote = std::exchange(record.seen_op_writes, writes.by_ops()) != writes.by_ops();
-  const uint64_t total = writes.total();
-  if (std::exchange(record.seen_writes, total) != total && !op_wrote) {
-    claim_replicas(state, record.name);
+  const uint64_t by_others = writes.total() - writes.by_ops();
+  if (std::exchange(record.seen_writes, by_others) != by_others) {
+    claim_replicas(state, record.name, /*is_made_by_all=*/!op_wrote);
   }
 }
 
@@ -67,9 +68,54 @@ uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
   return hash;
 }
 
+/// For an op on 0-dim tensors alone, as in a rank's own log: a hash of the numbers behind its
+/// result.
+std::optional<uint64_t> numbers_of_scalar_op(const Decision& decision, const Stack& stack) {
+  bool is_scalar = !decision.writes_weight && !decision.uses_generator;
+  uint64_t hash = 0;
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    const auto* state = state_of(tensor);
+    is_scalar = is_scalar && tensor.dim() == 0 && (state != nullptr || tensor.is_cpu());
+    if (const uint64_t own = !is_scalar         ? 0
+                             : state != nullptr ? state->unclaimed_numbers
+                                                : fingerprint(tensor)) {
+      hash = mix(hash, own);
+    }
+  });
+  return is_scalar && torch::autograd::get_current_graph_task_id() == -1
+             ? std::optional(mix_numbers(hash, stack))
+             : std::nullopt;
+}
+
+void extend_histories(const OpEntry& entry, const Decision& decision, const Stack& stack) {
+  uint64_t change = mix_numbers(mix_bytes(0, entry.name), stack);
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    change = tensor.unsafeGetTensorImpl()->is_wrapped_number() ? mix(change, fingerprint(tensor))
+                                                               : change;
+  });
+  size_t index = 0;
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (auto* state = state_of(tensor); decision.inputs[index++].is_mutated && state != nullptr) {
+      if (const auto& record = state->root().parameter) {
+        record->history = mix(record->history, change);
+      }
+    }
+  });
+}
+
 void claim_arguments(const Decision& decision, const Stack& stack) {
+  bool has_shards = false;
+  for_each_operand(stack, [&](const at::Tensor& tensor) {
+    if (const auto* state = state_of(tensor)) {
+      has_shards = has_shards || (decision.uses_generator && !state->spec->layout.is_replicated());
+      if (state->unclaimed_numbers != 0) {
+        claim_value(decision.mesh, Claim::Kind::Numbers, state->unclaimed_numbers);
+      }
+    }
+  });
   if (decision.uses_generator) {
-    claim_value(decision.mesh, Claim::Kind::Generator, peek_random_key());
+    claim_value(decision.mesh, Claim::Kind::Generator, peek_random_key(),
+                /*is_made_by_all=*/has_shards);
   }
   size_t index = 0;
   for_each_operand(stack, [&](const at::Tensor& tensor) {
@@ -116,7 +162,7 @@ void refuse_clipping_by_stage(const Decision& decision, const Stack& stack) {
 
 }  // namespace
 
-void check_operands(const OpEntry& entry, const Decision& decision, const Stack& stack) {
+uint64_t check_operands(const OpEntry& entry, const Decision& decision, const Stack& stack) {
   if (decision.mixes_weight_and_plain) {
     check_first_plain_inputs(decision, stack);
   }
@@ -129,9 +175,19 @@ void check_operands(const OpEntry& entry, const Decision& decision, const Stack&
       state_of(stack[1].toTensor()) != nullptr) {
     refuse_clipping_by_stage(decision, stack);
   }
-  if (decision.compares_ranks && decision.mode >= Decision::Mode::Composite) {
+  if (decision.mode < Decision::Mode::Composite) {
+    return 0;
+  }
+  if (decision.writes_weight) {
+    extend_histories(entry, decision, stack);
+  }
+  if (decision.compares_ranks) {
+    if (const auto numbers = numbers_of_scalar_op(decision, stack)) {
+      return *numbers;
+    }
     claim_arguments(decision, stack);
   }
+  return 0;
 }
 
 std::shared_ptr<void> mark_as_stage(const Grid& grid) {

@@ -93,6 +93,20 @@ Owners::Owners(const Runs& pattern, int64_t repeats) {
 
 Owners Owners::chunked(int64_t size, int64_t parts, ShardOptions options,
                        std::span<const Owners> earlier) {
+  if (options.first_block > 1) {
+    const int64_t block = size / (options.blocks - 1 + options.first_block);
+    std::vector<Owners> blocks;
+    for (int64_t begin = 0, scale = options.first_block; begin < size;
+         begin += block * std::exchange(scale, 1)) {
+      std::vector<Owners> within;
+      for (const auto& cut : earlier) {
+        within.push_back(cut.sliced(begin, begin + block * scale));
+      }
+      blocks.push_back(
+          chunked(block * scale, parts, {1, options.unit * scale, options.balanced}, within));
+    }
+    return concatenated(blocks);
+  }
   Runs cells;
   for (int64_t block = 0; block < options.blocks; ++block) {
     push(cells, {size / options.blocks, block});

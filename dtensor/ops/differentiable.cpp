@@ -4,6 +4,7 @@
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/dtensor/ops/differentiable.h>
+#include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/scoped_value.h>
@@ -174,6 +175,11 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, const Unwrap
       return part;
     }
     part = part.defined() ? tessera::full_tensor(part) : at::zeros(spec->local_sizes, like);
+    if (differing == 0 && (options.claims_gradient || options.is_given_to_program)) {
+      const ScopedValue<std::string_view> op(Recording::op,
+                                             "the gradient of full_tensor or to_local");
+      claim_plain(spec->mesh, part);
+    }
     // All parts of a sum get the same gradient, and a gradient of that must count once.
     const AxisMask equal = spec->layout.axes_where(&AxisState::is_partial) &
                            gradient->layout.axes_where(&AxisState::is_replicated);

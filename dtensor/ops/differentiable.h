@@ -34,6 +34,9 @@ struct UnwrapOptions {
   bool gets_new_memory = false;
   /// A program's own backward function may give a gradient on some ranks only, so they ask.
   bool is_given_to_program = false;
+  /// The program computes on it as a plain tensor, so a replicated gradient is only claimed to be
+  /// so.
+  bool claims_gradient = false;
 };
 
 /// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.

@@ -23,8 +23,8 @@ constexpr size_t kMostCachedSpecs = 1024;
 
 uint64_t mix_placement(uint64_t key, const Placement& placement) {
   if (const auto* shard = std::get_if<Shard>(&placement)) {
-    const auto [blocks, unit, balanced] = shard->options;
-    key = mix_all(key, std::array{shard->dim, blocks, unit, int64_t{balanced}});
+    const auto [blocks, unit, balanced, first_block] = shard->options;
+    key = mix_all(key, std::array{shard->dim, blocks, unit, int64_t{balanced}, first_block});
   } else if (const auto* partial = std::get_if<Partial>(&placement)) {
     key = mix(key, static_cast<uint64_t>(partial->op));
   }
@@ -102,7 +102,8 @@ at::Tensor DistributedTensor::full_tensor() const {
                             ? clone(at::MemoryFormat::Contiguous)
                             : relayout(*this, whole, kAllAxes, "full_tensor");
   return unwrap_shard(gathered, whole,
-                      {.gets_new_memory = spec.layout.axes_where(&AxisState::is_cut) != 0});
+                      {.gets_new_memory = spec.layout.axes_where(&AxisState::is_cut) != 0,
+                       .claims_gradient = true});
 }
 
 DistributedTensor DistributedTensor::redistribute(const Placements& placements) const {

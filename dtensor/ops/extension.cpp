@@ -10,6 +10,7 @@
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/runtime/kernels/random_field.h>
 #include <tessera/runtime/random.h>
+#include <tessera/runtime/support/hash.h>
 
 namespace tessera::detail {
 namespace {
@@ -165,6 +166,11 @@ Tensors map_on_owners(const Tensors& models, const Tensors& shards,
 void claim_setting(const Tensors& parameters, double number) {
   std::unordered_set<uint64_t> grids;
   for (const auto& parameter : parameters) {
+    if (const auto* state = state_of(parameter);
+        state != nullptr && state->parameter && parameter.grad().defined()) {
+      auto& history = state->parameter->history;
+      history = mix(history, std::bit_cast<uint64_t>(number));
+    }
     if (const auto* state = state_of(parameter);
         state != nullptr && grids.insert(state->spec->grid().id).second) {
       claim_value(state->spec->mesh, Claim::Kind::Numbers, std::bit_cast<uint64_t>(number),

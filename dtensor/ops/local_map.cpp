@@ -5,6 +5,7 @@
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/generators.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera {
@@ -119,10 +120,15 @@ Tensors local_map(const std::function<Tensors(const Tensors&)>& function, const 
               make_spec(mesh, place(whole, mesh, input_placements[index], kLocalMap)), diverging);
   }
   const LocalGraph graph(mesh, diverging);
+  const GeneratorStates generators(mesh.world().device());
   auto results = [&] {
     const ScopedValue local_code(is_in_local_code, true);
     return function(parts.tensors);
   }();
+  TESSERA_CHECK(
+      diverging == 0 || generators.are_present(),
+      "local_map: the function draws random values, and every rank would draw the same for "
+      "its part. Draw them outside, as with rand_like of an input, and pass them in.");
   TESSERA_CHECK(results.size() == output_placements.size(),
                 "local_map: the function returned {} results, but there are placements for {}.",
                 results.size(), output_placements.size());

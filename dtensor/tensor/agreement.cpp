@@ -184,13 +184,13 @@ void claim_plain(const DeviceMesh& mesh, const at::Tensor& plain) {
   }
 }
 
-void claim_replicas(TensorState& state, std::string_view name) {
+void claim_replicas(TensorState& state, std::string_view name, bool is_made_by_all) {
   const auto& spec = *state.spec;
   if (compares_ranks(spec.grid())) {
     claim_tensor(spec.mesh, state.local,
                  {.kind = Claim::Kind::Replicas,
                   .subject = name,
-                  .is_made_by_all = spec.layout.is_replicated(),
+                  .is_made_by_all = is_made_by_all && spec.layout.is_replicated(),
                   .axes = spec.layout.axes_where(&AxisState::is_replicated)});
   }
 }

@@ -29,7 +29,7 @@ void claim_value(const DeviceMesh& mesh, Claim::Kind kind, uint64_t value,
 /// only after the next backward pass, so that the host does not wait for it.
 void claim_plain(const DeviceMesh& mesh, const at::Tensor& plain);
 /// Claims that ranks which hold the same part of a tensor have the same values in it.
-void claim_replicas(TensorState& state, std::string_view name);
+void claim_replicas(TensorState& state, std::string_view name, bool is_made_by_all = true);
 
 /// Called in a backward pass. When it ends, no claim on the grid of `mesh` is left pending.
 void settle_after_backward(const DeviceMesh& mesh);

@@ -153,8 +153,4 @@ std::ostream& operator<<(std::ostream& stream, const DeviceMesh& mesh) {
   return stream << mesh.to_string();
 }
 
-DeviceMesh ParallelDims::build_mesh(const World& world) const {
-  return {world, {{"dp_replicate", dp_replicate}, {"dp_shard", dp_shard}, {"tp", tp}}};
-}
-
 }  // namespace tessera

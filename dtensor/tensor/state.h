@@ -40,6 +40,8 @@ struct ParameterRecord {
   /// The state's counts of writes when an op last used it.
   uint64_t seen_op_writes = 0;
   uint64_t seen_writes = 0;
+  /// A hash of the ops and the rates that have changed it. Meshes that each hold it compare this.
+  uint64_t history = 0;
 };
 
 /// What makes an at::Tensor of the global shape a distributed one.
@@ -64,6 +66,9 @@ struct TensorState final : c10::BackendMeta {
   std::shared_ptr<ParameterRecord> parameter;
   /// What the layers above know about this very tensor. Its views do not inherit it.
   Attachments attachments;
+  /// For a 0-dim tensor: a hash of the plain numbers that went into it. Ranks may compute on a loss
+  /// with numbers of their own, so these are claimed only when the tensor meets a larger one.
+  uint64_t unclaimed_numbers = 0;
 
   // The rest is used in owners alone.
 

@@ -94,7 +94,9 @@ std::string describe_falsehood(const Site& site, bool counts_differ, const std::
   if (counts_differ) {
     return fmt::format(
         "{}: the steps of {} differ from those of rank {}, which ran this another number of times. "
-        "Every rank must run the same ops on parameters, and the same backward pass.",
+        "Every rank must run the same ops on parameters and shards, in the same train or eval "
+        "mode, and "
+        "the same zero_grad and backward pass.",
         site.name, some, other);
   }
   const auto differs = [&](std::string_view what, std::string_view advice) {

@@ -109,6 +109,34 @@ TEST_SUITE("ranks that differ, over gloo too") {
       local_part(layer->bias.detach()).fill_(world.rank());
       assert_throws([&] { layer(torch::ones({2, 4})).sum().backward(); }, {"bias", "differs"});
     }
+    SUBCASE("such a write between an optimizer's steps") {
+      auto layer = replicated_layer(mesh);
+      torch::optim::SGD(layer->parameters(), 0.1).step();
+      local_part(layer->bias.detach()).add_(world.rank());
+      assert_throws([&] { layer(torch::ones({2, 4})).sum().backward(); }, {"bias", "differs"});
+    }
+    SUBCASE("targets that meet a gathered output") {
+      const auto output =
+          full_tensor(replicated_layer(mesh)(shard_batch(torch::ones({2, 4}), mesh)));
+      assert_throws([&] { (output - world.rank()).square().sum().backward(); },
+                    {"full_tensor", "differs"});
+    }
+    SUBCASE("dropout that one rank has turned off") {
+      const auto rows = shard_batch(torch::ones({2, 4}), mesh);
+      assert_throws([&] { at::dropout(rows, 0.5, world.rank() == 1).sum(); },
+                    {"differ", "eval mode"});
+    }
+    SUBCASE("a rank's own number, once it reaches more than a log") {
+      const auto rows = shard_batch(torch::ones({2, 4}), mesh);
+      const auto rate = rows.sum() / (1.0 + world.rank());
+      CHECK(rows.sum().item<float>() == rate.item<float>() * (1 + world.rank()));
+      assert_throws([&] { (rows * rate.sqrt()).sum(); }, {"number", "differs"});
+    }
+    SUBCASE("noise that each rank would repeat") {
+      const auto noisy = [](const Tensors& parts) { return Tensors{torch::rand_like(parts[0])}; };
+      assert_throws([&] { local_map(noisy, {torch::ones({4})}, mesh, {{Shard(0)}}, {{Shard(0)}}); },
+                    {"random"});
+    }
     SUBCASE("a state dict") {
       auto layer = replicated_layer(mesh);
       auto state = full_state_dict(*layer);

@@ -51,6 +51,8 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
       assert_close(clip_grad_norm(parameters, most), clip_grad_norm(reference->parameters(), most));
       assert_stage_gradients(pipeline, *reference);
     }
+    assert_throws([&] { clip_grad_norm({pipeline.stage().parameters()[0]}, 1); },
+                  {"a part of its parameters"});
     assert_throws([&] { torch::nn::utils::clip_grad_norm_(pipeline.stage().parameters(), 1e-3); },
                   {"tessera::clip_grad_norm"});
   }
@@ -83,6 +85,31 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
                               });
     squared_error(reference->forward(batch * same) * same, batch).backward();
     assert_close(gain.grad(), same.grad(), kSums);
+  }
+  SUBCASE("a captured result of an earlier graph") {
+    const auto logarithm = torch::zeros({}).requires_grad_();
+    const auto scale = logarithm.exp();
+    const auto loss =
+        Pipeline(world, *model, chain_of(model), PipelineLayouts(2, {.micro_batches = 2}))
+            .forward_backward(batch, batch,
+                              [&](const at::Tensor& output, const at::Tensor& targets) {
+                                return squared_error(output, targets) * scale;
+                              });
+    assert_close(logarithm.grad(), loss.to(at::kFloat), kSums);
+  }
+  SUBCASE("rates and writes that differ between pipelines") {
+    const std::vector<std::function<void(torch::nn::Module&)>> slips{
+        [&](auto& stage) { optim::SGD(stage, {.lr = 1.0 + world.rank()}).step(); },
+        [&](auto& stage) { torch::optim::AdamW(stage.parameters(), 1.0 + world.rank()).step(); },
+        [&](auto& stage) { world.rank() == 0 ? stage.parameters()[0].detach().zero_() : batch; }};
+    for (const auto& slip : slips) {
+      auto own = stack_of_layers();
+      Pipeline pipeline(world, *own, chain_of(own), PipelineLayouts(2));
+      pipeline.forward_backward(batch, batch, squared_error);
+      slip(pipeline.stage());
+      assert_throws([&] { pipeline.forward_backward(batch, batch, squared_error); },
+                    {"0.weight", "differs"});
+    }
   }
   SUBCASE("batch norm") {
     const auto step = [&](const PipelineLayouts& layouts, bool trains) {

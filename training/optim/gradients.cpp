@@ -5,6 +5,7 @@
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/hash.h>
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/training/gradients.h>
 
@@ -150,10 +151,37 @@ at::Tensor clip(const Tensors& parameters, double max_norm, const std::optional<
   return norm.to(at::kFloat);
 }
 
+/// The lists of all ranks are clipped as one, so they must be one list, or else whole stages.
+void check_lists_go_together(const World& world, const Tensors& parameters) {
+  uint64_t names = 0;
+  size_t listed = 0;
+  size_t in_stage = 0;
+  for (const auto& parameter : parameters) {
+    if (const auto share = stage_share_of(parameter); share && share->is_in_model) {
+      names = mix_bytes(names, share->name);
+      listed += parameter.grad().defined() ? 1 : 0;
+      if (const auto stage = share->stage.lock(); stage && in_stage == 0) {
+        in_stage = distinct_with_gradient(stage->parameters()).size();
+      }
+    }
+  }
+  const auto all =
+      everyone_in(world).share({static_cast<int64_t>(names), listed >= in_stage ? 1 : 0});
+  TESSERA_CHECK(
+      std::ranges::all_of(all, [&](const auto& rank) { return rank[0] == all[0][0]; }) ||
+          std::ranges::all_of(all, [](const auto& rank) { return rank[1] == 1; }),
+      "clip_grad_norm: each stage has passed a part of its parameters, and those may not "
+      "belong together. Pass the pipeline, or on every rank the same parameters of the model.");
+}
+
 }  // namespace
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
-  return clip(parameters, max_norm, world_of_stages(parameters), [](const at::Tensor& parameter) {
+  const auto stages = world_of_stages(parameters);
+  if (stages) {
+    check_lists_go_together(*stages, parameters);
+  }
+  return clip(parameters, max_norm, stages, [](const at::Tensor& parameter) {
     const auto share = stage_share_of(parameter);
     return share ? std::optional(share->is_counted) : std::nullopt;
   });
