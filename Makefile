@@ -16,12 +16,15 @@ LIBTORCH := $(CURDIR)/.venv/libtorch
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 export LIBTORCH
+# The Python packages that tokenize. They go only into an environment that `make` has made.
+TEXT_DEPS := $(if $(DEPS),$(dir $(DEPS))text.txt)
 
 # Through env, since make looks for a bare command on the PATH that it was started with.
 RUN := env
+PIP := $(RUN) python -m pip install --quiet --root-user-action ignore --requirement
 BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
-.PHONY: tessera demo test parity real-weights fuzz bench lint format clean
+.PHONY: tessera demo test oracles parity real-weights fuzz bench lint format clean
 .PHONY: test-hosts test-asan test-tsan soak
 .PHONY: test-install install check-cuda gpu-check test-simulated-gpus
 .NOTPARALLEL:
@@ -29,11 +32,11 @@ BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 tessera: build/build.ninja
 	$(BUILD) tessera_cli
 
-demo: tessera
+demo: tessera $(TEXT_DEPS)
 	cat README.md docs/*.md > build/demo.txt
 	build/bin/tessera train --data build/demo.txt --dp-shard 2 --tp 2 --steps 150
 
-test: build/build.ninja
+test: build/build.ninja $(TEXT_DEPS)
 	$(BUILD) all
 	$(RUN) ctest --preset $(PRESET)
 
@@ -58,12 +61,14 @@ soak: tessera
 	build/bin/tessera run -n 2 build/bin/soak training 5000
 	build/bin/tessera run -n 2 build/bin/soak large 2300000000
 
-parity: build/build.ninja
-	$(RUN) python -m pip install --quiet --root-user-action ignore -r tests/parity/requirements.txt
+oracles: $(TEXT_DEPS)
+	$(PIP) tests/parity/requirements.txt
+
+parity: build/build.ninja oracles
 	$(BUILD) tessera_cli generate
 	$(RUN) python -m unittest discover --verbose -s tests/parity -p '*_test.py'
 
-real-weights: build/build.ninja
+real-weights: build/build.ninja oracles
 	$(BUILD) tessera_cli generate write_logits
 	$(RUN) python tests/parity/real_weights.py
 
@@ -94,7 +99,7 @@ test-simulated-gpus: build/build.ninja
 	$(BUILD) all
 	TESSERA_TEST_SIMULATES_GPUS=1 BIN=build/bin scripts/gpu-check tensors modules training
 
-bench: build/build.ninja
+bench: build/build.ninja oracles
 	$(BUILD) tessera_benchmarks
 	$(RUN) python benchmarks/compare.py build/bin $(ARGS)
 
@@ -117,3 +122,7 @@ build/build.ninja: $(DEPS)
 
 .venv/installed.txt: requirements.txt
 	scripts/install-deps $< "$(CURDIR)/.venv"
+
+%/text.txt: training/data/requirements.txt $(DEPS)
+	$(PIP) $<
+	cp $< $@

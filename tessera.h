@@ -2,6 +2,7 @@
 
 // The whole public API. Anything in a namespace `detail` may change in any release.
 
+#include <tessera/dtensor/attention.h>
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/deferred_init.h>
 #include <tessera/dtensor/device_mesh.h>
@@ -9,19 +10,21 @@
 #include <tessera/dtensor/factories.h>
 #include <tessera/dtensor/fused.h>
 #include <tessera/dtensor/local_map.h>
+#include <tessera/dtensor/parallel_mesh.h>
 #include <tessera/dtensor/registry.h>
 #include <tessera/dtensor/strict_mode.h>
 #include <tessera/fsdp/fully_shard.h>
-#include <tessera/models/gpt2.h>
+#include <tessera/models/families.h>
+#include <tessera/models/family.h>
+#include <tessera/models/generate.h>
 #include <tessera/models/hugging_face.h>
-#include <tessera/models/llama.h>
 #include <tessera/models/load.h>
-#include <tessera/models/motif.h>
 #include <tessera/models/plans.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/lora.h>
 #include <tessera/plans/module.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/state_dict.h>
@@ -36,5 +39,6 @@
 #include <tessera/training/optimizers.h>
 #include <tessera/training/qk_clip.h>
 #include <tessera/training/token_data.h>
+#include <tessera/training/torch_optimizer.h>
 #include <tessera/training/trace.h>
 #include <tessera/training/trainer.h>

@@ -23,7 +23,7 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh,
       mesh ? models::load(source, *mesh, plan) : models::build(models::read_config(source));
   const auto optimizer = std::make_shared<optim::AdamW>(*model);
   const auto split = [mesh](const at::Tensor& rows) -> at::Tensor {
-    return mesh ? shard_batch(rows, (*mesh)[{"dp_replicate", "dp_shard"}]) : rows;
+    return mesh ? shard_batch(rows, ParallelMesh(*mesh).batch()) : rows;
   };
   return [=](const at::Tensor& tokens) {
     optimizer->zero_grad();
@@ -35,7 +35,7 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh,
 
 /// Steps with no communication, of a model that each rank has to itself.
 std::map<std::string, Step> lone_steps(const std::string& source, const World& world) {
-  const DeviceMesh mesh(world, {{"dp_replicate", 1}, {"dp_shard", 1}, {"tp", 1}}, {world.rank()});
+  const DeviceMesh mesh(world, ParallelMesh::axes({}), {world.rank()});
   const auto step = make_step(source, mesh);
   std::map<std::string, Step> steps;
   steps["one rank"] = [=](const auto& tokens) { world.rank() == 0 ? step(tokens) : void(); };

@@ -173,11 +173,25 @@ def print_growth(runner: Runner, rounds: int) -> None:
             )
 
 
+def print_tuning(runner: Runner, rounds: int) -> None:
+    # Imported late, since it brings all of PyTorch into this process.
+    from tuning import time_tuning
+
+    print_heading("Against PEFT and transformers", "Tessera, ms", "Peer, ms", "Speed-up")
+    for workload in ("small", "medium"):
+        for name, (ours, theirs) in time_tuning(runner, workload, rounds).items():
+            print_cells(
+                f"{workload} {name}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds the built programs")
     parser.add_argument(
-        "--only", default="", help='a regular expression for rows, "scaling", "micro" or "growth"'
+        "--only",
+        default="",
+        help='a regular expression for rows, "scaling", "micro", "growth" or "tuning"',
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
@@ -191,6 +205,8 @@ def main() -> None:
             print_micro(runner, options.rounds)
         if re.search(options.only, "growth"):
             print_growth(runner, options.rounds)
+        if re.search(options.only, "tuning"):
+            print_tuning(runner, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-tessera_program(tessera_cli SOURCES config_file.cpp main.cpp train_flags.cpp USES CLI11::CLI11)
+tessera_program(tessera_cli SOURCES config_file.cpp main.cpp text_commands.cpp train_flags.cpp USES CLI11::CLI11)
 target_include_directories(tessera_cli SYSTEM PRIVATE "${TOMLPLUSPLUS_INCLUDE_DIR}")
 add_executable(tessera::cli ALIAS tessera_cli)
 set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)

@@ -12,6 +12,8 @@
 #include <tessera/training/run/run_inputs.h>
 #include <tessera/training/run/stages.h>
 
+#include "flag_section.h"
+#include "text_commands.h"
 #include "train_flags.h"
 
 namespace tessera::cli {
@@ -68,20 +70,82 @@ int run_program(Strings command, const detail::LaunchOptions& options) {
   return launch_and_report(command, options);
 }
 
-int run_training(TrainFlags& flags, Strings arguments) {
-  flags.finish();
+/// Runs `job` as one rank, or starts the ranks that the mesh needs. Ranks take long to start, so
+/// `check` runs before that.
+int run_on_mesh(const TrainFlags& flags, Strings arguments, const std::function<void()>& check,
+                const std::function<void(const World&)>& job) {
   const int64_t ranks = detail::count_ranks(flags.train);
   if (detail::Job::is_launched() || ranks == 1) {
-    train(World::from_environment(flags.world), flags.train);
+    job(World::from_environment(flags.world));
     return 0;
   }
   TESSERA_CHECK(ranks <= kMostLocalRanks, "the mesh has {} ranks, but one host starts {} at most.",
                 ranks, kMostLocalRanks);
-  // The ranks check these too, but take long to start.
-  detail::check_options(flags.train);
-  std::ignore = detail::RunInputs(flags.train);
+  check();
   arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
   return launch_and_report(arguments, {.ranks = static_cast<int>(ranks)});
+}
+
+int run_training(TrainFlags& flags, const Strings& arguments) {
+  flags.finish();
+  const auto check = [&] {
+    const auto options = detail::completed(flags.train);
+    detail::check_options(options);
+    std::ignore = detail::RunInputs(options);
+  };
+  return run_on_mesh(flags, arguments, check,
+                     [&](const World& world) { train(world, flags.train); });
+}
+
+int run_evaluation(TrainFlags& flags, const Strings& arguments, bool as_json) {
+  flags.finish();
+  const auto check = [&] {
+    const auto options = detail::completed(flags.train);
+    detail::check_options(options);
+    detail::open_whole(options.data, options);
+  };
+  return run_on_mesh(flags, arguments, check, [&](const World& world) {
+    const auto [loss, tokens] = evaluate(world, flags.train);
+    TESSERA_CHECK(std::isfinite(loss), "the loss is not finite.");
+    if (world.rank() == 0 && as_json) {
+      fmt::print("{}\n",
+                 nlohmann::json{{"loss", loss}, {"tokens", tokens}, {"perplexity", std::exp(loss)}}
+                     .dump());
+    } else if (world.rank() == 0) {
+      fmt::print("loss {:.4f}, perplexity {:.4g}, over {} tokens\n", loss, std::exp(loss), tokens);
+    }
+  });
+}
+
+void add_generation_flags(CLI::App& command, GenerateRequest& request) {
+  std::map<std::string, FlagKind> kinds;
+  const Section text{command, kinds, "Generation"};
+  auto& options = request.options;
+  text.add(command.add_option("--prompt", request.prompts, "Repeat it for a batch"), "TEXT",
+           FlagKind::Texts)
+      ->required()
+      ->allow_extra_args(false);
+  text.toggle("--chat", request.is_chat,
+              "Take the prompt as a user's message, in the chat template");
+  text.add(command.add_option("--system", request.system, "The system message"), "TEXT",
+           FlagKind::Text)
+      ->needs("--chat");
+  text.count("--max-tokens", options.max_tokens, 0, "New tokens, at most", 1 << 24);
+  text.number("--temperature", options.temperature, "0 is greedy");
+  text.count("--top-k", options.top_k, 0, "Sample among this many tokens; 0 is all");
+  text.number("--top-p", options.top_p, "Sample among the likeliest tokens that have this chance");
+  text.toggle("--json", request.as_json, "Print a line of JSON for each prompt");
+}
+
+int run_generation(TrainFlags& flags, const Strings& arguments, const GenerateRequest& request) {
+  flags.finish();
+  // One token cannot be divided, and the cache holds the whole batch.
+  flags.train.plan.sequence_parallel = false;
+  flags.train.micro_batches = 1;
+  flags.train.stages.micro_batches.clear();
+  return run_on_mesh(
+      flags, arguments, [] {},
+      [&](const World& world) { generate_text(world, flags.train, request); });
 }
 
 int explain_training(TrainFlags& flags, int64_t rank, bool as_json) {
@@ -129,12 +193,26 @@ int dispatch(int count, char** arguments) {
   auto* train = app.add_subcommand(
       "train", "Train or fine-tune a language model, starting the ranks that its mesh needs");
   TrainFlags flags(*train);
+  bool as_json = false;
+  auto* eval = app.add_subcommand("eval", "Give a model's loss over all of the data");
+  TrainFlags evaluated(*eval, Command::Eval);
+  eval->add_flag("--json", as_json, "Print JSON");
+
+  auto* generate = app.add_subcommand("generate", "Continue a prompt, or answer it as a chat");
+  GenerateRequest generation;
+  add_generation_flags(*generate, generation);
+  TrainFlags generating(*generate, Command::Generate);
+
+  auto* tokenize = app.add_subcommand("tokenize", "Tokenize data as `train` would, ahead of time");
+  TrainFlags tokenized(*tokenize, Command::Tokenize);
+  std::string output;
+  tokenize->add_option("--output", output, "A new folder for the tokens, which --data then takes");
+
   auto* explain = app.add_subcommand(
       "explain",
       "Show the layouts, collectives and memory of `train` with the same flags, from shapes alone");
   TrainFlags explained(*explain);
   int64_t rank = 0;
-  bool as_json = false;
   explain->add_option("--rank", rank, "The rank to play")->capture_default_str();
   explain->add_flag("--json", as_json, "Print JSON in place of a table");
 
@@ -166,6 +244,17 @@ int dispatch(int count, char** arguments) {
   }
   if (train->parsed()) {
     return run_training(flags, {arguments, arguments + count});
+  }
+  if (eval->parsed()) {
+    return run_evaluation(evaluated, {arguments, arguments + count}, as_json);
+  }
+  if (generate->parsed()) {
+    return run_generation(generating, {arguments, arguments + count}, generation);
+  }
+  if (tokenize->parsed()) {
+    tokenized.finish();
+    tokenize_data(tokenized.train, output.empty() ? "" : to_path(output, "--output"));
+    return 0;
   }
   if (explain->parsed()) {
     return explain_training(explained, rank, as_json);

@@ -1,209 +1,68 @@
 #include "train_flags.h"
 
-#include <pwd.h>
-#include <unistd.h>
-
-#include <tessera/runtime/io/json.h>
-#include <tessera/runtime/support/error.h>
 #include <tessera/training/run/model_source.h>
 #include <tessera/training/run/resumption.h>
 
-#include "config_file.h"
+#include "flag_section.h"
 
 namespace tessera::cli {
-namespace {
-
-constexpr int64_t kLargestCount = int64_t{1} << 40;
-constexpr int64_t kLargestDegree = 1 << 16;
-
-CLI::Validator between(double least, double most, bool whole) {
-  return {[=](std::string& text) -> std::string {
-            double value = NAN;
-            // CLI11 would skip a decimal comma, and read 0,001 as 1.
-            if (text.find(',') == std::string::npos && CLI::detail::lexical_cast(text, value) &&
-                value >= least && value <= most && (!whole || value == std::floor(value))) {
-              // CLI11 would read a leading zero as octal.
-              text = whole ? fmt::format("{:.0f}", value) : text;
-              return "";
-            }
-            return fmt::format("must be a {}number of at least {}{}, not \"{}\"",
-                               whole ? "whole " : "", least,
-                               value > most ? fmt::format(" and at most {}", most) : "", text);
-          },
-          ""};
-}
-
-template <typename Value>
-bool is_counts(const nlohmann::json& value) {
-  if constexpr (std::is_integral_v<Value>) {
-    return value.is_number_unsigned() && value <= kLargestDegree * kLargestDegree / 4;
-  } else {
-    return value.is_array() && !value.empty() &&
-           std::ranges::all_of(value, is_counts<typename Value::value_type>);
+TrainFlags::TrainFlags(CLI::App& command, Command kind) : command_(command) {
+  add_model_flags();
+  if (kind != Command::Generate) {
+    add_data_flags(kind);
+  }
+  if (kind != Command::Tokenize) {
+    add_mesh_flags();
+    add_machine_flags();
+  }
+  if (kind == Command::Train) {
+    add_optimizer_flags();
+    add_output_flags();
   }
 }
 
-/// Throws for a $NAME or ${NAME} that no shell has expanded, unless a file really has that name.
-void check_has_no_variable(const std::string& text, const char* flag) {
-  for (size_t at = text.find('$'); at != std::string::npos; at = text.find('$', at + 1)) {
-    const auto next = static_cast<unsigned char>(text[at + 1]);
-    TESSERA_CHECK((std::isalpha(next) == 0 && next != '_' && next != '{') ||
-                      std::filesystem::exists(text.substr(0, text.find('/', at))),
-                  "{}: the variable in {} is not expanded. Write the path out, or start it with ~.",
-                  flag, text);
-  }
-}
-
-/// Expands a leading ~ or ~user, which no shell does in a config or after an equals sign.
-std::filesystem::path to_path(const std::string& text, const char* flag) {
-  // Most often a variable of the shell was not set.
-  TESSERA_CHECK(!text.empty(), "{}: the path is empty.", flag);
-  TESSERA_CHECK(text.find('\0') == std::string::npos, "{}: the path has a zero byte.", flag);
-  // CLI11 takes the next word for the path, even if it is a flag.
-  TESSERA_CHECK(!text.starts_with('-'),
-                "{0} needs a path, but is followed by {1}. For a file of that name, write ./{1}",
-                flag, text);
-  check_has_no_variable(text, flag);
-  if (!text.starts_with('~')) {
-    return text;
-  }
-  const size_t end = std::min(text.find('/'), text.size());
-  const auto user = text.substr(1, end - 1);
-  const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
-  const char* home = user.empty() ? std::getenv("HOME") : nullptr;
-  if (home == nullptr || *home == '\0') {
-    home = account != nullptr ? account->pw_dir : nullptr;
-  }
-  return home != nullptr ? home + text.substr(end) : text;
-}
-
-/// A config's value as words of the command line. Throws unless it has the flag's type.
-std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind) {
-  const auto& value = entry.value;
-  const auto expect = [&](bool holds, const char* type) {
-    TESSERA_CHECK(holds, "\"{}\" must be {}, not {:.60}.", entry.key, type, value.dump());
-  };
-  if (kind == FlagKind::Lists) {
-    expect(value.is_array() || value.is_string(), "an array");
-    return {value.is_array() ? value.dump() : value.get<std::string>()};
-  }
-  const bool takes_many = kind == FlagKind::Texts || kind == FlagKind::Numbers;
-  expect(!value.is_array() || (takes_many && !value.empty()),
-         takes_many ? "one value or more" : "one value");
-  std::vector<std::string> words;
-  for (const auto& element : value.is_array() ? value : nlohmann::json::array({value})) {
-    if (kind == FlagKind::Switch) {
-      expect(element.is_boolean(), "true or false");
-    } else if (kind == FlagKind::Number || kind == FlagKind::Numbers) {
-      // The flag checks one in quotes, which is how TOML can hold a seed of 64 bits.
-      expect(element.is_number() || element.is_string(), "a number");
-    } else {
-      expect(element.is_string(), "a string");
-    }
-    words.push_back(element.is_string()         ? element.get<std::string>()
-                    : element.is_number_float() ? fmt::to_string(element.get<double>())
-                                                : element.dump());
-  }
-  return words;
-}
-
-/// Adds the flags of one heading of --help.
-struct Section {
-  void count(const char* name, int64_t& value, int64_t least, const char* help,
-             int64_t most = kLargestCount) const {
-    add(command.add_option(name, value, help), "N", FlagKind::Number)
-        ->capture_default_str()
-        ->transform(between(static_cast<double>(least), static_cast<double>(most), true));
-  }
-  void number(const char* name, double& value, const char* help, double least = 0) const {
-    add(command.add_option(name, value, help), "X", FlagKind::Number)
-        ->capture_default_str()
-        ->check(between(least, 1e9, false));
-  }
-  void path(const char* name, std::filesystem::path& value, const char* kind,
-            const char* help) const {
-    add(command.add_option_function<std::string>(
-            name, [=, &value](const auto& text) { value = to_path(text, name); }, help),
-        kind, FlagKind::Text)
-        ->default_str(value.string());
-  }
-  void files(const char* name, DataFiles& value, const char* help) const {
-    const auto set = [=, &value](const std::vector<std::string>& texts) {
-      for (const auto& text : texts) {
-        value.push_back(to_path(text, name));
-      }
-    };
-    add(command.add_option_function<std::vector<std::string>>(name, set, help), "FILE",
-        FlagKind::Texts);
-  }
-  template <typename Lists>
-  void json(const char* name, Lists& value, const char* example, const char* help) const {
-    const auto set = [=, &value](const std::string& text) {
-      const auto parsed = detail::parse_json(text, name);
-      TESSERA_CHECK(is_counts<Lists>(parsed),
-                    "{}: expected lists of whole numbers such as {}, not {}.", name, example, text);
-      value = parsed.template get<Lists>();
-    };
-    add(command.add_option_function<std::string>(name, set,
-                                                 fmt::format("{}, as {}", help, example)),
-        "JSON", FlagKind::Lists);
-  }
-
-  /// Giving the flag makes `value` the opposite of its default.
-  void toggle(const char* name, bool& value, const char* help) const {
-    kinds[name] = FlagKind::Switch;
-    command
-        .add_flag_function(
-            name, [&value, usual = value](int64_t given) { value = usual != (given > 0); }, help)
-        ->group(heading);
-  }
-  template <typename Value, typename Target>
-  void choice(const char* name, Target& value,
-              const std::vector<std::pair<std::string, Value>>& choices, const char* help) const {
-    std::vector<std::string> names;
-    std::ranges::transform(choices, std::back_inserter(names),
-                           [](const auto& entry) { return entry.first; });
-    const auto set = [&value, choices, names](const std::string& text) {
-      value = choices[std::ranges::find(names, text) - names.begin()].second;
-    };
-    add(command.add_option_function<std::string>(name, set, help), "", FlagKind::Text)
-        ->check(CLI::IsMember(names));
-  }
-  CLI::Option* add(CLI::Option* option, const char* type_name, FlagKind kind) const {
-    kinds[option->get_name()] = kind;
-    // `check_repeats` refuses a second value in better words than CLI11's.
-    const bool takes_many = kind == FlagKind::Texts || kind == FlagKind::Numbers;
-    return option->group(heading)->type_name(type_name)->multi_option_policy(
-        takes_many ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::TakeLast);
-  }
-
-  CLI::App& command;
-  std::map<std::string, FlagKind>& kinds;
-  const char* heading;
-};
-
-}  // namespace
-
-TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
-  const Section job{command, kinds_, "Model and data"};
-  job.path("--config", train.config_file, "FILE",
-           "These flags in TOML. The command line overrides it");
-  job.path(
+void TrainFlags::add_model_flags() {
+  const Section model{command_, kinds_, "Model"};
+  model.path("--config", train.config_file, "FILE",
+             "These flags in TOML. The command line overrides it");
+  model.path(
       "--model", train.model, "X",
       "A Hugging Face folder, a config.json for new weights, or a preset: tiny, small, medium, "
       "llama3-1b, llama3-8b, llama3-70b, llama3-405b");
-  job.files("--data", train.data,
-            "Token ids in 1-D .npy files, or UTF-8 text that is read as bytes");
-  job.count("--steps", train.steps, 0, "The step to stop after");
-  job.count("--batch", train.batch, 1, "Sequences a step, over all ranks");
-  job.count("--seq", train.sequence_length, 1, "Tokens a sequence");
-  job.toggle("--no-shuffle", train.shuffle, "Take sequences in file order");
-  job.add(command.add_option("--seed", train.seed, "Of new weights, dropout and data order"), "N",
-          FlagKind::Number)
+  model.path("--tokenizer", train.tokenizer, "X",
+             "A folder, or bytes (default the model's, or else bytes)");
+  model.path("--adapter", train.tuning.adapter, "DIR",
+             "A PEFT folder, whose adapters are put on the model");
+  model
+      .add(command_.add_option("--seed", train.seed,
+                               "Of new weights, dropout, data order and sampling"),
+           "N", FlagKind::Number)
       ->capture_default_str()
       ->check(between(0, 0x1p64, false));
+}
 
-  const Section mesh{command, kinds_, "Mesh"};
+void TrainFlags::add_data_flags(Command kind) {
+  const Section data{command_, kinds_, "Data"};
+  data.files("--data", train.data,
+             "Files or folders: text, JSON Lines, Parquet, or token ids in 1-D .npy files");
+  data.add(command_.add_option("--encoding", train.encoding,
+                               "Of text and JSON Lines, as Python names it"),
+           "X", FlagKind::Text)
+      ->capture_default_str();
+  if (kind != Command::Tokenize) {
+    data.count("--batch", train.batch, 1, "Sequences a step, over all ranks");
+    data.count("--seq", train.sequence_length, 1,
+               "Tokens a sequence. The default rises to fit the longest conversation");
+  }
+  if (kind == Command::Train) {
+    data.count("--steps", train.steps, 0, "The step to stop after");
+    data.number("--epochs", train.epochs, "Passes over the data, in place of --steps");
+    data.toggle("--no-shuffle", train.shuffle, "Take sequences in file order");
+  }
+}
+
+void TrainFlags::add_mesh_flags() {
+  const Section mesh{command_, kinds_, "Mesh"};
   mesh.count("--dp-replicate", train.dims.dp_replicate, 1, "Data-parallel replicas",
              kLargestDegree);
   mesh.count("--dp-shard", train.dims.dp_shard, 1,
@@ -223,7 +82,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
       {{"none", Recompute::None}, {"gather", Recompute::Gather}, {"block", Recompute::Block}},
       "Keep only sequence shards, or only each block's input, for backward (default none)");
 
-  const Section pipeline{command, kinds_, "Pipeline"};
+  const Section pipeline{command_, kinds_, "Pipeline"};
   auto& stages = train.stages;
   pipeline.count("--pp", stages.pp, 1, "Pipeline-parallel ranks", kLargestDegree);
   pipeline.choice<ScheduleKind>("--schedule", stages.schedule,
@@ -242,19 +101,23 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   pipeline.json("--pipeline-batches", stages.batches, "[4,2]", "The sequences of each pipeline");
   pipeline.json("--pipeline-micro-batches", stages.micro_batches, "[4,1]",
                 "The micro-batches of each pipeline");
+}
 
-  const Section optimizer{command, kinds_, "Optimizer"};
+void TrainFlags::add_optimizer_flags() {
+  const Section optimizer{command_, kinds_, "Optimizer"};
   optimizer.choice<OptimizerKind>("--optimizer", train.optimizer,
                                   {{"adamw", OptimizerKind::AdamW},
                                    {"adam", OptimizerKind::Adam},
                                    {"sgd", OptimizerKind::Sgd},
                                    {"muon", OptimizerKind::Muon}},
-                                  "Default adamw, with betas 0.9 and 0.95 and eps 1e-8");
+                                  "Default adamw");
   optimizer
-      .add(command.add_option("--lr", train.learning_rate.peak,
-                              "The peak learning rate (default 2e-5 for a folder's weights, and "
-                              "1e-3 for new ones)"),
-           "X", FlagKind::Number)
+      .add(
+          command_.add_option(
+              "--lr", train.learning_rate.peak,
+              "The peak learning rate (default 2e-5 for a folder's weights, 2e-4 for adapters, and "
+              "1e-3 for new weights)"),
+          "X", FlagKind::Number)
       ->check(between(0, 1e9, false));
   optimizer.count("--warmup", train.learning_rate.warmup, 0, "Steps of linear warm-up");
   using Decay = LearningRateSchedule::Decay;
@@ -262,11 +125,34 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
       "--lr-schedule", train.learning_rate.decay,
       {{"constant", Decay::Constant}, {"cosine", Decay::Cosine}, {"linear", Decay::Linear}},
       "Decay from the end of warm-up to --steps (default constant)");
-  optimizer.number("--weight-decay", train.weight_decay, "Of every parameter");
+  optimizer.number("--min-lr", train.learning_rate.floor, "The rate that the decay ends at");
+  optimizer.number("--beta1", train.beta1, "Adam's decay of the mean of the gradients");
+  optimizer.number("--beta2", train.beta2, "And of the mean of their squares");
+  optimizer.number("--eps", train.eps, "Added to the root of that mean");
+  optimizer.number("--weight-decay", train.weight_decay,
+                   "Of every parameter but those of --no-decay");
+  optimizer.patterns("--no-decay", train.no_decay,
+                     "Parameters without weight decay, as bias,*norm");
   optimizer.number("--clip", train.clip, "The largest gradient norm; 0 is off");
   optimizer.number("--qk-clip", train.qk_clip, "With muon, the largest attention logit; 0 is off");
 
-  const Section machine{command, kinds_, "Machine"};
+  const Section tuning{command_, kinds_, "Tuning"};
+  tuning.count("--lora-rank", lora_rank_, 0, "Train new adapters of this rank alone; 0 is off",
+               kLargestDegree);
+  tuning
+      .add(command_.add_option("--lora-alpha", lora_.alpha,
+                               "Their scale times their rank (default twice the rank)"),
+           "X", FlagKind::Number)
+      ->check(between(0, 1e9, false));
+  tuning.number("--lora-dropout", lora_.dropout, "Of their inputs");
+  tuning.patterns("--lora-targets", train.tuning.lora_targets,
+                  "Their layers, as q_proj,v_proj (default all in the blocks)");
+  tuning.patterns("--freeze", train.tuning.frozen,
+                  "Parameters that are not trained, as embed_tokens,layers.[0-3]");
+}
+
+void TrainFlags::add_machine_flags() {
+  const Section machine{command_, kinds_, "Machine"};
   machine.choice<c10::ScalarType>(
       "--dtype", train.dtype, {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}},
       "The compute type; master weights stay fp32 (default fp32)");
@@ -280,13 +166,15 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
                                {"nccl", BackendKind::Nccl}},
                               "Default auto: nccl on GPUs, shm within a host, otherwise gloo");
   machine
-      .add(command.add_option("--threads", world.threads,
-                              "Of each rank (default cores / local ranks)"),
+      .add(command_.add_option("--threads", world.threads,
+                               "Of each rank (default cores / local ranks)"),
            "N", FlagKind::Number)
       ->transform(between(1, 4096, true));
   machine.number("--timeout", timeout_seconds_, "Seconds that a collective may wait", 0.001);
+}
 
-  const Section output{command, kinds_, "Output"};
+void TrainFlags::add_output_flags() {
+  const Section output{command_, kinds_, "Output"};
   output.path("--checkpoint", train.checkpoint, "DIR",
               "Save there at the end, and resume from its newest checkpoint");
   output.count("--save-every", train.save_every, 0, "Also save after every N steps");
@@ -297,6 +185,14 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
                 "Resume though the data, --seq, --seed or --no-shuffle has changed");
   output.path("--export", train.export_folder, "DIR",
               "At the end, write a folder that transformers loads");
+  output.choice<c10::ScalarType>(
+      "--export-dtype", train.export_options.dtype,
+      {{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}},
+      "The stored type (default fp32)");
+  output.number("--export-file-mb", export_file_mb_,
+                "Split an export into files of this size, with an index", 0.001);
+  output.path("--export-adapter", train.export_adapter, "DIR",
+              "At the end, write the adapters as a PEFT folder");
   output.toggle("--overwrite", train.overwrites,
                 "Let --export replace a model that another run wrote");
   output.files("--eval-data", train.eval_data, "Held-out data, evaluated at the end");
@@ -309,10 +205,14 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   output.path("--tensorboard", train.tensorboard, "DIR", "Write an event file there");
   output.path("--trace", train.trace, "FILE", "Write a Chrome trace of all ranks");
   output
-      .add(command.add_option("--trace-steps", train.trace_steps, "The steps to trace"), "N",
+      .add(command_.add_option("--trace-steps", train.trace_steps, "The steps to trace"), "N",
            FlagKind::Numbers)
       ->delimiter(',')
       ->capture_default_str();
+}
+
+bool TrainFlags::has(const std::string& flag) const {
+  return kinds_.contains(flag) && command_.count(flag) > 0;
 }
 
 void TrainFlags::check_repeats() const {
@@ -336,8 +236,8 @@ void TrainFlags::apply_config() {
   for (const auto& entry : read_config_file(path)) {
     try {
       TESSERA_CHECK(kinds_.contains(entry.flag) && entry.flag != "--config",
-                    "unknown key \"{}\". The keys are the flags of `tessera train --help`.",
-                    entry.key);
+                    "unknown key \"{}\". The keys are the flags of `tessera {} --help`.", entry.key,
+                    command_.get_name());
       TESSERA_CHECK(seen.insert(entry.flag).second, "\"{}\" appears twice.", entry.flag.substr(2));
       const auto words = as_words(entry, kinds_.at(entry.flag));
       if (auto* option = command_.get_option(entry.flag); option->empty()) {
@@ -354,22 +254,37 @@ void TrainFlags::finish() {
   if (!train.config_file.empty()) {
     apply_config();
   }
-  const bool has_batch = command_.count("--batch") > 0;
+  const bool has_batch = has("--batch");
+  const bool has_steps = has("--steps");
+  TESSERA_CHECK(!has_steps || train.epochs == 0,
+                "--steps and --epochs both say when to stop. Give one.");
+  TESSERA_CHECK(!has("--epochs") || train.epochs > 0, "--epochs must be positive.");
   for (const auto& [flag, value] : detail::saved_flags(train.checkpoint)) {
-    if (auto* option = command_.get_option("--" + flag); option->empty()) {
+    if (auto* option = command_.get_option("--" + flag);
+        option->empty() && !(flag == "epochs" && has_steps)) {
       option->add_result(value)->run_callback();
     }
   }
   if (const auto& batches = train.stages.batches; !batches.empty() && !has_batch) {
     train.batch = std::reduce(batches.begin(), batches.end());
   }
-  if (command_.count("--model") == 0) {
+  if (!has("--model")) {
     train.model = detail::default_model();
   }
   detail::check_model_source(train.model);
-  if (command_.count("--trace-steps") == 0 && train.steps == 1) {
+  if (!has("--trace-steps") && train.steps == 1) {
     train.trace_steps = {1};
   }
+  for (const char* flag : {"--lora-alpha", "--lora-dropout", "--lora-targets"}) {
+    TESSERA_CHECK(lora_rank_ > 0 || !has(flag), "{} needs --lora-rank.", flag);
+  }
+  if (lora_.rank = lora_rank_; lora_rank_ > 0) {
+    TESSERA_CHECK(train.tuning.adapter.empty(),
+                  "--adapter has a rank of its own, so leave out --lora-rank.");
+    train.tuning.lora = lora_;
+  }
+  train.fits_longest_example = !has("--seq");
+  train.export_options.largest_file = std::llround(1e6 * export_file_mb_);
   world.timeout = std::chrono::milliseconds(std::llround(1000 * timeout_seconds_));
 }
 

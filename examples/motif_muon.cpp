@@ -18,7 +18,7 @@ int main() {
         {.vocab_size = 32, .hidden_size = 32, .intermediate_size = 64, .num_attention_heads = 4}};
     auto model = models::motif(config);
     const auto mesh = models::parallelize_motif(*model, world, {.tp = world.size()});
-    const auto dp = mesh[{"dp_replicate", "dp_shard"}];
+    const auto dp = ParallelMesh(mesh).batch();
 
     model->tracks_qk_logits = true;
     optim::Muon optimizer(*model, {.lr = 0.02});

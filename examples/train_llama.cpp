@@ -18,7 +18,7 @@ void train_llama(const std::string& data_file, const std::string& source, int64_
   const auto world = World::from_environment({.keeps_freed_memory = true});
   const int64_t tp = world.size() % 2 == 0 ? 2 : 1;
   const auto mesh = ParallelDims{.dp_shard = world.size() / tp, .tp = tp}.build_mesh(world);
-  const auto dp = mesh[{"dp_replicate", "dp_shard"}];
+  const auto dp = ParallelMesh(mesh).batch();
 
   // Applies tensor parallelism and FSDP. Each rank makes, or reads, only its own shards.
   manual_seed(kSeed);
@@ -32,7 +32,10 @@ void train_llama(const std::string& data_file, const std::string& source, int64_
   for (int64_t step = 1; step <= steps; ++step) {
     const RandomStream dropout("step", step);
     const auto batch = data.batch((step - 1) * kBatch, kBatch);
-    const auto logits = model(shard_batch(batch.inputs, dp));
+    // Examples that are packed into one row must not see each other.
+    const auto documents =
+        batch.documents.defined() ? shard_batch(batch.documents, dp) : at::Tensor();
+    const auto logits = model->forward(shard_batch(batch.inputs, dp), {}, {}, documents);
     const auto loss = cross_entropy(logits, shard_batch(batch.targets, dp));
     optimizer.zero_grad();
     loss.backward();

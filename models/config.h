@@ -1,16 +1,21 @@
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <variant>
+#include <vector>
+
+namespace tessera::detail {
+struct KnownFamily;
+}
 
 // Members are named as the keys of Hugging Face's config.json are.
 namespace tessera::models {
 
 struct RopeConfig {
-  /// "default", "linear", "dynamic", "llama3" or "yarn".
+  /// "default", "linear", "dynamic", "llama3", "yarn" or "longrope".
   std::string rope_type = "default";
   double rope_theta = 10000;
   std::optional<double> factor;
@@ -23,6 +28,10 @@ struct RopeConfig {
   std::optional<double> mscale;
   std::optional<double> mscale_all_dim;
   std::optional<bool> truncate;
+  std::optional<std::vector<double>> short_factor;
+  std::optional<std::vector<double>> long_factor;
+  /// The share of each head's channels that are rotated.
+  std::optional<double> partial_rotary_factor;
 };
 
 /// The defaults make a tiny model over bytes.
@@ -47,6 +56,7 @@ struct LlamaConfig {
   RopeConfig rope;
   /// Looking this token up gives its embedding no gradient. A negative one counts from the end.
   std::optional<int64_t> pad_token_id;
+  std::string hidden_act = "silu";
 };
 
 struct MotifConfig : LlamaConfig {
@@ -62,7 +72,6 @@ struct Gpt2Config {
   int64_t n_positions = 1024;
   std::optional<int64_t> n_inner;
   double layer_norm_epsilon = 1e-5;
-  /// "gelu_new", "gelu_pytorch_tanh", "gelu" or "relu".
   std::string activation_function = "gelu_new";
   double resid_pdrop = 0.1;
   double embd_pdrop = 0.1;
@@ -75,10 +84,60 @@ struct Gpt2Config {
   double initializer_range = 0.02;
 };
 
-using ModelConfig = std::variant<LlamaConfig, MotifConfig, Gpt2Config>;
+/// What code outside a family knows of a model before it is built: enough to split it into stages,
+/// and to estimate its costs.
+struct ModelOutline {
+  int64_t vocab_size = 0;
+  int64_t width = 0;
+  int64_t heads = 1;
+  /// The width inside a block's MLP.
+  int64_t inner_width = 0;
+  int64_t blocks = 0;
+  /// The dotted name of the list of blocks.
+  std::string blocks_name;
+  /// The count of weights in the matrices of one block.
+  double block_weights = 0;
+  bool has_tied_head = false;
+  /// Set if the model cannot take longer sequences, as with a table of positions.
+  std::optional<int64_t> longest_sequence;
+  /// Set if a sequence longer than this rotates its keys otherwise, so that a cache is stale.
+  std::optional<int64_t> longest_short_sequence;
+  /// Why `transformers` could not load an export, or nothing.
+  std::string export_obstacle;
+};
+
+/// The config of any registered family. Making one checks its values.
+class ModelConfig {
+ public:
+  ModelConfig() : ModelConfig(LlamaConfig()) {}
+  template <typename Config>
+    requires requires(Config config) { config.vocab_size; }
+  ModelConfig(Config config) : ModelConfig(std::any(std::move(config)), Erased()) {}
+
+  /// Null unless the config is of just this type.
+  template <typename Config>
+  const Config* as() const {
+    return std::any_cast<Config>(&values_);
+  }
+  const ModelOutline& outline() const { return outline_; }
+
+ private:
+  friend struct detail::KnownFamily;
+  struct Erased {};
+  ModelConfig(std::any values, Erased /*unused*/);
+
+  std::any values_;
+  const detail::KnownFamily* family_;
+  ModelOutline outline_;
+};
+
+/// The dotted name of a block, at which a pipeline may be split.
+std::string block_name(const ModelConfig& config, int64_t index);
+int64_t block_count(const ModelConfig& config);
 
 /// From a Hugging Face folder, a config.json of version 4 or 5, or the name of a preset: "tiny",
-/// "small", "medium", "llama3-1b", "llama3-8b", "llama3-70b" or "llama3-405b".
+/// "small", "medium", "llama3-1b", "llama3-8b", "llama3-70b" or "llama3-405b". A folder of such a
+/// name hides the preset, but not "preset:tiny".
 ModelConfig read_config(const std::filesystem::path& source);
 
 /// The text of a config.json. Keys that we do not use are kept from `original`, if it is given.
@@ -96,8 +155,5 @@ bool has_weights(const std::filesystem::path& source);
 
 /// The config in the text of a config.json. Errors start with `source`.
 models::ModelConfig parse_config(std::string_view text, std::string_view source);
-
-/// Throws an error that names the key whose value cannot work.
-void validate(const models::ModelConfig& config);
 
 }  // namespace tessera::detail

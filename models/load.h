@@ -2,16 +2,31 @@
 
 #include <tessera/models/plans.h>
 #include <tessera/pipeline/pipeline.h>
+#include <tessera/plans/lora.h>
 
 namespace tessera::models {
 
 /// A model with new weights.
 LanguageModel build(const ModelConfig& config);
 
+/// Which parameters of a loaded model are trained. By default all are.
+struct TuningOptions {
+  /// New adapters, in place of the model's own weights.
+  std::optional<LoraOptions> lora;
+  /// The layers that get them, as `add_lora` takes names. By default, each Linear of the blocks.
+  std::vector<std::string> lora_targets;
+  /// A PEFT folder, whose adapters are used in place of new ones.
+  std::filesystem::path adapter;
+  /// Patterns, as `freeze` takes them.
+  std::vector<std::string> frozen;
+  /// A frozen matrix that the folder stores in bf16 stays so. The model then needs a bf16 Autocast.
+  bool keeps_frozen_bf16 = false;
+};
+
 /// The model that `read_config(source)` describes, parallelized on `mesh`, with the weights of
 /// `source` if that is a folder. No rank ever holds more than its part and one tensor.
 LanguageModel load(const std::filesystem::path& source, const DeviceMesh& mesh,
-                   const PlanOptions& options = {});
+                   const PlanOptions& options = {}, const TuningOptions& tuning = {});
 
 struct PipelinedModel {
   LanguageModel model;
@@ -21,6 +36,6 @@ struct PipelinedModel {
 /// The same in stages. A rank makes, or reads, only its own.
 PipelinedModel load(const std::filesystem::path& source, const World& world,
                     const PipelineLayouts& layouts, const PlanOptions& plan = {},
-                    const PipelineOptions& options = {});
+                    const PipelineOptions& options = {}, const TuningOptions& tuning = {});
 
 }  // namespace tessera::models

@@ -6,18 +6,33 @@
 
 namespace tessera::models {
 
+/// Rotates channel i of each head together with channel i + channels / 2.
+struct Rotation {
+  /// `heads` is [batch, length, heads, size]. Channels beyond those of the angles pass unchanged.
+  at::Tensor operator()(const at::Tensor& heads) const;
+
+  /// [length, channels / 2], or with a batch dim first.
+  at::Tensor cosines;
+  at::Tensor sines;
+};
+
 /// Makes the rotations of rotary position embeddings. They are computed in fp32 on each call and
 /// are no buffer, so neither a cast of the model nor deferred construction can spoil them.
-class RopeTable {
+class Rope {
  public:
-  RopeTable(RopeConfig config, int64_t channels, int64_t max_positions);
+  Rope(RopeConfig config, int64_t head_size, int64_t max_positions);
 
-  /// A complex table [positions, channels / 2] that covers `length` tokens, or `position_ids`.
-  at::Tensor operator()(int64_t length, const at::Tensor& position_ids, at::Device device);
+  /// `positions` is [length] or [batch, length]. Some kinds of scaling depend on the length of the
+  /// sequence that a token is in, which `extents` gives in the same shape. Without it, that length
+  /// is the largest position and one.
+  Rotation operator()(const at::Tensor& positions, const at::Tensor& extents = {});
 
  private:
+  at::Tensor longest_extent(const at::Tensor& positions);
   at::Tensor frequencies() const;
-  double yarn_factor() const;
+  at::Tensor frequencies_for(const at::Tensor& extents) const;
+  int64_t original_length() const;
+  double stretch() const;
   double amplitude() const;
 
   RopeConfig config_;
@@ -27,18 +42,7 @@ class RopeTable {
   int64_t longest_;
 };
 
-/// Rotates channel i of each head together with channel i + channels / 2.
-class Rotation {
- public:
-  /// `position_ids` is [batch, length], or undefined for 0, 1, ...
-  Rotation(const at::Tensor& table, int64_t length, const at::Tensor& position_ids);
-
-  /// `heads` is [batch, length, heads, size]. Channels beyond those of the table pass unchanged.
-  at::Tensor operator()(const at::Tensor& heads) const;
-
- private:
-  at::Tensor cosines_;
-  at::Tensor sines_;
-};
+/// The channels of a head that are rotated.
+int64_t rotary_channels(const RopeConfig& config, int64_t head_size);
 
 }  // namespace tessera::models

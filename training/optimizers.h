@@ -6,9 +6,23 @@
 // saved on one mesh and loaded on another. LibTorch's own optimizers work too, but more slowly.
 namespace tessera::optim {
 
+/// Parameters with a rate or a decay of their own.
+struct ParameterGroup {
+  /// As `freeze` takes them: "bias", "*norm", "layers.[0-3]".
+  std::vector<std::string> patterns;
+  /// Their rate is this times the optimizer's `learning_rate`, so it follows any schedule.
+  double lr_scale = 1;
+  /// By default the optimizer's.
+  std::optional<double> weight_decay;
+};
+
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
+
+  /// A parameter belongs to the last group that names it. A pattern that matches nothing is an
+  /// error, except on a stage of a pipeline, which has only some parameters.
+  void add_group(const ParameterGroup& group);
 
   /// Updates the parameters that have a gradient.
   void step();
@@ -28,9 +42,13 @@ class Optimizer {
     std::map<std::string, at::Tensor> state;
     /// During `update`, the gradient in the parameter's layout.
     at::Tensor gradient;
+    double lr_scale = 1;
+    double weight_decay = 0;
   };
 
-  Optimizer(const torch::nn::Module& module, double learning_rate);
+  Optimizer(const torch::nn::Module& module, double learning_rate, double weight_decay = 0);
+
+  double rate_of(const Slot& slot) const { return learning_rate * slot.lr_scale; }
 
   /// The kinds of state that a parameter has. "step" is a plain count, and the rest start as zeros.
   virtual std::vector<std::string> state_kinds(const Slot& slot) const = 0;
@@ -41,6 +59,7 @@ class Optimizer {
   void prepare_blank(Slot& slot) const;
 
   std::vector<Slot> slots_;
+  double weight_decay_;
 };
 
 struct AdamOptions {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/models/llama.h>
+#include <tessera/models/decoder.h>
 
 namespace tessera::optim {
 

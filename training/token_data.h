@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -9,8 +10,9 @@
 namespace tessera {
 
 namespace detail {
+class PackedRows;
 class TokenFile;
-}
+}  // namespace detail
 
 /// One path, or a list of them.
 struct DataFiles : std::vector<std::filesystem::path> {
@@ -31,18 +33,26 @@ struct TokenDataOptions {
   std::filesystem::path model;
   /// The tokens after a file's last whole sequence make one more, and are not left out.
   bool pads_last_sequence = false;
+  /// What errors call a token folder, if not by its path.
+  std::map<std::filesystem::path, std::string> names;
 };
 
 struct TokenBatch {
   /// Both are [sequences, length]. `targets` is `inputs` one token on.
   at::Tensor inputs;
   at::Tensor targets;
+  /// Numbers the examples of each row, for the model's `documents`. It is undefined unless the data
+  /// has a token folder.
+  at::Tensor documents;
 };
 
 /// Training sequences from files: each a 1-D .npy of integers, or the bytes of a UTF-8 text.
 /// Sequence i of a file is its tokens i * length to (i + 1) * length, the last being only a target.
 /// The token -100 is padding: it is never a target, and as an input it reads as 0. No real token
 /// may follow it among a sequence's inputs.
+///
+/// A path may also be a token folder, as `tessera tokenize` writes it. The examples of those are
+/// packed into sequences, which follow the sequences of the files.
 class TokenData {
  public:
   TokenData(const DataFiles& paths, const TokenDataOptions& options);
@@ -60,6 +70,7 @@ class TokenData {
   std::vector<std::shared_ptr<const detail::TokenFile>> files_;
   /// The number of each file's first sequence, and then the count of all.
   std::vector<int64_t> starts_{0};
+  std::shared_ptr<detail::PackedRows> packed_;
 };
 
 /// All the tokens of such a file, such as a prompt, as a 1-D tensor. `model` is as in

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tessera/models/plans.h>
+#include <tessera/models/hugging_face.h>
 #include <tessera/training/token_data.h>
 
 namespace tessera {
@@ -33,14 +33,15 @@ struct LearningRateSchedule {
   enum class Decay : uint8_t { Constant, Cosine, Linear };
 
   /// The rate of `step`, counted from 1. It rises linearly to the peak at step `warmup`. The next
-  /// step has the peak too, and from there it decays towards 0, which step `last_step` + 1 would
-  /// have.
+  /// step has the peak too, and from there it decays towards the floor, which step `last_step` + 1
+  /// would have.
   double at(int64_t step, int64_t last_step) const;
 
   /// `train` fills in the default for its model.
   std::optional<double> peak;
   int64_t warmup = 0;
   Decay decay = Decay::Constant;
+  double floor = 0;
 };
 
 /// The flags of `tessera train`, which docs/training.md explains. An empty path turns its feature
@@ -90,6 +91,24 @@ struct TrainOptions {
   bool overwrites = false;
   /// The file that these options came from, if any. It is not read, but no output may replace it.
   std::filesystem::path config_file;
+
+  /// A folder, or "bytes". By default the model's own, or bytes if it has none.
+  std::filesystem::path tokenizer;
+  std::string encoding = "utf-8";
+  /// If positive, the run ends after this many passes over the data, and not at `steps`.
+  double epochs = 0;
+  /// `sequence_length` rises to that of the longest example that may not be split.
+  bool fits_longest_example = false;
+
+  models::TuningOptions tuning;
+  std::filesystem::path export_adapter;
+  models::ExportOptions export_options;
+
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  /// Patterns, as `freeze` takes them, for the parameters that get no weight decay.
+  std::vector<std::string> no_decay;
 };
 
 }  // namespace tessera

@@ -1,11 +1,14 @@
 
-#include <tessera/models/attention.h>
-#include <tessera/models/motif.h>
-#include <tessera/plans/extension.h>
+#include <tessera/models/families.h>
+#include <tessera/models/family.h>
+#include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/values.h>
 
 namespace tessera::models {
 namespace {
+
+constexpr const char* kMotifClass = "MotifForCausalLM";
+constexpr std::array kLambdaNames{"lambda_q1", "lambda_k1", "lambda_q2", "lambda_k2"};
 
 /// The first and the second head of each pair.
 std::vector<at::Tensor> unpair(const at::Tensor& heads) {
@@ -13,14 +16,20 @@ std::vector<at::Tensor> unpair(const at::Tensor& heads) {
 }
 
 /// Heads come in pairs, and the second's attention is subtracted from the first's.
-class DifferentialAttentionImpl final : public AttentionImpl {
+class DifferentialAttentionImpl final : public AttentionImpl, public DrawsOwnWeights {
  public:
-  DifferentialAttentionImpl(const MotifConfig& config, int64_t layer)
-      : AttentionImpl(config),
+  DifferentialAttentionImpl(const DecoderParts& parts, int64_t layer, double epsilon)
+      : AttentionImpl(parts, layer),
         initial_lambda_(0.8 - 0.6 * std::exp(-0.3 * static_cast<double>(layer - 1))),
-        subln_(register_module("subln", RMSNorm(2 * head_size_, config.attn_rms_norm_eps))) {
-    for (const char* name : {"lambda_q1", "lambda_k1", "lambda_q2", "lambda_k2"}) {
+        subln_(register_module("subln", RMSNorm(2 * head_size_, epsilon))) {
+    for (const char* name : kLambdaNames) {
       lambdas_.push_back(register_parameter(name, torch::empty({head_size_})));
+    }
+  }
+
+  void draw_weights(const Draw& draw) const override {
+    for (const char* name : kLambdaNames) {
+      draw(name, 0.1);
     }
   }
 
@@ -34,7 +43,7 @@ class DifferentialAttentionImpl final : public AttentionImpl {
 
  private:
   at::Tensor mix(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                 const at::Tensor& mask) override {
+                 const AttentionMask& mask) override {
     const auto queries = unpair(query);
     const auto keys = unpair(key);
     const auto wide_values = value.unflatten(2, {-1, 2}).flatten(3);
@@ -46,7 +55,7 @@ class DifferentialAttentionImpl final : public AttentionImpl {
   }
 
   at::Tensor head_maxima(const at::Tensor& query, const at::Tensor& key,
-                         const at::Tensor& mask) const override {
+                         const AttentionMask& mask) const override {
     const auto queries = unpair(query);
     const auto keys = unpair(key);
     return at::stack({largest_logits(queries[0], keys[0], mask),
@@ -62,8 +71,8 @@ class DifferentialAttentionImpl final : public AttentionImpl {
 
 class PolyNormMlpImpl final : public MlpImpl {
  public:
-  explicit PolyNormMlpImpl(const MotifConfig& config)
-      : MlpImpl(config), act_fn_(register_module("act_fn", PolyNorm())) {}
+  explicit PolyNormMlpImpl(const DecoderParts& parts)
+      : MlpImpl(parts), act_fn_(register_module("act_fn", PolyNorm())) {}
 
  private:
   at::Tensor combine(const at::Tensor& gate, const at::Tensor& up) override {
@@ -72,6 +81,37 @@ class PolyNormMlpImpl final : public MlpImpl {
 
   PolyNorm act_fn_;
 };
+
+void motif_keys(MotifConfig& config, ConfigKeys& keys) {
+  TESSERA_CHECK(!keys.has("num_noise_heads"),
+                "num_noise_heads marks Motif's 12.7B architecture, which is not supported.");
+  std::string activation = "poly_norm";
+  keys.refuse_unless("hidden_act", activation);
+  keys("hidden_act", activation);
+  if (keys.is_reading()) {
+    keys("use_bias", config.attention_bias);
+    keys("use_bias", config.mlp_bias);
+  }
+  keys("attention_bias", config.attention_bias);
+  keys("mlp_bias", config.mlp_bias);
+  keys("attn_rms_norm_eps", config.attn_rms_norm_eps);
+  rope_keys(config, keys);
+  refuse_partial_rotation(config.rope);
+}
+
+DecoderParts motif_parts(const MotifConfig& config) {
+  check_multiple("num_key_value_heads", config.kv_heads(), "a differential pair", 2);
+  check_fraction("attn_rms_norm_eps", config.attn_rms_norm_eps);
+  return {.shape = config,
+          .make_attention =
+              [epsilon = config.attn_rms_norm_eps](const DecoderParts& parts, int64_t layer) {
+                return std::make_shared<DifferentialAttentionImpl>(parts, layer, epsilon);
+              },
+          .make_mlp = [](const DecoderParts& parts,
+                         int64_t /*layer*/) { return std::make_shared<PolyNormMlpImpl>(parts); },
+          .heads_together = 2,
+          .head_alias = "output"};
+}
 
 }  // namespace
 
@@ -89,14 +129,27 @@ at::Tensor PolyNormImpl::forward(const at::Tensor& input) {
 }
 
 Decoder motif(const MotifConfig& config) {
-  Decoder model("MotifForCausalLM", config, config, [&](int64_t index) {
-    std::shared_ptr<AttentionImpl> attention =
-        std::make_shared<DifferentialAttentionImpl>(config, index);
-    std::shared_ptr<MlpImpl> mlp = std::make_shared<PolyNormMlpImpl>(config);
-    return DecoderLayer(config, std::move(attention), std::move(mlp));
-  });
-  detail::add_plan_alias(*model->named_children()["lm_head"], "output");
-  return model;
+  return Decoder(kMotifClass, config, motif_parts(config));
+}
+
+ParallelPlan motif_plan(const MotifConfig& config, int64_t degree, const PlanOptions& options) {
+  return decoder_plan(motif_parts(config), degree, options);
+}
+
+DeviceMesh parallelize_motif(DecoderImpl& model, const World& world, const ParallelDims& dims,
+                             const PlanOptions& options) {
+  auto mesh = dims.build_mesh(world);
+  parallelize(model, mesh, options);
+  return mesh;
 }
 
 }  // namespace tessera::models
+
+namespace tessera::detail {
+
+KnownFamily motif_family() {
+  using namespace models;
+  return KnownFamily(decoder_family("Motif", kMotifClass, MotifConfig(), motif_keys, motif_parts));
+}
+
+}  // namespace tessera::detail

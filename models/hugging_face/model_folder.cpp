@@ -105,6 +105,13 @@ bool has_tokenizer(const Path& source) {
          !entries_in(is_config ? absolute(source).parent_path() : source, is_vocabulary).empty();
 }
 
+std::vector<Path> tokenizer_files(const Path& folder) {
+  auto files = entries_in(folder, is_for_text);
+  std::ranges::sort(files);
+  std::ranges::transform(files, files.begin(), [&](const Path& name) { return folder / name; });
+  return files;
+}
+
 bool is_model_file(const std::string& name) {
   const bool is_code = starts_with_any(name, {"modeling_", "configuration_", "tokenization_"}) &&
                        name.ends_with(".py");
@@ -160,7 +167,7 @@ UnfinishedExport::~UnfinishedExport() {
   remove_all(hidden_, ignored);
 }
 
-void UnfinishedExport::publish() {
+void UnfinishedExport::publish(const std::string& index) {
   const auto& folder = plan_.folder;
   std::vector<Path> names;
   for (const auto& [name, bytes] : plan_.companions) {
@@ -169,7 +176,10 @@ void UnfinishedExport::publish() {
     write_synced(hidden_ / "new" / name, bytes);
     names.push_back(name);
   }
-  names.emplace_back(kWeightsFile);
+  std::ranges::transform(weights_, std::back_inserter(names), &Path::filename);
+  if (!index.empty()) {
+    write_synced(hidden_ / "new" / names.emplace_back(kIndexFile), index);
+  }
   for (const auto& name : names) {
     TESSERA_CHECK(!is_directory(folder / name), "{} is a folder.", (folder / name).string());
     if (exists(folder / name)) {
@@ -177,13 +187,13 @@ void UnfinishedExport::publish() {
     }
   }
   if (plan_.before_publishing) {
-    plan_.before_publishing(weights());
+    plan_.before_publishing(weights_);
   }
   // Moved, since deleting a large file takes seconds in which the folder would have no model.
-  for (const auto& name : entries_in(folder, is_weights)) {
+  for (const auto& name : plan_.is_adapter ? std::vector<Path>() : entries_in(folder, is_weights)) {
     rename(folder / name, hidden_ / "old" / name.filename());
   }
-  if (plan_.clears_earlier_model) {
+  if (plan_.clears_earlier_model && !plan_.is_adapter) {
     for (const auto& name : entries_in(folder, is_model_file)) {
       remove(folder / name);
     }

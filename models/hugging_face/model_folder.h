@@ -11,6 +11,7 @@
 namespace tessera::detail {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 
 /// model.safetensors, or the files that its index lists.
 std::vector<Path> weight_files(const Path& folder);
@@ -18,6 +19,8 @@ std::vector<Path> weight_files(const Path& folder);
 std::vector<Path> source_files(const Path& source);
 /// Whether the folder, or that of a config.json, has a tokenizer's files.
 bool has_tokenizer(const Path& source);
+/// The files of the tokenizer in a folder, its chat templates included, in order.
+std::vector<Path> tokenizer_files(const Path& folder);
 /// Whether a file of this name, in a model's folder, is a part of that model.
 bool is_model_file(const std::string& name);
 
@@ -35,8 +38,10 @@ struct ExportPlan {
   Companions companions;
   /// Removes an earlier model's tokenizer and code too, and not only its weights.
   bool clears_earlier_model = false;
-  /// Gets the finished weights file just before anything is replaced.
-  std::function<void(const Path&)> before_publishing;
+  /// Gets the finished files of weights just before anything is replaced.
+  std::function<void(const std::vector<Path>&)> before_publishing;
+  /// It holds adapters alone, and leaves the weights of a model in the folder as they are.
+  bool is_adapter = false;
 };
 
 /// A hidden folder inside the export's, so that the export's may be a mount point or hold other
@@ -50,15 +55,19 @@ class UnfinishedExport {
   UnfinishedExport(const UnfinishedExport&) = delete;
   UnfinishedExport& operator=(const UnfinishedExport&) = delete;
 
-  /// Where to write the weights.
-  Path weights() const { return hidden_ / "new" / kWeightsFile; }
+  /// Where to write a file of weights.
+  Path add_weights(const std::string& name) {
+    return weights_.emplace_back(hidden_ / "new" / name);
+  }
   /// Old weights go first and new ones come last, so the folder never loads as a mixture of two
-  /// models. A file that is replaced keeps its permissions.
-  void publish();
+  /// models. A file that is replaced keeps its permissions. Several files of weights need the
+  /// text of an `index`.
+  void publish(const std::string& index);
 
  private:
   const ExportPlan& plan_;
   Path hidden_;
+  std::vector<Path> weights_;
 };
 
 }  // namespace tessera::detail

@@ -5,46 +5,72 @@
 #include <tessera/dtensor/fused.h>
 #include <tessera/models/rope.h>
 #include <tessera/runtime/support/device.h>
-#include <tessera/runtime/support/error.h>
 
 namespace tessera::models {
 
-RopeTable::RopeTable(RopeConfig config, int64_t channels, int64_t max_positions)
+int64_t rotary_channels(const RopeConfig& config, int64_t head_size) {
+  return static_cast<int64_t>(config.partial_rotary_factor.value_or(1) *
+                              static_cast<double>(head_size));
+}
+
+Rope::Rope(RopeConfig config, int64_t head_size, int64_t max_positions)
     : config_(std::move(config)),
-      channels_(channels),
+      channels_(rotary_channels(config_, head_size)),
       max_positions_(max_positions),
       longest_(max_positions) {}
 
-at::Tensor RopeTable::operator()(int64_t length, const at::Tensor& position_ids,
-                                 at::Device device) {
-  if (position_ids.defined()) {
-    const auto [lowest, highest] = at::aminmax(position_ids);
-    TESSERA_CHECK(lowest.item<int64_t>() >= 0, "position_ids must not be negative.");
-    length = highest.item<int64_t>() + 1;
-  }
+Rotation Rope::operator()(const at::Tensor& positions, const at::Tensor& extents) {
+  const bool depends_on_length = config_.rope_type == "dynamic" || config_.rope_type == "longrope";
+  const auto rates = depends_on_length
+                         ? frequencies_for(extents.defined() ? extents : longest_extent(positions))
+                         : frequencies();
+  const auto angles =
+      positions.to(at::kFloat).unsqueeze(-1) * detail::send_to(positions.device(), rates);
+  return {angles.cos() * amplitude(), angles.sin() * amplitude()};
+}
+
+at::Tensor Rope::longest_extent(const at::Tensor& positions) {
+  const int64_t length =
+      positions.dim() == 1 ? positions.size(0) : positions.max().item<int64_t>() + 1;
   longest_ = length < max_positions_ ? max_positions_ : std::max(longest_, length);
-  const auto angles = at::outer(at::arange(length, at::dtype(at::kFloat).device(device)),
-                                detail::send_to(device, frequencies()));
-  return at::complex(angles.cos() * amplitude(), angles.sin() * amplitude());
+  return at::full({1}, config_.rope_type == "dynamic" ? longest_ : length, at::kLong);
 }
 
-double RopeTable::yarn_factor() const {
-  const int64_t original = config_.original_max_position_embeddings.value_or(max_positions_);
+int64_t Rope::original_length() const {
+  return config_.original_max_position_embeddings.value_or(max_positions_);
+}
+
+double Rope::stretch() const {
   return config_.factor.value_or(static_cast<double>(max_positions_) /
-                                 static_cast<double>(original));
+                                 static_cast<double>(original_length()));
 }
 
-at::Tensor RopeTable::frequencies() const {
+at::Tensor Rope::frequencies_for(const at::Tensor& extents) const {
+  const auto there = [&](const at::Tensor& values) {
+    return detail::send_to(extents.device(), values);
+  };
+  const auto lengths = extents.unsqueeze(-1);
+  if (config_.short_factor && config_.long_factor) {
+    const auto divided = [&](const std::vector<double>& factors) {
+      return there(frequencies() / at::tensor(factors, at::kDouble).to(at::kFloat));
+    };
+    return at::where(lengths > original_length(), divided(*config_.long_factor),
+                     divided(*config_.short_factor));
+  }
+  const auto channels = static_cast<double>(channels_);
+  const auto excess = lengths.clamp_min(max_positions_).to(at::kDouble) / max_positions_ - 1;
+  const auto theta = (excess * stretch() + 1).pow(channels / (channels - 2)) * config_.rope_theta;
+  return theta.to(at::kFloat)
+      .pow(there(at::arange(channels_ / 2, at::kFloat) * 2 / channels))
+      .reciprocal();
+}
+
+at::Tensor Rope::frequencies() const {
   const auto& kind = config_.rope_type;
   const auto channels = static_cast<double>(channels_);
   const double factor = config_.factor.value_or(1);
-  const auto context =
-      static_cast<double>(config_.original_max_position_embeddings.value_or(max_positions_));
-  double theta = config_.rope_theta;
-  if (kind == "dynamic") {
-    const double stretch = static_cast<double>(longest_) / static_cast<double>(max_positions_);
-    theta *= std::pow(factor * stretch - factor + 1, channels / (channels - 2));
-  }
+  const auto context = static_cast<double>(original_length());
+  const double theta = config_.rope_theta;
   const auto pairs = at::arange(channels_ / 2, at::kFloat);
   auto base = at::pow(theta, pairs * 2 / channels).reciprocal();
   if (kind == "linear") {
@@ -68,17 +94,21 @@ at::Tensor RopeTable::frequencies() const {
     const double low = std::max(rounds ? std::floor(fast) : fast, 0.0);
     const double high = std::min(rounds ? std::ceil(slow) : slow, channels - 1);
     const auto scaled = ((pairs - low) / (high == low ? 0.001 : high - low)).clamp(0, 1);
-    return (1 - scaled) * base + scaled * base / yarn_factor();
+    return (1 - scaled) * base + scaled * base / stretch();
   }
   return base;
 }
 
-double RopeTable::amplitude() const {
+double Rope::amplitude() const {
+  if (config_.rope_type == "longrope") {
+    const double growth = std::log(std::max(stretch(), 1.0)) / std::log(original_length());
+    return config_.attention_factor.value_or(std::sqrt(1 + growth));
+  }
   if (config_.rope_type != "yarn") {
     return 1;
   }
   const auto gain = [&](double weight) {
-    return 1 + 0.1 * weight * std::log(std::max(yarn_factor(), 1.0));
+    return 1 + 0.1 * weight * std::log(std::max(stretch(), 1.0));
   };
   const double above = config_.mscale.value_or(0);
   const double below = config_.mscale_all_dim.value_or(0);
@@ -86,15 +116,8 @@ double RopeTable::amplitude() const {
                                                                     : gain(1));
 }
 
-Rotation::Rotation(const at::Tensor& table, int64_t length, const at::Tensor& position_ids) {
-  const auto turns =
-      position_ids.defined() ? table.index({position_ids}) : table.narrow(0, 0, length);
-  cosines_ = at::real(turns).contiguous();
-  sines_ = at::imag(turns).contiguous();
-}
-
 at::Tensor Rotation::operator()(const at::Tensor& heads) const {
-  return fused::rotate(heads, cosines_, sines_);
+  return fused::rotate(heads, cosines, sines);
 }
 
 }  // namespace tessera::models

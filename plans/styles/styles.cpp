@@ -3,6 +3,7 @@
 
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/boundary.h>
+#include <tessera/plans/lora.h>
 #include <tessera/plans/styles.h>
 #include <tessera/runtime/support/error.h>
 
@@ -164,6 +165,9 @@ void ColwiseParallel::apply(ModulePlan& plan) const {
   if (layer.bias.defined()) {
     plan.parameters.emplace_back(layer.bias, Shard(0, options_.cut));
   }
+  for (const auto& adapter : adapters_of(plan.module)) {
+    plan.parameters.emplace_back(adapter.b, Shard(0, options_.cut));
+  }
   plan.input_hooks.push_back(replicating_input(plan, options_));
   plan.output_hooks.push_back(placing_output(plan.mesh, options_, Shard(-1)));
 }
@@ -175,6 +179,9 @@ std::string RowwiseParallel::describe() const {
 void RowwiseParallel::apply(ModulePlan& plan) const {
   const Layer layer(plan);
   plan.parameters.emplace_back(layer.weight, Shard(layer.is_embedding ? 0 : 1, options_.cut));
+  for (const auto& adapter : adapters_of(plan.module)) {
+    plan.parameters.emplace_back(adapter.a, Shard(1, options_.cut));
+  }
   // The product itself cuts the input to fit the weight, so only the gradient needs a boundary.
   const auto pinning = on_first([mesh = plan.mesh, options = options_](const at::Tensor& input) {
     forget_shared_boundary();

@@ -119,7 +119,8 @@ class Job:
         model.train()
         metrics = []
         for step in range(self.steps):
-            optimizer.param_groups[0]["lr"] = rates[step] if rates else self.rate
+            for group in optimizer.param_groups:
+                group["lr"] = rates[step] if rates else self.rate
             optimizer.zero_grad()
             loss = self.loss(model, step)
             loss.backward()

@@ -1,6 +1,9 @@
 """Published models, fetched by name, against `transformers`. It downloads about 800 MB."""
 
+import json
+import os
 import unittest
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +23,8 @@ TEXT = (
 )
 PROMPT = "The capital of France is"
 NEW_TOKENS = 12
+QUESTION = "Where is the station?"
+ANSWER = "Behind the bakery."
 # (dp_shard, tp)
 MESHES = [(1, 2), (1, 3), (2, 2)]
 
@@ -100,6 +105,30 @@ class RealWeights(ParityTest):
 
     def test_smollm2(self):
         self.check("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    def test_smollm2_learns_an_answer_from_conversations(self):
+        folder = self.fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+        self.enterContext(unittest.mock.patch.dict(os.environ, TESSERA_CACHE=str(self.folder)))
+        chat = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+        data, tuned, metrics = (self.folder / name for name in ("chats.jsonl", "tuned", "log"))
+        data.write_text((json.dumps({"messages": chat}) + "\n") * 400)
+        run(
+            *(BIN / "tessera", "train", "--model", folder, "--data", data, "--lora-rank", 8),
+            *("--tp", 2, "--epochs", 1, "--export", tuned, "--metrics", metrics),
+        )
+        answer = run(
+            BIN / "tessera", "generate", "--model", tuned, "--chat", "--prompt", QUESTION, "--tp", 2
+        )
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        asked = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor([tokenizer.apply_chat_template(chat)["input_ids"]])
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(asked), -100)
+        theirs = load(folder)(ids, labels=labels).loss.item()
+        ours = json.loads(metrics.read_text().splitlines()[0])["loss"]
+        print(f"\n  first loss {ours:.6f} against {theirs:.6f}, and then {answer!r}")
+        self.assertLess(abs(ours / theirs - 1), 1e-4)
+        self.assertEqual(answer.strip(), ANSWER)
 
     def test_gpt2(self):
         self.check("openai-community/gpt2")

@@ -19,7 +19,7 @@ int main(int count, char** arguments) {
     const tessera::detail::SafetensorsFile input(arguments[3]);
     const auto& stored = input.tensors.at("tokens");
     const auto tokens = stored.read(tessera::detail::whole_region(stored.sizes));
-    const auto logits = full_tensor(model(shard_batch(tokens, mesh[{"dp_replicate", "dp_shard"}])));
+    const auto logits = full_tensor(model(shard_batch(tokens, ParallelMesh(mesh).batch())));
     if (world.rank() == 0) {
       tessera::detail::SafetensorsWriter(arguments[4],
                                          {{"logits", at::kFloat, logits.sizes().vec()}})

@@ -83,7 +83,7 @@ TEST_CASE("a folder includes only those below it") {
     for (const auto& file : files_in(folder)) {
       const std::string name = file.lexically_relative(kRoot);
       for (const auto& included : parts_between(read_file(file), "#include <tessera/", ">")) {
-        if (file.filename() != "CMakeLists.txt" && included != "version.h") {
+        if (file.filename() != "CMakeLists.txt" && included.find('/') != std::string::npos) {
           CHECK_MESSAGE(level_of(included) <= level_of(name), name, " includes ", included);
         }
       }

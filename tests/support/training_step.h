@@ -12,7 +12,7 @@ inline std::string describe(const ParallelDims& dims) {
 }
 
 inline DeviceMesh data_axes(const DeviceMesh& mesh) {
-  return mesh[{"dp_replicate", "dp_shard"}];
+  return ParallelMesh(mesh).batch();
 }
 
 /// Tokens and the targets that follow them.

@@ -1,9 +1,6 @@
 #include <tessera/runtime/io/safetensors.h>
 #include <tessera/training/checkpoint/fingerprint.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 namespace tessera::detail {
 namespace {
 
@@ -25,14 +22,6 @@ uint64_t sampled_checksum(const MappedFile& file, std::string_view bytes, size_t
 }
 
 }  // namespace
-
-uint64_t checksum_of(std::string_view bytes, uint64_t seed) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
-}
-
-std::string in_hex(uint64_t value) {
-  return fmt::format("{:016x}", value);
-}
 
 std::string fingerprint_of_data(const std::vector<Path>& files) {
   uint64_t sum = 0;

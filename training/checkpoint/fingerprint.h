@@ -1,14 +1,10 @@
 #pragma once
 
 #include <tessera/runtime/io/file.h>
+#include <tessera/training/data/checksum.h>
 
 // Checkpoints store these values, so none may change from release to release.
 namespace tessera::detail {
-
-/// XXH3-64.
-uint64_t checksum_of(std::string_view bytes, uint64_t seed = 0);
-/// 16 hex digits.
-std::string in_hex(uint64_t value);
 
 /// Of the sizes and contents of these files, in order. It reads 4 MiB of each at most, evenly
 /// spread.

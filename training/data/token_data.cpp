@@ -5,6 +5,7 @@
 #include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
+#include <tessera/training/data/packed_rows.h>
 #include <tessera/training/data/token_file.h>
 #include <tessera/training/token_data.h>
 
@@ -33,7 +34,7 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
 void check_suits(const TokenFile& file, const std::filesystem::path& model) {
   TESSERA_CHECK(!file.is_text() || !has_tokenizer(model),
                 "{} is text, but {} comes with a tokenizer, and bytes are not its tokens. Make "
-                "token ids with scripts/tokenize_text.py.",
+                "tokens of it with `tessera tokenize`.",
                 file.name(), model.string());
 }
 
@@ -54,16 +55,23 @@ TokenData::TokenData(const DataFiles& paths, const TokenDataOptions& options) : 
   TESSERA_CHECK(!paths.empty(), "TokenData: no file was given.");
   const int64_t least = options.pads_last_sequence ? 1 : length;
   for (const auto& path : paths) {
+    if (is_token_folder(path)) {
+      packed_ = packed_ ? packed_ : std::make_shared<PackedRows>(length, options.vocab_size);
+      packed_->add(path, options.names.contains(path) ? options.names.at(path) : path.string());
+      continue;
+    }
     const auto& file = *files_.emplace_back(std::make_shared<TokenFile>(path));
     check_suits(file, options.model);
     TESSERA_CHECK(file.size() > least, "{} has {} tokens, but one sequence of {} needs {}.",
                   file.name(), file.size(), least, least + 1);
     starts_.push_back(starts_.back() + (file.size() - 1 + length - least) / length);
   }
+  TESSERA_CHECK(sequences() > 0, "{} has no example.",
+                options.names.contains(paths[0]) ? options.names.at(paths[0]) : paths[0].string());
 }
 
 int64_t TokenData::sequences() const {
-  return starts_.back();
+  return starts_.back() + (packed_ ? packed_->size() : 0);
 }
 
 int64_t TokenData::sequence_at(int64_t position) const {
@@ -102,23 +110,37 @@ TokenBatch TokenData::batch(int64_t position, int64_t count) const {
                 "TokenData: the position ({}) and the count ({}) must not be negative.", position,
                 count);
   const int64_t length = options_.sequence_length;
-  const auto tokens = at::full({count, length + 1}, kPadding, at::kLong);
+  TokenBatch batch{at::zeros({count, length}, at::kLong),
+                   at::full({count, length}, kPadding, at::kLong),
+                   packed_ ? at::zeros({count, length}, at::kLong) : at::Tensor()};
+  std::vector<int64_t> tokens(length + 1);
   const TokenFile* last_file = nullptr;
   Descriptor opened;
   for (int64_t row = 0; row < count; ++row) {
     const int64_t sequence = sequence_at(position + row);
+    const auto row_of = [&](const at::Tensor& field) {
+      return std::span(field.data_ptr<int64_t>() + row * length, length);
+    };
+    if (sequence >= starts_.back()) {
+      packed_->read(sequence - starts_.back(),
+                    {row_of(batch.inputs), row_of(batch.targets), row_of(batch.documents)});
+      continue;
+    }
     const auto index = std::ranges::upper_bound(starts_, sequence) - starts_.begin() - 1;
     const auto& file = *files_[index];
     if (std::exchange(last_file, &file) != &file) {
       opened = file.open();
     }
     const int64_t start = (sequence - starts_[index]) * length;
-    const std::span values(tokens.data_ptr<int64_t>() + row * (length + 1),
-                           std::min(length + 1, file.size() - start));
+    const auto values = std::span(tokens).first(std::min(length + 1, file.size() - start));
     file.read(opened, start, values);
     check_row(file, start, values);
+    std::ranges::transform(values.first(std::min(length, std::ssize(values))),
+                           row_of(batch.inputs).begin(),
+                           [](int64_t token) { return std::max<int64_t>(token, 0); });
+    std::ranges::copy(values.subspan(1), row_of(batch.targets).begin());
   }
-  return {tokens.narrow(1, 0, length).clamp_min(0), tokens.narrow(1, 1, length).contiguous()};
+  return batch;
 }
 
 }  // namespace tessera

@@ -51,7 +51,7 @@ double cost_of(const at::Tensor& matrix) {
 }  // namespace
 
 Muon::Muon(const torch::nn::Module& module, MuonOptions options)
-    : Optimizer(module, options.lr), options_(std::move(options)) {}
+    : Optimizer(module, options.lr, options.weight_decay), options_(std::move(options)) {}
 
 bool Muon::is_matrix(const Slot& slot) const {
   const auto parts = split(slot.name, '.');
@@ -76,8 +76,8 @@ void Muon::update_by_adamw(Slot& slot) const {
   average.mul_(options_.beta1).add_(gradient * (1 - options_.beta1));
   square.mul_(options_.beta2).add_(gradient * gradient * (1 - options_.beta2));
   const auto spread = (square / (1 - at::pow(options_.beta2, step))).sqrt_().add_(options_.eps);
-  parameter.mul_(1 - learning_rate * options_.weight_decay)
-      .sub_(average / spread * (learning_rate / (1 - at::pow(options_.beta1, step))));
+  parameter.mul_(1 - rate_of(slot) * slot.weight_decay)
+      .sub_(average / spread * (rate_of(slot) / (1 - at::pow(options_.beta1, step))));
   stored[0].copy_(parameter);
   stored[1].copy_(average);
   stored[2].copy_(square);
@@ -93,9 +93,9 @@ void Muon::apply(const Slot& slot, const at::Tensor& orthogonal) const {
   const auto& parameter = slot.parameter;
   const int64_t longest =
       std::max(parameter.size(0), parameter.numel() / std::max<int64_t>(parameter.size(0), 1));
-  const double rate = 0.2 * std::sqrt(static_cast<double>(longest)) * learning_rate;
+  const double rate = 0.2 * std::sqrt(static_cast<double>(longest)) * rate_of(slot);
   local_values(parameter)
-      .mul_(1 - learning_rate * options_.weight_decay)
+      .mul_(1 - rate_of(slot) * slot.weight_decay)
       .sub_(orthogonal.to(parameter.scalar_type()) * rate);
 }
 

@@ -1,7 +1,9 @@
 #include <tessera/dtensor/extension.h>
+#include <tessera/pipeline/stage_shares.h>
 #include <tessera/plans/extension.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/name_pattern.h>
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/runtime/support/tensors.h>
 #include <tessera/runtime/support/values.h>
@@ -12,12 +14,33 @@ namespace tessera::optim {
 
 using namespace detail;
 
-Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate)
-    : learning_rate(learning_rate) {
+Optimizer::Optimizer(const torch::nn::Module& module, double learning_rate, double weight_decay)
+    : learning_rate(learning_rate), weight_decay_(weight_decay) {
   TESSERA_CHECK(learning_rate >= 0, "the learning rate must not be negative, but is {}.",
                 learning_rate);
   for (const auto& [name, tensor] : distinct_parameters(module)) {
-    slots_.push_back({name, tensor});
+    slots_.push_back({.name = name, .parameter = tensor, .weight_decay = weight_decay});
+  }
+}
+
+void Optimizer::add_group(const ParameterGroup& group) {
+  TESSERA_CHECK(group.lr_scale >= 0 && group.weight_decay.value_or(0) >= 0,
+                "add_group: the rate's scale and the decay must not be negative.");
+  const bool is_stage = slots_.empty() || stage_share_of(slots_[0].parameter).has_value();
+  std::vector<Slot*> members;
+  for (const auto& pattern : group.patterns) {
+    const size_t before = members.size();
+    for (auto& slot : slots_) {
+      if (matches_within(pattern, slot.name)) {
+        members.push_back(&slot);
+      }
+    }
+    TESSERA_CHECK(is_stage || members.size() > before, "add_group: \"{}\" matches no parameter.",
+                  pattern);
+  }
+  for (auto* slot : members) {
+    slot->lr_scale = group.lr_scale;
+    slot->weight_decay = group.weight_decay.value_or(weight_decay_);
   }
 }
 
@@ -95,7 +118,9 @@ StateDict Optimizer::state_dict() {
 }
 
 Adam::Adam(const torch::nn::Module& module, const AdamOptions& options, bool decouples_decay)
-    : Optimizer(module, options.lr), options_(options), decouples_decay_(decouples_decay) {
+    : Optimizer(module, options.lr, options.weight_decay),
+      options_(options),
+      decouples_decay_(decouples_decay) {
   TESSERA_CHECK(options.beta1 >= 0 && options.beta1 < 1 && options.beta2 >= 0 && options.beta2 < 1,
                 "Adam: the betas must be in [0, 1), but are {} and {}.", options.beta1,
                 options.beta2);
@@ -109,7 +134,8 @@ void Adam::update(const std::vector<Slot*>& slots) {
   struct Lists {
     std::vector<at::Tensor> parameters, gradients, averages, squares, steps;
   };
-  std::map<std::pair<at::ScalarType, bool>, Lists> batches;
+  // One call of the kernel takes one dtype, device, rate and decay.
+  std::map<std::tuple<at::ScalarType, bool, double, double>, Lists> batches;
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
     const auto shard = local_values(slot->parameter);
@@ -126,7 +152,8 @@ void Adam::update(const std::vector<Slot*>& slots) {
       }
       return copy;
     };
-    auto& lists = batches[{shard.scalar_type(), shard.is_cpu()}];
+    auto& lists =
+        batches[{shard.scalar_type(), shard.is_cpu(), rate_of(*slot), slot->weight_decay}];
     lists.parameters.push_back(in_step(slot->parameter, true));
     lists.gradients.push_back(in_step(slot->gradient, false));
     lists.averages.push_back(in_step(slot->state["exp_avg"], true));
@@ -134,11 +161,12 @@ void Adam::update(const std::vector<Slot*>& slots) {
     lists.steps.push_back(slot->state["step"]);
   }
   for (const auto& [key, lists] : batches) {
+    const auto& [dtype, is_on_host, rate, decay] = key;
     at::_foreach_add_(lists.steps, 1);
     const auto kernel =
         decouples_decay_ ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
-    kernel(lists.parameters, lists.gradients, lists.averages, lists.squares, {}, lists.steps,
-           learning_rate, options_.beta1, options_.beta2, options_.weight_decay, options_.eps,
+    kernel(lists.parameters, lists.gradients, lists.averages, lists.squares, {}, lists.steps, rate,
+           options_.beta1, options_.beta2, decay, options_.eps,
            /*amsgrad=*/false,
            /*maximize=*/false, std::nullopt, std::nullopt);
   }
@@ -148,7 +176,7 @@ void Adam::update(const std::vector<Slot*>& slots) {
 }
 
 SGD::SGD(const torch::nn::Module& module, const SgdOptions& options)
-    : Optimizer(module, options.lr), options_(options) {}
+    : Optimizer(module, options.lr, options.weight_decay), options_(options) {}
 
 std::vector<std::string> SGD::state_kinds(const Slot& /*slot*/) const {
   return options_.momentum != 0 ? std::vector<std::string>{"momentum"} : std::vector<std::string>{};
@@ -158,13 +186,13 @@ void SGD::update(const std::vector<Slot*>& slots) {
   for (auto* slot : slots) {
     const auto parameter = local_values(slot->parameter);
     auto change = local_values(slot->gradient);
-    if (options_.weight_decay != 0) {
-      change = change.add(parameter, options_.weight_decay);
+    if (slot->weight_decay != 0) {
+      change = change.add(parameter, slot->weight_decay);
     }
     if (options_.momentum != 0) {
       change = local_values(slot->state["momentum"]).mul_(options_.momentum).add_(change);
     }
-    parameter.sub_(change, learning_rate);
+    parameter.sub_(change, rate_of(*slot));
   }
 }
 

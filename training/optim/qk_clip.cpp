@@ -8,13 +8,6 @@ namespace tessera::optim {
 void qk_clip(models::DecoderImpl& model, double threshold) {
   TESSERA_CHECK(threshold > 0, "qk_clip: the threshold must be positive, not {}.", threshold);
   const at::NoGradGuard no_grad;
-  const auto scale_heads = [](const nn::Linear& layer, const at::Tensor& scales) {
-    const auto rows = scales.repeat_interleave(layer->weight.size(0) / scales.size(0));
-    layer->weight.mul_(rows.unsqueeze(1));
-    if (layer->bias.defined()) {
-      layer->bias.mul_(rows);
-    }
-  };
   for (auto& block : model.blocks) {
     auto& attention = *block->self_attn;
     if (const auto logits = std::exchange(attention.qk_logits, {}); logits.defined()) {
@@ -26,8 +19,7 @@ void qk_clip(models::DecoderImpl& model, double threshold) {
           scales.new_ones({keys.back() + 1})
               .scatter_reduce(0, detail::send_to(scales.device(), at::tensor(keys)), scales,
                               "amin");
-      scale_heads(attention.q_proj, scales);
-      scale_heads(attention.k_proj, key_scales);
+      attention.scale_heads(scales, key_scales);
     }
   }
 }

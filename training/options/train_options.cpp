@@ -22,9 +22,9 @@ double LearningRateSchedule::at(int64_t step, int64_t last_step) const {
   const double done =
       static_cast<double>(step - 1 - warmup) / static_cast<double>(last_step - warmup);
   if (decay == Decay::Cosine) {
-    return top * (1 + std::cos(std::numbers::pi * done)) / 2;
+    return floor + (top - floor) * (1 + std::cos(std::numbers::pi * done)) / 2;
   }
-  return decay == Decay::Linear ? top * (1 - done) : top;
+  return decay == Decay::Linear ? floor + (top - floor) * (1 - done) : top;
 }
 
 }  // namespace tessera

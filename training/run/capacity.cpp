@@ -9,6 +9,7 @@
 #include <tessera/runtime/support/text.h>
 #include <tessera/training/options/costs.h>
 #include <tessera/training/run/capacity.h>
+#include <tessera/training/run/flags.h>
 
 namespace tessera::detail {
 namespace {
@@ -20,8 +21,7 @@ const char* const kMemoryAdvice =
 
 double count_weights(const models::ModelConfig& config) {
   const Costs costs(config, /*length=*/1);
-  const bool is_tied =
-      std::visit([](const auto& known) { return known.tie_word_embeddings; }, config);
+  const bool is_tied = config.outline().has_tied_head;
   return static_cast<double>(costs.depth) * costs.block_weights +
          (is_tied ? 1 : 2) * costs.table_weights;
 }
@@ -35,14 +35,18 @@ double least_step_bytes(const TrainOptions& options, const models::ModelConfig& 
                                                                  : 2;
   const auto replicas = static_cast<double>(options.dims.dp_replicate) *
                         std::max<double>(1, static_cast<double>(options.stages.tp.size()));
-  const double state = 4 * count_weights(config) * (options.steps > 0 ? 2 + moments : 1) * replicas;
+  // How many weights are frozen is not known before the model is built, so all may be.
+  const bool has_frozen = has_adapters(options) || !options.tuning.frozen.empty();
+  const int bytes = has_frozen ? (options.dtype == at::kBFloat16 ? 2 : 4)
+                               : 4 * (options.steps > 0 ? 2 + moments : 1);
+  const double state = bytes * count_weights(config) * replicas;
   const auto& listed = options.stages.micro_batches;
   const int64_t parts = listed.empty() ? options.micro_batches : std::ranges::max(listed);
-  const double logits =
-      static_cast<double>(options.batch) / static_cast<double>(std::max<int64_t>(parts, 1)) *
-      static_cast<double>(options.sequence_length) *
-      std::visit([](const auto& known) { return static_cast<double>(known.vocab_size); }, config) *
-      static_cast<double>(c10::elementSize(options.dtype));
+  const double logits = static_cast<double>(options.batch) /
+                        static_cast<double>(std::max<int64_t>(parts, 1)) *
+                        static_cast<double>(options.sequence_length) *
+                        static_cast<double>(config.outline().vocab_size) *
+                        static_cast<double>(c10::elementSize(options.dtype));
   return (state + (options.steps > 0 ? logits : 0)) / static_cast<double>(ranks);
 }
 

@@ -5,16 +5,38 @@
 
 namespace tessera::detail {
 
+bool has_adapters(const TrainOptions& options) {
+  return options.tuning.lora || !options.tuning.adapter.empty();
+}
+
+double default_rate(const TrainOptions& options) {
+  return has_adapters(options) ? 2e-4 : default_learning_rate(options.model);
+}
+
 NamedTexts settings(const TrainOptions& options) {
   const auto& schedule = options.learning_rate;
   constexpr std::array kOptimizers{"adamw", "adam", "sgd", "muon"};
   constexpr std::array kDecays{"constant", "cosine", "linear"};
+  const auto& lora = options.tuning.lora;
+  const auto joined = [](const auto& patterns) { return fmt::to_string(fmt::join(patterns, ",")); };
   return {{"batch", fmt::to_string(options.batch)},
           {"seq", fmt::to_string(options.sequence_length)},
           {"no-shuffle", fmt::to_string(!options.shuffle)},
           {"seed", fmt::to_string(options.seed)},
           {"optimizer", kOptimizers.at(static_cast<size_t>(options.optimizer))},
-          {"lr", fmt::to_string(schedule.peak.value_or(default_learning_rate(options.model)))},
+          {"lr", fmt::to_string(schedule.peak.value_or(default_rate(options)))},
+          {"min-lr", fmt::to_string(schedule.floor)},
+          {"beta1", fmt::to_string(options.beta1)},
+          {"beta2", fmt::to_string(options.beta2)},
+          {"eps", fmt::to_string(options.eps)},
+          {"no-decay", joined(options.no_decay)},
+          {"epochs", fmt::to_string(options.epochs)},
+          {"freeze", joined(options.tuning.frozen)},
+          {"lora-rank", lora ? fmt::to_string(lora->rank) : ""},
+          {"lora-alpha",
+           lora ? fmt::to_string(lora->alpha.value_or(2 * static_cast<double>(lora->rank))) : ""},
+          {"lora-dropout", lora ? fmt::to_string(lora->dropout) : ""},
+          {"lora-targets", joined(options.tuning.lora_targets)},
           {"warmup", fmt::to_string(schedule.warmup)},
           {"lr-schedule", kDecays.at(static_cast<size_t>(schedule.decay))},
           {"steps", fmt::to_string(options.steps)},
@@ -50,23 +72,23 @@ void check_options(const TrainOptions& options) {
                   "--trace-steps ({}) must be between 1 and --steps ({}).", step, options.steps);
   }
   TESSERA_CHECK(!options.data.empty(),
-                "--data is required: a text file, or token ids in a .npy file.");
+                "--data is required: text, JSON Lines, Parquet, or token ids in a .npy file.");
+  TESSERA_CHECK(options.export_adapter.empty() || has_adapters(options),
+                "--export-adapter needs --lora-rank or --adapter.");
+  TESSERA_CHECK(
+      options.learning_rate.floor <= options.learning_rate.peak.value_or(default_rate(options)),
+      "--min-lr ({}) must not be above --lr.", options.learning_rate.floor);
   check_model_source(options.model);
   const auto config = models::read_config(options.model);
   lay_out(options, config);
-  if (const auto* gpt2 = std::get_if<models::Gpt2Config>(&config);
-      gpt2 != nullptr && gpt2->n_positions > 0) {
-    TESSERA_CHECK(options.sequence_length <= gpt2->n_positions,
-                  "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
-                  gpt2->n_positions);
-  }
-  if (const auto* llama = std::get_if<models::LlamaConfig>(&config)) {
-    TESSERA_CHECK(
-        options.export_folder.empty() || llama->hidden_size % llama->num_attention_heads == 0,
-        "--export: `transformers` loads no Llama whose hidden_size ({}) is not a multiple of its "
-        "num_attention_heads ({}).",
-        llama->hidden_size, llama->num_attention_heads);
-  }
+  const auto& outline = config.outline();
+  const auto longest = outline.longest_sequence.value_or(INT64_MAX);
+  TESSERA_CHECK(options.sequence_length <= longest,
+                "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
+                longest);
+  TESSERA_CHECK(options.export_folder.empty() || outline.export_obstacle.empty(),
+                "--export: `transformers` could not load the model, since {}.",
+                outline.export_obstacle);
 }
 
 }  // namespace tessera::detail

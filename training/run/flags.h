@@ -17,4 +17,8 @@ NamedTexts settings(const TrainOptions& options);
 /// The first few paths, for a message.
 std::string name_files(const DataFiles& files);
 
+bool has_adapters(const TrainOptions& options);
+/// The peak rate of a run that gives none.
+double default_rate(const TrainOptions& options);
+
 }  // namespace tessera::detail

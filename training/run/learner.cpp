@@ -2,6 +2,8 @@
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/name_pattern.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/muon.h>
 #include <tessera/training/qk_clip.h>
@@ -14,22 +16,40 @@ namespace {
 std::unique_ptr<optim::Optimizer> make_optimizer(const torch::nn::Module& model,
                                                  const TrainOptions& options) {
   const double decay = options.weight_decay;
+  const optim::AdamOptions adam{
+      .beta1 = options.beta1, .beta2 = options.beta2, .eps = options.eps, .weight_decay = decay};
   switch (options.optimizer) {
     case OptimizerKind::Adam:
-      return std::make_unique<optim::Adam>(model, optim::AdamOptions{.weight_decay = decay});
+      return std::make_unique<optim::Adam>(model, adam);
     case OptimizerKind::Sgd:
       return std::make_unique<optim::SGD>(model, optim::SgdOptions{.weight_decay = decay});
     case OptimizerKind::Muon:
-      return std::make_unique<optim::Muon>(model, optim::MuonOptions{.weight_decay = decay});
+      return std::make_unique<optim::Muon>(
+          model,
+          optim::MuonOptions{
+              .weight_decay = decay, .beta1 = adam.beta1, .beta2 = adam.beta2, .eps = adam.eps});
     default:
-      return std::make_unique<optim::AdamW>(model, optim::AdamOptions{.weight_decay = decay});
+      return std::make_unique<optim::AdamW>(model, adam);
   }
 }
 
-LossFunction weighted_loss(double weight) {
-  return [weight](const at::Tensor& logits, const at::Tensor& targets) {
-    return cross_entropy(logits, targets, {.reduction = at::Reduction::Sum}) * weight;
+auto weighted_loss(double weight) {
+  return [weight](const Tensors& outputs, const Batch& rows) {
+    return cross_entropy(outputs.at(0), rows.at("targets"), {.reduction = at::Reduction::Sum}) *
+           weight;
   };
+}
+
+Batch fields_of(const TokenBatch& batch) {
+  Batch fields{{"inputs", batch.inputs}, {"targets", batch.targets}};
+  if (batch.documents.defined()) {
+    fields["documents"] = batch.documents;
+  }
+  return fields;
+}
+
+bool is_trained(const at::Tensor& parameter) {
+  return parameter.requires_grad();
 }
 
 }  // namespace
@@ -38,14 +58,32 @@ int64_t count_targets(const TokenBatch& batch) {
   return batch.targets.ge(0).sum().item<int64_t>();
 }
 
+models::PipelinedModel load_model(const World& world, const TrainOptions& options) {
+  auto tuning = options.tuning;
+  tuning.keeps_frozen_bf16 = options.dtype == at::kBFloat16;
+  return models::load(
+      options.model, world, lay_out(options, models::read_config(options.model)), options.plan,
+      {scheduler_of(options.stages), options.stages.recompute_output, options.dtype}, tuning);
+}
+
 Learner::Learner(const World& world, const TrainOptions& options)
-    : pipelined(models::load(
-          options.model, world, lay_out(options, models::read_config(options.model)), options.plan,
-          {scheduler_of(options.stages), options.stages.recompute_output, options.dtype})),
+    : pipelined(load_model(world, options)),
       options_(options),
       optimizer_(make_optimizer(pipelined.pipeline.stage(), options)),
       scaler_(options.dtype == at::kHalf) {
-  if (options.optimizer == OptimizerKind::Muon && options.qk_clip > 0) {
+  const auto parameters = pipelined.model->named_parameters();
+  TESSERA_CHECK(std::ranges::any_of(parameters.values(), is_trained),
+                "--freeze leaves no parameter to train.");
+  for (const auto& pattern : options.no_decay) {
+    TESSERA_CHECK(
+        std::ranges::any_of(parameters.keys(),
+                            [&](const auto& name) { return matches_within(pattern, name); }),
+        "--no-decay: \"{}\" matches no parameter.", pattern);
+  }
+  optimizer_->add_group({.patterns = options.no_decay, .weight_decay = 0});
+  // QK-clip writes to weights, and a checkpoint would lose its writes to frozen ones.
+  if (options.optimizer == OptimizerKind::Muon && options.qk_clip > 0 &&
+      std::ranges::all_of(parameters.values(), is_trained)) {
     clipped_ = pipelined.model->as<models::DecoderImpl>();
   }
   if (clipped_ != nullptr) {
@@ -66,8 +104,7 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     const RandomStream stream("step", step);
     const double scale = scaler_.scale();
     optimizer_->zero_grad();
-    const auto loss =
-        pipeline.forward_backward(batch.inputs, batch.targets, weighted_loss(scale / targets));
+    const auto loss = pipeline.forward_backward(fields_of(batch), weighted_loss(scale / targets));
     scaler_.unscale(pipeline.stage().parameters());
     const auto norm = clip_grad_norm(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
     result = {loss.item<double>() / scale, norm.item<double>()};
@@ -114,14 +151,26 @@ void Learner::clip_logits() {
 
 double Learner::total_loss(const TokenBatch& batch) {
   pipelined.model->eval();
-  const auto total = pipelined.pipeline.evaluate(batch.inputs, batch.targets, weighted_loss(1));
+  const auto total = pipelined.pipeline.evaluate(fields_of(batch), weighted_loss(1));
   pipelined.model->train();
   return total.item<double>();
 }
 
 StateDict Learner::state() {
-  auto all = with_prefix("model", state_dict(pipelined.pipeline.stage()));
-  all.merge(with_prefix("optimizer", optimizer_->state_dict()));
+  const auto& stage = pipelined.pipeline.stage();
+  auto weights = state_dict(stage);
+  // Frozen weights are read from the source again.
+  for (const auto& parameter : stage.named_parameters()) {
+    if (!is_trained(*parameter)) {
+      weights.erase(parameter.key());
+    }
+  }
+  auto moments = optimizer_->state_dict();
+  std::erase_if(moments, [&](const auto& entry) {
+    return !weights.contains(entry.first.substr(0, entry.first.rfind('.')));
+  });
+  auto all = with_prefix("model", weights);
+  all.merge(with_prefix("optimizer", moments));
   all.merge(with_prefix("loss_scaler", scaler_.state_dict()));
   return all;
 }

@@ -40,6 +40,9 @@ class Learner {
   models::DecoderImpl* clipped_ = nullptr;
 };
 
+/// The model that the options describe, in its stages.
+models::PipelinedModel load_model(const World& world, const TrainOptions& options);
+
 int64_t count_targets(const TokenBatch& batch);
 
 }  // namespace tessera::detail

@@ -6,12 +6,8 @@
 namespace tessera::detail {
 
 /// The source of a command that has no --model. It is the default preset, even where a folder or a
-/// file of the working directory has that name. Call it before any other thread uses files.
+/// file of the working directory has that name.
 Path default_model();
-/// Whether `source` is a preset by its name, or is the result of `default_model`.
-bool is_built_in(const Path& source);
-/// As the user knows it.
-std::string name_model(const Path& source);
 /// For example "the weights of the folder base".
 std::string describe_weights(const Path& source);
 /// Throws if `source` holds weights in a form that --model does not take.

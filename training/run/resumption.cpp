@@ -9,7 +9,7 @@ namespace {
 
 /// Escaped, since a path need not be valid UTF-8.
 NamedTexts quoted_paths(const TrainOptions& options) {
-  return {{"model", fmt::format("{:?}", name_model(options.model))},
+  return {{"model", fmt::format("{:?}", options.model.string())},
           {"data", fmt::format("{:?}", name_files(options.data))}};
 }
 
@@ -57,6 +57,7 @@ NamedTexts checkpoint_notes(const TrainOptions& options, const RunInputs& inputs
 NamedTexts saved_flags(const Path& folder) {
   const auto manifest = newest_manifest(folder);
   auto flags = manifest ? flags_in(manifest->info.notes) : NamedTexts();
+  std::erase_if(flags, [](const auto& entry) { return entry.second.empty(); });
   if (manifest && !manifest->run.empty()) {
     flags["keep"] = fmt::to_string(manifest->keep);
   }
@@ -103,6 +104,11 @@ Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions&
                     "{} holds the state of another optimizer: {}. Leave the flag out, or --export "
                     "the run and start a new one from that --model.",
                     folder, change);
+      TESSERA_CHECK(
+          flag != "freeze" && !flag.starts_with("lora-"),
+          "{} holds a run that trains other parameters: {}. Leave the flag out, or --export "
+          "the run and start a new one from that --model.",
+          folder, change);
       changes.notes.push_back(change + ".");
       if (knows_files && (flag == "seq" || flag == "seed" || flag == "no-shuffle")) {
         new_data = change;

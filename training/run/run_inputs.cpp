@@ -1,24 +1,71 @@
+#include <tessera/models/hugging_face/peft.h>
 #include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/job/activity.h>
+#include <tessera/training/checkpoint/checkpoint_folder.h>
 #include <tessera/training/checkpoint/fingerprint.h>
+#include <tessera/training/data/packed_rows.h>
+#include <tessera/training/data/prepare.h>
 #include <tessera/training/run/learner.h>
 #include <tessera/training/run/run_inputs.h>
 
 namespace tessera::detail {
 namespace {
 
-TokenDataOptions data_options(const TrainOptions& options, const models::ModelConfig& config) {
-  return {.sequence_length = options.sequence_length,
-          .vocab_size = std::visit([](const auto& known) { return known.vocab_size; }, config),
-          .model = options.model};
+PreparedData prepare(const DataFiles& files, const TrainOptions& options) {
+  return prepare_data(files, options.tokenizer, options.model, options.encoding);
 }
 
-TokenData open_training_data(const TrainOptions& options, const models::ModelConfig& config) {
-  auto reading = data_options(options, config);
-  reading.shuffle_seed = options.shuffle ? std::optional(options.seed) : std::nullopt;
-  return {options.data, reading};
+OpenData open_data(const DataFiles& files, const TrainOptions& options, bool is_whole) {
+  auto [readable, names] = prepare(files, options);
+  std::vector<Path> parts;
+  for (const auto& file : readable) {
+    if (is_token_folder(file)) {
+      std::ranges::transform(kTokenFolderFiles, std::back_inserter(parts),
+                             [&](const char* name) { return file / name; });
+    } else {
+      parts.push_back(file);
+    }
+  }
+  return {
+      {readable,
+       {.sequence_length = options.sequence_length,
+        .vocab_size = models::read_config(options.model).outline().vocab_size,
+        .shuffle_seed = options.shuffle && !is_whole ? std::optional(options.seed) : std::nullopt,
+        .pads_last_sequence = is_whole,
+        .names = std::move(names)}},
+      fingerprint_of_data(parts)};
+}
+
+int64_t rows_of_epochs(const TokenData& data, const TrainOptions& options) {
+  return std::llround(std::ceil(options.epochs * static_cast<double>(data.sequences()) - 1e-6));
+}
+
+int64_t steps_of_epochs(const TrainOptions& options) {
+  auto [data, fingerprint] = open_data(options.data, options, /*is_whole=*/false);
+  int64_t step = 0;
+  int64_t position = 0;
+  // Earlier steps may have had another size.
+  if (auto saved = newest_manifest(options.checkpoint)) {
+    auto& notes = saved->info.notes;
+    step = saved->info.step;
+    position =
+        notes["fingerprint.data"] == fingerprint ? std::atoll(notes[kPositionNote].c_str()) : 0;
+  }
+  return step +
+         (std::max<int64_t>(rows_of_epochs(data, options) - position, 0) + options.batch - 1) /
+             options.batch;
+}
+
+std::string fingerprint_of_source(const TrainOptions& options) {
+  auto fingerprint =
+      has_weights(options.model) ? fingerprint_of_weights(weight_files(options.model)) : "new";
+  if (const auto& adapter = options.tuning.adapter; !adapter.empty()) {
+    std::ignore = PeftFolder(adapter);
+    fingerprint += fingerprint_of_weights({adapter / kAdapterFile});
+  }
+  return fingerprint;
 }
 
 /// Reads the first `sequences` until one has a target, or all of them if `reads_all`.
@@ -35,25 +82,65 @@ void check_has_target(const TokenData& data, int64_t sequences, bool reads_all,
 
 }  // namespace
 
+TrainOptions completed(TrainOptions options) {
+  auto& peak = options.learning_rate.peak;
+  peak = peak.value_or(default_rate(options));
+  if (std::exchange(options.fits_longest_example, false)) {
+    for (const auto& files : {options.data, options.eval_data}) {
+      for (const auto& file : prepare(files, options).files) {
+        const int64_t longest = is_token_folder(file) ? PackedRows::longest_unsplittable(file) : 0;
+        options.sequence_length = std::max(options.sequence_length, longest);
+      }
+    }
+  }
+  if (options.epochs > 0 && options.batch > 0 && !options.data.empty()) {
+    options.steps = steps_of_epochs(options);
+  }
+  return options;
+}
+
+OpenData open_whole(const DataFiles& files, const TrainOptions& options) {
+  auto opened = open_data(files, options, /*is_whole=*/true);
+  check_has_target(opened.data, eval_sequences(opened.data, options), /*reads_all=*/true, files);
+  return opened;
+}
+
+int64_t rows_at(int64_t position, const TokenData& data, const TrainOptions& options) {
+  return options.epochs > 0
+             ? std::clamp<int64_t>(rows_of_epochs(data, options) - position, 1, options.batch)
+             : options.batch;
+}
+
 RunInputs::RunInputs(const TrainOptions& options)
-    : config(models::read_config(options.model)), data(open_training_data(options, config)) {
+    : RunInputs(options, open_data(options.data, options, /*is_whole=*/false)) {}
+
+RunInputs::RunInputs(const TrainOptions& options, OpenData training)
+    : config(models::read_config(options.model)), data(std::move(training.data)) {
   check_has_target(data, data.sequences(), /*reads_all=*/false, options.data);
+  fingerprints = {{"config", models::config_json(config)},
+                  {"weights", fingerprint_of_source(options)},
+                  {"data", training.fingerprint},
+                  {"eval-data", "none"}};
   if (!options.eval_data.empty()) {
-    auto reading = data_options(options, config);
-    reading.pads_last_sequence = true;
-    const auto& held_out = eval_data.emplace(options.eval_data, reading);
-    check_has_target(held_out, eval_sequences(held_out, options), /*reads_all=*/true,
-                     options.eval_data);
+    auto held_out = open_whole(options.eval_data, options);
+    eval_data = std::move(held_out.data);
+    fingerprints["eval-data"] = held_out.fingerprint;
   }
   if (!options.export_folder.empty()) {
     companions = read_companions(config, options.model);
+    // The export must come with the tokenizer that it was trained with.
+    if (!options.tokenizer.empty()) {
+      const auto replaced =
+          has_weights(options.model) ? tokenizer_files(options.model) : std::vector<Path>();
+      for (const auto& file : replaced) {
+        companions.erase(file.lexically_relative(options.model));
+      }
+      const auto folder = tokenizer_folder(options.tokenizer, options.model);
+      for (const auto& file : folder.empty() ? std::vector<Path>() : tokenizer_files(folder)) {
+        companions[file.lexically_relative(folder)] = MappedFile(file).bytes();
+      }
+    }
   }
-  fingerprints = {
-      {"config", models::config_json(config)},
-      {"weights",
-       has_weights(options.model) ? fingerprint_of_weights(weight_files(options.model)) : "new"},
-      {"data", fingerprint_of_data(options.data)},
-      {"eval-data", fingerprint_of_data(options.eval_data)}};
 }
 
 void check_ranks_have_same_run(const World& world, const TrainOptions& options,
@@ -67,6 +154,8 @@ void check_ranks_have_same_run(const World& world, const TrainOptions& options,
                 {"eval-batches", fmt::to_string(options.eval_batches)},
                 {"checkpoint", presence(options.checkpoint)},
                 {"export", presence(options.export_folder)},
+                {"export-adapter", presence(options.export_adapter)},
+                {"export-file-mb", fmt::to_string(options.export_options.largest_file)},
                 {"trace", presence(options.trace)},
                 {"trace-steps", fmt::format("{}", options.trace_steps)}});
   const auto all = everyone_in(world).exchange(

@@ -5,6 +5,21 @@
 
 namespace tessera::detail {
 
+/// A checkpoint's note of how many sequences the run has used.
+inline constexpr const char* kPositionNote = "position";
+
+/// The options with all filled in that depends on the model or the data: the rate, and if they are
+/// left open the length of a sequence and the steps.
+TrainOptions completed(TrainOptions options);
+
+struct OpenData {
+  TokenData data;
+  std::string fingerprint;
+};
+
+/// For evaluation: in the files' order, with no token left out, and checked from start to end.
+OpenData open_whole(const DataFiles& files, const TrainOptions& options);
+
 /// All that a run reads besides its weights, opened and checked before any step.
 struct RunInputs {
   explicit RunInputs(const TrainOptions& options);
@@ -16,12 +31,19 @@ struct RunInputs {
   Companions companions;
   /// What the run is, whatever its files are named: "config", "weights", "data" and "eval-data".
   NamedTexts fingerprints;
+
+ private:
+  RunInputs(const TrainOptions& options, OpenData training);
 };
 
 /// Throws on every rank unless all have the same inputs, and the same flags for what they do
 /// together.
 void check_ranks_have_same_run(const World& world, const TrainOptions& options,
                                const RunInputs& inputs);
+
+/// How many sequences the step takes that starts at `position`. The last of an epoch may take
+/// fewer.
+int64_t rows_at(int64_t position, const TokenData& data, const TrainOptions& options);
 
 /// How many sequences of the held-out data are evaluated.
 int64_t eval_sequences(const TokenData& data, const TrainOptions& options);

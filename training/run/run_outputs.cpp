@@ -1,3 +1,4 @@
+#include <tessera/models/hugging_face/peft.h>
 #include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
@@ -22,6 +23,7 @@ struct Output {
 std::vector<Output> outputs_of(const TrainOptions& options) {
   std::vector<Output> outputs{{"--checkpoint", options.checkpoint, true},
                               {"--export", options.export_folder, true},
+                              {"--export-adapter", options.export_adapter, true},
                               {"--tensorboard", options.tensorboard, true},
                               {"--metrics", options.metrics, false},
                               {"--trace", options.trace, false}};
@@ -46,7 +48,7 @@ void check_spares_inputs(const Output& output, const TrainOptions& options) {
     inputs.insert(inputs.end(), files.begin(), files.end());
   }
   const Path source = has_weights(options.model) ? options.model : "";
-  inputs.push_back(source);
+  inputs.insert(inputs.end(), {source, options.tuning.adapter});
   const bool is_export = output.path == options.export_folder;
   for (const auto& input : inputs) {
     TESSERA_CHECK(
@@ -97,7 +99,7 @@ std::string recipe_of(const TrainOptions& options, const RunInputs& inputs) {
 RunOutputs::RunOutputs(const TrainOptions& options, const RunInputs& inputs)
     : options_(options), inputs_(inputs) {
   const auto outputs = outputs_of(options);
-  if (!options.export_folder.empty() && !is_built_in(options.model)) {
+  if (!options.export_folder.empty() && !is_preset(options.model)) {
     check_spares_source(options.export_folder, options.model);
   }
   for (const auto& output : outputs) {
@@ -133,6 +135,7 @@ RunOutputs::RunOutputs(const TrainOptions& options, const RunInputs& inputs)
       check_export_is_free();
     }
   }
+  check_adapter_folder_is_free();
   hold_trace();
 }
 
@@ -172,7 +175,7 @@ RunOutputs::Listing RunOutputs::list_export_folder() const {
 void RunOutputs::check_export_is_free() const {
   const auto& folder = options_.export_folder;
   std::string present;
-  failure_of([&] { present = fingerprint_of_weights({folder / kWeightsFile}); });
+  failure_of([&] { present = fingerprint_of_weights(weight_files(folder)); });
   // The process was killed between taking out old weights and putting in new ones.
   const bool was_interrupted =
       !record_.exports.empty() && present.empty() && exists(folder / UnfinishedExport::kFolder);
@@ -203,7 +206,7 @@ void RunOutputs::check_export_is_free() const {
   }
 }
 
-void RunOutputs::claim_export(const Path& weights) {
+void RunOutputs::claim_export(const std::vector<Path>& weights) {
   for (const auto& [name, stamp] : list_export_folder()) {
     const auto before = export_at_start_.find(name);
     TESSERA_CHECK(
@@ -211,18 +214,61 @@ void RunOutputs::claim_export(const Path& weights) {
         "{} was put there during the run. Move that model away, or name another --export.",
         (options_.export_folder / name).string());
   }
-  record_.exports.push_back(fingerprint_of_weights({weights}));
+  record_.exports.push_back(fingerprint_of_weights(weights));
+  record_.keep_in(options_.checkpoint);
+}
+
+void RunOutputs::check_adapter_folder_is_free() const {
+  const auto& folder = options_.export_adapter;
+  TESSERA_CHECK(!is_same_place(folder, options_.export_folder),
+                "--export and --export-adapter are both {}. Give each a folder of its own.",
+                folder.string());
+  if (!folder.empty() && !options_.overwrites && exists(folder / kAdapterFile)) {
+    TESSERA_CHECK(
+        std::ranges::count(record_.exports, fingerprint_of_weights({folder / kAdapterFile})) > 0,
+        "--export-adapter {} has an adapter that this run did not write. Name a new folder, "
+        "or add --overwrite.",
+        folder.string());
+  }
+}
+
+void RunOutputs::claim_adapter(const std::vector<Path>& weights) {
+  check_adapter_folder_is_free();
+  record_.exports.push_back(fingerprint_of_weights(weights));
   record_.keep_in(options_.checkpoint);
 }
 
 std::string RunOutputs::make_rescue_folder() const {
+  const auto& parent = main_export(options_);
   std::string name = kRescueFolder;
-  for (int number = 2; exists(options_.export_folder / name); ++number) {
+  for (int number = 2; exists(parent / name); ++number) {
     name = fmt::format("{}-{}", kRescueFolder, number);
   }
-  make_folder(options_.export_folder / name);
-  record_.keep_in(options_.export_folder / name);
+  make_folder(parent / name);
+  record_.keep_in(parent / name);
   return name;
+}
+
+const Path& main_export(const TrainOptions& options) {
+  return options.export_folder.empty() ? options.export_adapter : options.export_folder;
+}
+
+std::vector<ExportPlan> exports_of(const TrainOptions& options, const RunInputs& inputs,
+                                   const models::LanguageModelImpl& model,
+                                   std::optional<RunOutputs>& outputs) {
+  std::vector<ExportPlan> exports;
+  if (!options.export_adapter.empty()) {
+    exports.push_back(
+        {.folder = options.export_adapter,
+         .companions = {{kAdapterConfigFile, adapter_config_json(model, options.model)}},
+         .before_publishing = [&](const auto& weights) { outputs.value().claim_adapter(weights); },
+         .is_adapter = true});
+  }
+  if (!options.export_folder.empty()) {
+    exports.push_back({options.export_folder, inputs.companions, options.overwrites,
+                       [&](const auto& weights) { outputs.value().claim_export(weights); }});
+  }
+  return exports;
 }
 
 }  // namespace tessera::detail

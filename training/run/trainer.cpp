@@ -149,8 +149,9 @@ class Trainer {
 
   /// It is read a step ahead, so that a fault on one rank is known to all before they need it.
   void read_batch() {
+    const auto position = position_.item<int64_t>();
     troubles_.attempt(
-        [&] { batch_ = inputs_.data.batch(position_.item<int64_t>(), options_.batch); });
+        [&] { batch_ = inputs_.data.batch(position, rows_at(position, inputs_.data, options_)); });
   }
 
   /// The one collective in which the ranks agree on whether to save and whether to stop.
@@ -174,7 +175,7 @@ class Trainer {
   /// Every rank sees the failure of a save, so none need wait for the next step to stop.
   bool write_checkpoint(const std::function<void()>& write) {
     const bool succeeded = troubles_.write_together("checkpoint", write);
-    is_stopping_ |= !succeeded && options_.export_folder.empty();
+    is_stopping_ |= !succeeded && main_export(options_).empty();
     return succeeded;
   }
 
@@ -218,6 +219,7 @@ class Trainer {
     }
     check_weights();
     CheckpointInfo info{step_, checkpoint_notes(options_, inputs_), has_diverged_};
+    info.notes[kPositionNote] = fmt::to_string(position_.item<int64_t>());
     if (is_step_evaluated_) {
       info.notes[kEvaluated] = "true";
     }
@@ -250,7 +252,7 @@ class Trainer {
 
   StepMetrics measure(const Learner::Gradient& gradient, double learning_rate, double seconds,
                       const Stock& stock) const {
-    const auto sequences = static_cast<double>(options_.batch);
+    const auto sequences = static_cast<double>(last_batch_.inputs.size(0));
     StepMetrics metrics{step_,
                         gradient.loss,
                         gradient.norm,
@@ -287,7 +289,7 @@ class Trainer {
     }
     const double learning_rate = options_.learning_rate.at(++step_, options_.steps);
     learner_.update(learning_rate);
-    position_.add_(options_.batch);
+    position_.add_(batch_.inputs.size(0));
     last_batch_ = batch_;
     if (step_ < options_.steps) {
       read_batch();
@@ -305,13 +307,16 @@ class Trainer {
   }
 
   bool export_weights() {
-    const ExportPlan plan{options_.export_folder, inputs_.companions, options_.overwrites,
-                          [&](const Path& weights) { outputs_.value().claim_export(weights); }};
-    if (!troubles_.write_together("export", [&] { write_export(learner_.pipelined, plan); })) {
-      return false;
+    bool has_all = true;
+    for (const auto& plan : exports_of(options_, inputs_, *learner_.pipelined.model, outputs_)) {
+      if (troubles_.write_together(
+              "export", [&] { write_export(learner_.pipelined, plan, options_.export_options); })) {
+        reporter_.say(fmt::format("Exported to {}", plan.folder.string()));
+      } else {
+        has_all = false;
+      }
     }
-    reporter_.say(fmt::format("Exported to {}", options_.export_folder.string()));
-    return true;
+    return has_all;
   }
 
   /// Saves a checkpoint inside the export's folder, where nothing takes it for the finished model.
@@ -321,7 +326,7 @@ class Trainer {
     const bool has_folder = troubles_.write_together("rescue", [&] {
       std::string name;
       on_first_rank(world_, "keep the work", [&] { name = outputs_.value().make_rescue_folder(); });
-      folder = options_.export_folder / everyone_in(world_).exchange("keep the work", name)[0];
+      folder = main_export(options_) / everyone_in(world_).exchange("keep the work", name)[0];
       together(world_, "keep the work", [&] {
         save_in(folder);
         return "";
@@ -337,7 +342,7 @@ class Trainer {
   /// The one way out, whether or not all went well. Each output is tried, whatever the others do.
   void finish() {
     const bool has_all_steps = step_ == options_.steps;
-    const bool wants_export = !options_.export_folder.empty();
+    const bool wants_export = !main_export(options_).empty();
     troubles_.wind_up();
     if (has_all_steps) {
       check_weights();
@@ -413,9 +418,7 @@ void check_and_train(const World& world, const TrainOptions& options, const RunI
 }  // namespace
 
 void train(const World& world, const TrainOptions& given) {
-  auto options = given;
-  auto& peak = options.learning_rate.peak;
-  peak = peak.value_or(default_learning_rate(options.model));
+  const auto options = completed(given);
   check_options(options);
   const RunInputs inputs(options);
   try {

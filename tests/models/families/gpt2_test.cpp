@@ -1,5 +1,3 @@
-#include <tessera/models/attention.h>
-
 #include "support/common.h"
 #include "support/training_step.h"
 
@@ -92,7 +90,7 @@ TEST_SUITE("GPT-2, on any device") {
   TEST_CASE_RANKS("GPT-2 has the logits and losses and gradients of one process", 1, 2, 4, 8) {
     const auto mesh = ParallelDims{.tp = world.size()}.build_mesh(world);
     for (const bool has_position_table : {true, false}) {
-      for (const auto& precision : {kFullPrecision, Precision{at::kBFloat16, {3e-3, 1e-1}, 3e-2},
+      for (const auto& precision : {kFullPrecision, Precision{at::kBFloat16, {8e-3, 2e-2}, 3e-2},
                                     Precision{at::kHalf, {3e-3, 1e-2}, 4e-3}}) {
         INFO("position table: ", has_position_table, ", ", precision.dtype);
         check_gpt2_step(mesh, tiny_gpt2(has_position_table), precision);
@@ -138,11 +136,6 @@ TEST_SUITE("GPT-2, on any device") {
     CHECK(recorder.count(Collective::AllReduce) == 1);
   }
 
-  TEST_CASE("with dropout, attention in fp16 takes logits that fit only once they are scaled") {
-    const auto heads = torch::full({1, 3, 1, 64}, 40, at::kHalf);
-    assert_close(models::attend(heads, heads, heads, {}, /*dropout=*/1e-9), heads, {0x1p-10, 0});
-  }
-
   TEST_CASE("scaling by layer divides the queries by the number of the layer") {
     auto config = tiny_gpt2(true);
     auto scaled = models::gpt2(config);
@@ -157,8 +150,8 @@ TEST_SUITE("GPT-2, on any device") {
 
   TEST_CASE("a partial rotation turns the first channels and leaves the rest") {
     const auto heads = counting({1, 3, 1, 8});
-    models::RopeTable table({}, 4, 3);
-    const auto turned = models::Rotation(table(3, {}, at::kCPU), 3, {})(heads);
+    models::Rope rope({.partial_rotary_factor = 0.5}, 8, 3);
+    const auto turned = rope(torch::arange(3))(heads);
     const auto angles = counting({1, 3, 1, 1}) * torch::tensor({1.F, 0.01F});
     const auto parts = heads.split_with_sizes({2, 2, 4}, 3);
     assert_close(turned,

@@ -69,7 +69,9 @@ TEST_SUITE("Motif, on any device") {
     auto model = models::motif(config);
     const int64_t length = 5;
     const auto input = torch::randn({1, length, config.hidden_size});
-    const auto no_rotation = torch::ones({length, 2}, at::kComplexFloat);
+    const models::AttentionContext unrotated{
+        .rotations = {{torch::ones({length, 2}), torch::zeros({length, 2})}},
+        .observers = {&models::AttentionImpl::note_largest_logits}};
     const auto hidden = ~torch::ones({length, length}, at::kBool).tril();
     for (const auto& [layer, initial] : {std::pair(0, -0.009915), std::pair(1, 0.2)}) {
       const auto& attention = model->blocks[layer]->self_attn;
@@ -94,7 +96,7 @@ TEST_SUITE("Motif, on any device") {
         const auto mixed = (signal - lambda * attend(1)).mm(head("v_proj.weight", pair / 2 * 2, 2));
         pairs.push_back((1 - initial) * mixed / (mixed.square().mean(1, true) + 1e-5).sqrt());
       }
-      assert_close(attention(input, no_rotation, at::Tensor(), at::Tensor(), true)[0],
+      assert_close(attention(input, unrotated)[0],
                    at::cat(pairs, 1).mm(weights["o_proj.weight"].t()), kReordered);
       assert_close(attention->qk_logits, at::stack(maxima), kReordered);
     }

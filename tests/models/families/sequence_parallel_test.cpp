@@ -182,11 +182,12 @@ TEST_SUITE("memory of a sequence-parallel Llama") {
     const auto mesh = sequence_mesh(world);
     models::parallelize(*model, mesh, {.recompute = RecomputeMode::Gather});
     const auto& attention = model->blocks[0]->self_attn;
-    const auto rotations = torch::ones({512, 8}, at::kComplexFloat);
+    const models::AttentionContext context{
+        .rotations = {{torch::ones({512, 8}), torch::zeros({512, 8})}}};
     detail::MemoryMeter bytes;
     Tensors outputs;
     const auto attend = [&] {
-      outputs.push_back(attention(tessera::randn({2, 512, 64}, mesh["tp"], {Shard(1)}), rotations));
+      outputs.push_back(attention(tessera::randn({2, 512, 64}, mesh["tp"], {Shard(1)}), context));
       return bytes.now();
     };
     // The latest gathered input is cached, so the second call shows what each one adds.

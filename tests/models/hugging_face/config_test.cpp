@@ -17,7 +17,7 @@ models::ModelConfig config_with(const std::string& changes) {
 }
 
 models::LlamaConfig llama_with(const std::string& changes) {
-  return std::get<models::LlamaConfig>(config_with(changes));
+  return *config_with(changes).as<models::LlamaConfig>();
 }
 
 TEST_CASE("absent and null keys of a config take their defaults, and unknown keys are ignored") {
@@ -51,13 +51,10 @@ TEST_CASE("RoPE settings follow the precedence of transformers") {
 
 TEST_CASE("keys with two spellings follow the precedence of transformers") {
   const auto gpt2 = [](const std::string& changes) {
-    const auto found =
-        std::get<models::Gpt2Config>(config_with(R"("model_type": "gpt2", )" + changes));
+    const auto found = *config_with(R"("model_type": "gpt2", )" + changes).as<models::Gpt2Config>();
     return fmt::format("{} {} {} {}", found.n_embd, found.n_layer, found.n_head, found.n_positions);
   };
   CHECK(gpt2(R"("n_head": 2, "max_position_embeddings": 9)") == "24 1 4 9");
-  // An export's own keys are those that its weights were trained with.
-  CHECK(gpt2(R"("n_head": 2, "rotary_emb_fraction": 0)") == "24 1 2 1024");
   CHECK(llama_with(R"("original_max_position_embeddings": 64, "rope_scaling": {"type": "yarn",
       "original_max_position_embeddings": 32})")
             .rope.original_max_position_embeddings == 64);
@@ -102,22 +99,27 @@ TEST_CASE("a config that cannot work is refused with its file and key") {
       {R"("mlp_bias": 1)", "mlp_bias must be true or false"},
       {R"("rms_norm_eps": "1e-5")", "rms_norm_eps must be a number"},
       {R"("attention_dropout": 1.5)", "attention_dropout must be between 0 and 1"},
-      {R"("hidden_act": "gelu")", "hidden_act must be \"silu\""},
+      {R"("hidden_act": "prelu")", "hidden_act \"prelu\" is not one of"},
       {R"("rope_theta": 0)", "rope_theta must be positive"},
       {R"("rope_scaling": 2)", "rope_scaling must be an object"},
-      {R"("rope_scaling": {"type": "longrope"})", "rope_type \"longrope\" is not one of"},
+      {R"("rope_scaling": {"type": "spiral"})", "rope_type \"spiral\" is not one of"},
+      {R"("rope_scaling": {"type": "longrope"})", "short_factor and long_factor"},
+      {R"("model_type": "gemma3_text", "use_bidirectional_attention": true)",
+       "use_bidirectional_attention"},
+      {R"("model_type": "qwen2", "num_key_value_heads": 2, "layer_types": ["linear_attention"])",
+       "layer_types"},
       {R"("rope_scaling": {"type": "linear"})", "needs a factor"},
       {R"("rope_scaling": {"type": "llama3", "factor": 8})", "low_freq_factor"},
       {R"("rope_scaling": {"type": "yarn", "beta_fast": -1})", "beta_fast must be positive"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
       {R"("quantization_config": {"bits": 4})", "quantized"},
-      {R"("model_type": "mistral")", "\"mistral\" is not one of llama, motif, gpt2"},
+      {R"("model_type": "mamba")", "\"mamba\" is not one of llama, Motif, gpt2"},
       {R"("model_type": "Motif", "num_noise_heads": 2)", "num_noise_heads"},
       {R"("model_type": "Motif", "num_key_value_heads": 1)", "differential pair"},
-      {R"("is_causal": false)", "is_causal must be true"},
+      {R"("is_causal": false)", "is_causal is false"},
       {R"("model_type": "gpt2", "num_attention_heads": 5)",
        "n_embd (24) must be a multiple of n_head (5)"},
-      {R"("model_type": "gpt2", "activation_function": "swish")", "activation_function"},
+      {R"("model_type": "gpt2", "activation_function": "xielu")", "activation_function"},
       {R"("model_type": "gpt2", "add_cross_attention": true)", "add_cross_attention"}};
   for (const auto& [changes, cause] : mistakes) {
     assert_throws([&] { config_with(changes); }, {"config.json: ", cause});
@@ -129,11 +131,12 @@ TEST_CASE("a written config reads back, and keeps the keys that we do not use") 
   const TemporaryFolder folder;
   write_file(folder / "config.json",
              R"({"bos_token_id": 3, "torch_dtype": "bfloat16", "rope_scaling": {"type": "old"}})");
-  for (const char* changes :
-       {R"("rope_theta": 5, "pad_token_id": -1, "head_dim": 8, "mlp_bias": true)",
-        R"("rope_scaling": {"type": "yarn", "factor": 2, "truncate": false})",
-        R"("model_type": "Motif", "use_bias": true, "attn_rms_norm_eps": 0.5)",
-        R"("model_type": "gpt2", "n_inner": 7, "n_head": 3, "rotary_emb_fraction": 0.5)"}) {
+  for (
+      const char* changes :
+      {R"("rope_theta": 5, "pad_token_id": -1, "head_dim": 8, "mlp_bias": true)",
+       R"("rope_scaling": {"type": "yarn", "factor": 2, "truncate": false})",
+       R"("model_type": "Motif", "use_bias": true, "attn_rms_norm_eps": 0.5)",
+       R"("model_type": "gpt2", "n_inner": 7, "num_attention_heads": 3, "rotary_emb_fraction": 0.5)"}) {
     const auto config = config_with(changes);
     write_file(folder / "written.json", models::config_json(config, folder.path));
     CHECK(models::config_json(models::read_config(folder / "written.json")) ==

@@ -101,7 +101,7 @@ TEST_SUITE("what differs by device, on any device") {
         llama, tiny_motif(),
         models::Gpt2Config{.vocab_size = 37, .n_embd = 16, .n_layer = 2, .n_head = 2}};
     for (const auto& config : configs) {
-      const auto model = folder / fmt::format("{}-{}.json", config.index(), world.rank());
+      const auto model = folder / fmt::format("{}-{}.json", &config - configs.data(), world.rank());
       write_file(model, models::config_json(config));
       for (auto options : std::vector<TrainOptions>{
                {.dims = {.dp_replicate = world.size()}},
@@ -111,9 +111,10 @@ TEST_SUITE("what differs by device, on any device") {
                 .plan = {.recompute = models::RecomputeMode::Gather},
                 .dtype = at::kBFloat16},
                {.micro_batches = 2, .stages = {.pp = world.size()}, .dtype = at::kHalf}}) {
-        INFO("model ", config.index(), ", ", describe(options.dims));
+        INFO("model ", &config - configs.data(), ", ", describe(options.dims));
         options.model = model;
-        options.optimizer = config.index() == 1 ? OptimizerKind::Muon : OptimizerKind::AdamW;
+        options.optimizer = config.as<models::MotifConfig>() != nullptr ? OptimizerKind::Muon
+                                                                        : OptimizerKind::AdamW;
         check_step_never_waits(world, options);
       }
     }

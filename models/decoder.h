@@ -1,0 +1,191 @@
+#pragma once
+
+#include <tessera/models/activations.h>
+#include <tessera/models/language_model.h>
+
+// The one decoder of which Llama and its relatives are made, and the description of its parts.
+namespace tessera::models {
+
+class MlpImpl;
+
+/// Where queries and keys are normed before they are rotated.
+enum class HeadNorm : uint8_t { None, EachHead, AllHeads };
+
+/// How a decoder differs from Llama.
+struct DecoderParts {
+  template <typename Impl>
+  using Maker = std::function<std::shared_ptr<Impl>(const DecoderParts& parts, int64_t layer)>;
+
+  /// The sizes, RoPE, activation and biases.
+  LlamaConfig shape;
+
+  /// Whether `shape.attention_bias` covers the output projection too.
+  bool has_output_bias = true;
+  /// "qkv_proj" and "gate_up_proj" stand for five separate layers.
+  bool fuses_projections = false;
+  HeadNorm head_norm = HeadNorm::None;
+  /// By default 1 / sqrt(head size).
+  std::optional<double> attention_scale;
+  /// The window of each layer, or zero. Empty if no layer has one.
+  std::vector<int64_t> windows;
+  /// For the layers that have a window, if it is not `shape.rope`.
+  std::optional<RopeConfig> window_rope;
+
+  bool norms_inputs = true;
+  /// Each sublayer's output is normed before it joins the residual sum.
+  bool norms_outputs = false;
+  /// A norm's gain is 1 + its weight, which starts at zero.
+  bool offsets_gains = false;
+
+  double embedding_scale = 1;
+  double residual_scale = 1;
+  double residual_dropout = 0;
+  double logit_divisor = 1;
+  /// Maps a logit x to cap * tanh(x / cap).
+  std::optional<double> logit_cap;
+
+  /// `transformers` refuses the family's config unless the heads divide the width.
+  bool exports_only_even_heads = false;
+
+  /// For sublayers of another class. This many consecutive heads must stay on one rank.
+  Maker<AttentionImpl> make_attention;
+  Maker<MlpImpl> make_mlp;
+  int64_t heads_together = 1;
+  /// A second name by which plans can find "lm_head".
+  std::string head_alias;
+};
+
+/// Throws an error that names the key, if a value cannot work.
+ModelOutline decoder_outline(const DecoderParts& parts);
+
+/// `DecoderParts::windows` from a config's "layer_types", or without that from `has_window`.
+std::vector<int64_t> layer_windows(const LlamaConfig& shape, std::optional<int64_t> window,
+                                   const std::optional<std::vector<std::string>>& layer_types,
+                                   const std::function<bool(int64_t layer)>& has_window);
+
+class RMSNormImpl : public torch::nn::Module {
+ public:
+  RMSNormImpl(int64_t width, double epsilon, bool offsets_gains = false);
+  at::Tensor forward(const at::Tensor& input);
+
+  at::Tensor weight;
+
+ private:
+  double epsilon_;
+  bool offsets_gains_;
+};
+TESSERA_MODULE(RMSNorm);
+
+class AttentionImpl : public torch::nn::Module {
+ public:
+  AttentionImpl(const DecoderParts& parts, int64_t layer);
+
+  /// `input` is [batch, length, width].
+  at::Tensor forward(const at::Tensor& input, const AttentionContext& context);
+
+  /// The key head that each query head is multiplied with.
+  virtual std::vector<int64_t> key_heads() const;
+  /// An observer that raises `qk_logits`. Normed heads need no clipping, and are left out.
+  void note_largest_logits(const at::Tensor& query, const at::Tensor& key,
+                           const AttentionMask& mask);
+  /// Multiplies the weights and biases of each query head and of each key head.
+  void scale_heads(const at::Tensor& query_scales, const at::Tensor& key_scales);
+
+  /// Either the first three or `qkv_proj` are empty.
+  nn::Linear q_proj{nullptr};
+  nn::Linear k_proj{nullptr};
+  nn::Linear v_proj{nullptr};
+  nn::Linear qkv_proj{nullptr};
+  nn::Linear o_proj{nullptr};
+  /// [heads]: the largest since it was last reset. Under tensor parallelism it is Shard(0).
+  at::Tensor qk_logits;
+
+ protected:
+  /// Both take [batch, length, heads, size].
+  virtual at::Tensor mix(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const AttentionMask& mask);
+  virtual at::Tensor head_maxima(const at::Tensor& query, const at::Tensor& key,
+                                 const AttentionMask& mask) const;
+  double dropout() const { return is_training() ? dropout_ : 0; }
+
+  int64_t heads_;
+  int64_t kv_heads_;
+  int64_t head_size_;
+
+ private:
+  at::Tensor as_heads(const at::Tensor& features, const RMSNorm& norm) const;
+
+  int64_t layer_;
+  int64_t window_;
+  size_t rotation_;
+  double dropout_;
+  std::optional<double> scale_;
+  HeadNorm head_norm_;
+  RMSNorm q_norm_{nullptr};
+  RMSNorm k_norm_{nullptr};
+};
+TESSERA_MODULE(Attention);
+
+class MlpImpl : public torch::nn::Module {
+ public:
+  explicit MlpImpl(const DecoderParts& parts);
+  at::Tensor forward(const at::Tensor& input);
+
+ protected:
+  virtual at::Tensor combine(const at::Tensor& gate, const at::Tensor& up);
+
+ private:
+  /// Null for SiLU, which has a fused kernel.
+  Activation activation_;
+  nn::Linear gate_proj_{nullptr};
+  nn::Linear up_proj_{nullptr};
+  nn::Linear gate_up_proj_{nullptr};
+  nn::Linear down_proj_{nullptr};
+};
+TESSERA_MODULE(Mlp);
+
+class DecoderLayerImpl : public torch::nn::Module {
+ public:
+  DecoderLayerImpl(const DecoderParts& parts, int64_t layer);
+  at::Tensor forward(const at::Tensor& input, const AttentionContext& context);
+
+  Attention self_attn;
+
+ private:
+  at::Tensor add(const at::Tensor& residual, const at::Tensor& output, const RMSNorm& norm) const;
+
+  Mlp mlp_;
+  /// Those that the family lacks are empty.
+  RMSNorm before_attention_{nullptr};
+  RMSNorm after_attention_{nullptr};
+  RMSNorm before_mlp_{nullptr};
+  RMSNorm after_mlp_{nullptr};
+  double residual_scale_;
+  double residual_dropout_;
+};
+TESSERA_MODULE(DecoderLayer);
+
+class DecoderImpl : public LanguageModelImpl {
+ public:
+  DecoderImpl(std::string name, ModelConfig config, DecoderParts parts);
+
+  at::Tensor embed(const at::Tensor& tokens) override;
+
+  std::vector<DecoderLayer> blocks;
+  /// Whether forward passes in training record each attention's `qk_logits`.
+  bool tracks_qk_logits = false;
+
+ private:
+  at::Tensor enter(const at::Tensor& embeddings, const AttentionContext& context) override;
+  at::Tensor block(size_t index, const at::Tensor& hidden,
+                   const AttentionContext& context) override;
+  at::Tensor leave(const at::Tensor& hidden, const AttentionContext& context) override;
+
+  DecoderParts parts_;
+  nn::Embedding embed_tokens_{nullptr};
+  RMSNorm norm_{nullptr};
+  nn::Linear lm_head_{nullptr};
+};
+TESSERA_MODULE(Decoder);
+
+}  // namespace tessera::models

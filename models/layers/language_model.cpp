@@ -1,0 +1,147 @@
+#include <tessera/dtensor/extension.h>
+#include <tessera/models/language_model.h>
+#include <tessera/runtime/random.h>
+#include <tessera/runtime/support/error.h>
+
+namespace tessera::models {
+namespace {
+
+/// A plain parameter gets the values that a deferred one would.
+void draw(const std::string& name, const at::Tensor& parameter, double deviation) {
+  const RandomStream stream(name);
+  detail::draw_normal(parameter, 0, deviation);
+}
+
+/// For each token of `documents` [batch, length], the index at which its document starts.
+at::Tensor document_starts(const at::Tensor& documents, const at::Tensor& indices) {
+  const auto is_first = documents.ne(documents.roll(1, 1));
+  return std::get<0>((is_first * indices).cummax(1));
+}
+
+}  // namespace
+
+LanguageModelImpl::LanguageModelImpl(std::string name, ModelConfig config)
+    : Module(std::move(name)), config_(std::move(config)) {}
+
+at::Tensor LanguageModelImpl::forward(const at::Tensor& tokens, const at::Tensor& attention_mask,
+                                      const at::Tensor& position_ids, const at::Tensor& documents) {
+  TESSERA_CHECK(tokens.dim() == 2, "{}: tokens must be [batch, length], not {}.", name(),
+                tokens.sizes().vec());
+  return forward_embeddings(embed(tokens), attention_mask, position_ids, documents);
+}
+
+AttentionContext LanguageModelImpl::describe(const at::Tensor& input, const Extras& extras) {
+  const auto& [padding, position_ids, documents] = extras;
+  const int64_t length = input.size(1);
+  const auto indices = at::arange(length, at::dtype(at::kLong).device(input.device()));
+  AttentionContext context{
+      .length = length,
+      .positions = indices,
+      .mask = {.padding = padding, .query_index = cache ? cache->next_index : at::Tensor()},
+      .cache = cache};
+  at::Tensor extents;
+  if (documents.defined()) {
+    context.mask.starts = document_starts(documents, indices);
+    context.positions = indices - context.mask.starts;
+    extents = length - document_starts(documents.flip(1), indices).flip(1) - context.mask.starts;
+  }
+  if (position_ids.defined()) {
+    context.positions = position_ids.dim() == 1 ? position_ids.unsqueeze(0) : position_ids;
+  }
+  // The rows of a batch that is being generated must not depend on each other.
+  if (cache) {
+    extents = context.positions.amax(-1, /*keepdim=*/true) + 1;
+  }
+  for (auto& rope : ropes_) {
+    context.rotations.push_back(rope(context.positions, extents));
+  }
+  return context;
+}
+
+at::Tensor LanguageModelImpl::run_segment(size_t index, const at::Tensor& hidden,
+                                          const AttentionContext& context) {
+  if (index == 0) {
+    return enter(hidden, context);
+  }
+  return index <= layers_.size() ? block(index - 1, hidden, context) : leave(hidden, context);
+}
+
+at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
+                                                 const at::Tensor& attention_mask,
+                                                 const at::Tensor& position_ids,
+                                                 const at::Tensor& documents) {
+  const auto context = describe(embeddings, {attention_mask, position_ids, documents});
+  const uint64_t key = detail::peek_random_key();
+  const uint64_t keys_before = detail::count_random_keys();
+  const auto part = detail::random_state().part;
+  auto hidden = embeddings;
+  for (size_t index = 0; index < layers_.size() + 2; ++index) {
+    const detail::SegmentStream stream(key, index,
+                                       part.samples > 0 ? part : BatchPart{0, embeddings.size(0)});
+    hidden = run_segment(index, hidden, context);
+  }
+  // A pass that draws nothing must leave the generator as it is, for the program's own draws.
+  if (detail::count_random_keys() != keys_before) {
+    detail::next_random_key();
+  }
+  return hidden;
+}
+
+Chain LanguageModelImpl::chain() {
+  Chain chain{{entry_modules_}};
+  for (int64_t index = 0; index < std::ssize(layers_); ++index) {
+    chain.push_back({{block_name(config_, index)}});
+  }
+  chain.push_back({exit_modules_});
+  const auto self = std::static_pointer_cast<LanguageModelImpl>(shared_from_this());
+  // The segments of a stage follow each other on one micro-batch, and can share its context.
+  struct Latest {
+    Extras extras;
+    std::optional<AttentionContext> context;
+  };
+  const auto latest = std::make_shared<Latest>();
+  for (size_t index = 0; index < chain.size(); ++index) {
+    chain[index].forward = [=](Activations& activations) {
+      const auto tokens = activations.field("inputs");
+      const Extras extras{activations.optional_field("attention_mask"),
+                          activations.optional_field("position_ids"),
+                          activations.optional_field("documents")};
+      auto& context = latest->context;
+      if (!context || context->length != tokens.size(1) || context->cache != self->cache ||
+          !std::ranges::equal(extras, latest->extras, &at::Tensor::is_same)) {
+        context = self->describe(tokens, latest->extras = extras);
+      }
+      auto& hidden = activations.tensors.at(0);
+      hidden = self->run_segment(index, index == 0 ? self->embed(hidden) : hidden, *context);
+    };
+  }
+  return chain;
+}
+
+nn::Linear LanguageModelImpl::register_head(const nn::Embedding& embedding, bool is_tied) {
+  const auto& table = embedding->weight;
+  return register_module(
+      "lm_head",
+      is_tied ? nn::tied_linear(table)
+              : nn::Linear(torch::nn::LinearOptions(table.size(1), table.size(0)).bias(false)));
+}
+
+void LanguageModelImpl::initialize(double deviation) {
+  const at::NoGradGuard no_grad;
+  for (const auto& parameter : named_parameters()) {
+    if (parameter.key().ends_with(".bias")) {
+      parameter->zero_();
+    } else if (parameter->dim() == 2) {
+      draw(parameter.key(), *parameter, deviation);
+    }
+  }
+  for (const auto& module : named_modules("", /*include_self=*/false)) {
+    if (const auto* own = dynamic_cast<const DrawsOwnWeights*>(module->get())) {
+      own->draw_weights([&](const std::string& name, double own_deviation) {
+        draw(module.key() + "." + name, module.value()->named_parameters()[name], own_deviation);
+      });
+    }
+  }
+}
+
+}  // namespace tessera::models
