@@ -7,7 +7,7 @@ using namespace models;
 
 /// Norms on both sides of each sublayer, and a window with a RoPE of its own on most layers.
 struct Gemma3Config : LlamaConfig {
-  double query_pre_attn_scalar = 256;
+  int64_t query_pre_attn_scalar = 256;
   int64_t sliding_window = 4096;
   int64_t sliding_window_pattern = 6;
   std::optional<std::vector<std::string>> layer_types;
@@ -44,7 +44,7 @@ void gemma3_keys(Gemma3Config& config, ConfigKeys& keys) {
 
 DecoderParts gemma3_parts(const Gemma3Config& config) {
   activation_named(config.hidden_act, "hidden_activation");
-  check_positive("query_pre_attn_scalar", config.query_pre_attn_scalar);
+  check_size("query_pre_attn_scalar", config.query_pre_attn_scalar);
   check_size("sliding_window_pattern", config.sliding_window_pattern);
   refuse_partial_rotation(config.rope);
   refuse_partial_rotation(config.window_rope);

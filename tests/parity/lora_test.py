@@ -7,6 +7,7 @@ from harness import ParityTest, gpt2, llama, load
 
 
 def with_adapters(base, **options):
+    torch.manual_seed(2)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=3, **options))
     generator = torch.Generator().manual_seed(2)
     for name, parameter in model.named_parameters():

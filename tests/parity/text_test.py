@@ -5,8 +5,6 @@ import json
 import os
 import unittest.mock
 
-import pyarrow
-import pyarrow.parquet
 import tokenizers
 import torch
 import transformers
@@ -102,6 +100,9 @@ class Text(ParityTest):
         self.assertLess(abs(ours["loss"] / losses.mean().item() - 1), TOLERANCE)
 
     def test_each_form_and_file_gives_the_loss_of_its_targets_on_any_layout(self):
+        # After PyTorch, or its wheel would load a C++ library that is too old for that.
+        import pyarrow.parquet
+
         examples = [example for record in RECORDS for example in self.examples(record)]
         (data := self.folder / "data").mkdir()
         clean = self.write_records("data/clean.jsonl", RECORDS)
