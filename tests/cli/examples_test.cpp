@@ -22,6 +22,11 @@ TEST_CASE("each example that takes no arguments runs on two ranks") {
   CHECK(examples > 0);
 }
 
+TEST_CASE("a family that a program registers is trained by the stock trainer") {
+  const Workspace workspace;
+  CHECK(occurrences(run_example(workspace, 2, "own_family", "text.txt"), "CappedForCausalLM") == 1);
+}
+
 TEST_CASE("the train_llama example has the losses of tessera train") {
   const Workspace workspace;
   std::istringstream output(run_example(workspace, 4, "train_llama", "text.txt config.json 4"));

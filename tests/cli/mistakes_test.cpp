@@ -38,16 +38,14 @@ TEST_CASE("a wrong file gets one short message before any step, from any number 
   write_file(workspace / "accents.txt", "The café opens at nine.");
   write_file(workspace / "padding.npy", npy_of(std::vector<int64_t>(200, -100)));
   write_file(workspace / "unsigned.npy", npy_of(std::vector<int64_t>(200, -100), "<u2"));
-  create_directory(workspace / "tokenized");
-  copy_file(workspace / "config.json", workspace / "tokenized/config.json");
-  write_file(workspace / "tokenized/tokenizer.json", "{}");
+  write_file(workspace / "chats.jsonl", R"({"text": "A record."})");
   assert_each_refused(workspace,
                       {{"--data absent.txt --data text.txt --tp 2", {"absent.txt", "No such file"}},
                        {"--data accents.txt", {"accents.txt", "token 195", "128"}},
                        {"--data padding.npy", {"padding.npy", "no token is a target"}},
                        {"--eval-data padding.npy", {"padding.npy", "no token is a target"}},
                        {"--data unsigned.npy", {"65436", "padding -100"}},
-                       {"--model tokenized", {"text.txt", "tokenizer"}},
+                       {"--data chats.jsonl", {"chats.jsonl", "--tokenizer"}},
                        {"--seq 5000", {"text.txt", "needs 5001"}},
                        {"--model gpt-5", {"gpt-5", "tiny"}},
                        {"--model text.txt", {"text.txt", "not valid JSON"}},

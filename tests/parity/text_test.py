@@ -150,6 +150,11 @@ class Text(ParityTest):
         ):
             self.tessera("train", "--data", data, "--tp", 2)
 
+    def test_a_tokenizer_that_cannot_be_loaded_never_means_bytes(self):
+        (self.model / "tokenizer.json").write_text("{}")
+        with self.assertRaisesRegex(AssertionError, "cannot load the tokenizer"):
+            self.tessera("train", "--data", ROOT / "README.md")
+
     def test_epochs_see_each_row_once_a_pass_and_resume_on_another_mesh(self):
         data = self.write_records("chats.jsonl", RECORDS[:1] * 5)
         job = ["--data", data, "--seq", 100, "--batch", 2, "--lr", 0.01]

@@ -112,7 +112,7 @@ TEST_CASE("the docs' C++ is taken from files that are compiled, and their links 
     }
   }
   auto pages = files_in("docs");
-  pages.push_back(kRoot / "README.md");
+  pages.insert(pages.end(), {kRoot / "README.md", kRoot / "CONTRIBUTING.md"});
   std::erase_if(pages, [](const fs::path& page) { return page.extension() != ".md"; });
   for (const auto& page : pages) {
     CAPTURE(page);

@@ -156,6 +156,8 @@ PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const P
     const auto folder = token_cache() / in_hex(checksum_of_file(file, checksum_of(form, *method)));
     if (!exists(folder)) {
       fill_cache(folder, [&](const Path& unfinished) {
+        // A tokenizer that cannot be loaded is reported before any progress.
+        python.ask(nlohmann::json::object());
         tell_user(fmt::format("Tokenizing {}", file.string()));
         python.ask(
             {{"file", file}, {"form", form}, {"encoding", encoding}, {"folder", unfinished}});

@@ -11,10 +11,12 @@ Path default_model() {
 }
 
 std::string describe_weights(const Path& source) {
-  return (has_weights(source) ? "the weights of the folder "
-          : is_preset(source) ? "new weights for the preset "
-                              : "new weights for the config ") +
-         source.string();
+  const auto name = source.string();
+  if (is_preset(source)) {
+    return "new weights for the preset " + name.substr(name.find(':') + 1);
+  }
+  return (has_weights(source) ? "the weights of the folder " : "new weights for the config ") +
+         name;
 }
 
 void check_model_source(const Path& source) {
