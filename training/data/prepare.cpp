@@ -139,7 +139,7 @@ PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const P
     }
     if (vocabulary.empty()) {
       TESSERA_CHECK(
-          form == "text" || tokenizer == kBytesTokenizer,
+          form == "text" || extension_of(file) == ".json" || tokenizer == kBytesTokenizer,
           "{} holds records, which need a tokenizer, and the model has none. Name a folder "
           "with --tokenizer, or train on the file's own bytes with --tokenizer bytes.",
           file.string());
