@@ -8,7 +8,8 @@ namespace tessera {
 
 /// Which keys a query sees: itself and those before it, less what these fields hide.
 struct AttentionMask {
-  /// [batch or 1, 1, queries, keys], for these ranges of queries and keys.
+  /// A boolean mask [batch or 1, 1, queries, keys] for these ranges of queries and keys, true where
+  /// the query sees the key.
   at::Tensor visible(std::pair<int64_t, int64_t> queries, std::pair<int64_t, int64_t> keys,
                      at::Device device) const;
 
@@ -18,12 +19,12 @@ struct AttentionMask {
   at::Tensor starts;
   /// [batch, keys], zero at padding. A padding token sees itself, so that no row is empty.
   at::Tensor padding;
-  /// [1]: set when one query meets the keys of a cache, to its own index among them.
+  /// [1]: set only when a single query attends to a KV cache, to its index among the cached keys.
   at::Tensor query_index;
 };
 
-/// Work that a window or the start of a document hides is skipped. Dropout is the same on every
-/// mesh. The default scale is 1 / sqrt(size).
+/// Attention under `mask`. It skips the work that a window or the start of a document hides.
+/// Dropout is the same on every mesh. The default scale is 1 / sqrt(size).
 at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                   const AttentionMask& mask = {}, double dropout = 0,
                   std::optional<double> scale = std::nullopt);

@@ -26,8 +26,8 @@ class DistributedTensor : public at::Tensor {
   /// Throws if `tensor` is plain.
   explicit DistributedTensor(at::Tensor tensor);
 
-  /// The tensor of which each rank has the part `local`. It is a view of `local` if that is
-  /// contiguous. Differentiable.
+  /// Makes a distributed tensor from each rank's shard, `local`. The result is a view of `local` if
+  /// that is contiguous. Differentiable.
   static DistributedTensor from_local(const at::Tensor& local, const DeviceMesh& mesh,
                                       const Placements& placements,
                                       const FromLocalOptions& options = {});
@@ -36,13 +36,13 @@ class DistributedTensor : public at::Tensor {
   /// One for each axis of `mesh()`. An axis of one rank always reads as Replicate.
   Placements placements() const;
 
-  /// This rank's part, as a view of this tensor. Differentiable: the gradient of the result is
-  /// taken to be placed as this tensor is. If ranks use a replicated value differently, say
-  /// `Partial()`.
+  /// This rank's shard, as a plain tensor that is a view of this one. Differentiable: its gradient
+  /// is taken to have this tensor's placements. On an axis where ranks use a replicated value
+  /// differently, pass `Partial()` in `grad_placements`, so that their gradients are summed.
   at::Tensor to_local(const std::optional<Placements>& grad_placements = std::nullopt) const;
   /// The whole value, as a plain tensor of its own on every rank. Differentiable.
   at::Tensor full_tensor() const;
-  /// A contiguous copy, placed anew. Differentiable.
+  /// A contiguous copy with these placements. Differentiable.
   DistributedTensor redistribute(const Placements& placements) const;
   /// The same on any other mesh of the world. Every rank of either mesh must call it. A rank that
   /// is outside this tensor's mesh can get a handle to call it on from `tessera::empty`.

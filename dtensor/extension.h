@@ -30,10 +30,11 @@ const Group& replica_group(const at::Tensor& tensor);
 
 /// The shard, or a plain tensor itself, without autograd history.
 at::Tensor local_values(const at::Tensor& tensor);
-/// Must follow a write to `local_values`, on every rank.
+/// Records a write to `local_values`, so that copies of the tensor are refreshed. Every rank must
+/// call it after such a write.
 void mark_written(const at::Tensor& tensor);
 /// Replaces the tensor's values. `source` is given the region that this rank holds, and returns
-/// those elements in row-major order. A deferred tensor is never initialised.
+/// those elements in row-major order. A deferred tensor's initializer is dropped without running.
 void overwrite(const at::Tensor& tensor, const std::function<at::Tensor(const Region&)>& source);
 /// `normal_`, except that a plain tensor gets the values that a distributed one would.
 void draw_normal(const at::Tensor& tensor, double mean, double deviation);
@@ -46,7 +47,7 @@ at::Tensor without_partials(const at::Tensor& tensor);
 /// Records of collectives show `operation`, which must outlive the result.
 at::Tensor laid_out_as(const at::Tensor& tensor, const at::Tensor& model,
                        std::string_view operation);
-/// `at::zeros_like`, except that a deferred `model` stays deferred.
+/// `at::zeros_like`, except that it does not initialise a deferred `model`.
 at::Tensor zeros_laid_out_as(const at::Tensor& model);
 /// The same for a distributed `model`, but the zeros take no memory until they are first used.
 at::Tensor deferred_zeros_like(const at::Tensor& model);
@@ -55,14 +56,15 @@ bool is_deferred_zeros(const at::Tensor& tensor);
 /// Whether `tensor` took its layout from `model`, and `model` has not been placed anew since.
 bool follows_layout_of(const at::Tensor& tensor, const at::Tensor& model);
 
-/// Runs `function`, which keeps shapes, on whole tensors, each on just one of the ranks that shard
-/// it. `shards[i]` is this rank's part of a tensor that is laid out as the distributed `models[i]`.
-/// The ranks take the tensors in turn. Returns this rank's part of each result.
+/// Gathers each tensor onto one of the ranks that shard it, runs `function` on it there, and
+/// returns this rank's shard of each result. The tensors are dealt to the ranks in turn.
+/// `shards[i]` is this rank's shard of a tensor laid out as the distributed `models[i]`. `function`
+/// must keep the shape, and gets an empty tensor on the other ranks.
 Tensors map_on_owners(const Tensors& models, const Tensors& shards,
                       const std::function<at::Tensor(const at::Tensor& whole)>& function);
 
-/// Claims that all ranks which hold these parameters change them with this number, such as a rate.
-/// Their next collective throws if that is false.
+/// Claims that all ranks update these parameters with the same `number`, such as a learning rate.
+/// Their next collective throws if the numbers differ.
 void claim_setting(const Tensors& parameters, double number);
 
 /// While the result lives, this thread's ops on large CPU tensors allocate their results and

@@ -2,7 +2,8 @@
 
 #include <tessera/dtensor/distributed_tensor.h>
 
-// Each allocates only this rank's part, on the world's device unless `options` names one.
+// Factories of distributed tensors. Each allocates only this rank's shard, on the world's device
+// unless `options` names one.
 namespace tessera {
 
 DistributedTensor empty(at::IntArrayRef sizes, const DeviceMesh& mesh, const Placements& placements,

@@ -4,8 +4,8 @@
 
 namespace tessera {
 
-/// Answers by role for a mesh that `ParallelDims::build_mesh` or `stage_mesh` has made, so that no
-/// other code needs the names of its axes.
+/// Gives the slice for each kind of parallelism, of a mesh from `ParallelDims::build_mesh` or
+/// `stage_mesh`, so that no other code needs the names of its axes.
 class ParallelMesh {
  public:
   explicit ParallelMesh(DeviceMesh mesh) : mesh_(std::move(mesh)) {}

@@ -10,11 +10,11 @@
 
 namespace tessera {
 
-/// Where a Shard may cut its dim.
+/// Where the boundaries between a dim's shards may fall.
 struct ShardOptions {
-  /// The dim is this many blocks, each cut by itself: 3 for fused QKV.
+  /// The dim is this many blocks, each sharded separately: 3 for fused QKV.
   int64_t blocks = 1;
-  /// Cuts fall on multiples of this: the size of a head keeps heads whole.
+  /// Shard boundaries fall on multiples of this: the size of a head keeps heads whole.
   int64_t unit = 1;
   /// Pieces differ by one unit at most, where `torch::chunk` may leave the last ranks empty.
   bool balanced = false;

@@ -14,11 +14,11 @@ struct RuleData;
 
 /// How an op may run on shards. A rule is data, and knows no mesh.
 ///
-/// The op may run on any cut of a label. A result without that label is then Partial.
+/// The op may run with any labelled dim sharded. A result without that label is then Partial.
 /// Methods name arguments as the op's schema does, several of them separated by spaces.
 class Rule {
  public:
-  /// Names a dim of an operand or result. Dims with one label are cut alike, as in an einsum.
+  /// Names a dim of an operand or result, as in an einsum. Dims with one label are sharded alike.
   struct Label {
     /// The default is no label: the op needs the dim whole.
     int id = -1;
@@ -30,7 +30,8 @@ class Rule {
 
   /// Reduces a Partial tensor.
   using Reduce = at::Tensor (*)(const at::Tensor&);
-  /// Returns the op's results, or none if it has left them in place with `call.run()`.
+  /// Computes an op from other ops. Returns its results, or none if `call.run()` has left them in
+  /// the call already.
   using Composite = std::function<Tensors(OpCall& call, Reduce reduced)>;
   using Kernel = std::function<void(OpCall& call)>;
 
@@ -57,13 +58,14 @@ class Rule {
   Rule& copies();
   /// The argument is added after the sum over a label, as a bias is.
   Rule& adds(std::string_view name);
-  /// The result does not depend on the label, though it lacks it.
+  /// Result number `output` lacks `label` but does not depend on it, so it stays replicated, and
+  /// not Partial, when that label is sharded.
   Rule& independent(size_t output, char label);
   /// The op reads only the shape and dtype of these arguments.
   Rule& shape_only(std::string_view names);
   /// The op writes to these arguments, though its schema does not say so.
   Rule& mutates(std::string_view names);
-  /// The op's kernel cannot take an empty shard, so such a rank runs it on stand-ins.
+  /// The op's kernel cannot take an empty shard, so a rank that has one runs it on zeros instead.
   Rule& needs_elements();
   /// Results are laid out in memory as the operands are, where other ops' are contiguous.
   Rule& keeps_memory_order();

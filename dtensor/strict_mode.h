@@ -2,8 +2,8 @@
 
 namespace tessera {
 
-/// While one lives, on any thread, an op throws rather than take the fallback or communicate by
-/// itself. Styles, `redistribute`, FSDP and the reduction of 0-dim results still communicate.
+/// While one lives, on any thread, an op throws if it has no sharding rule or would communicate
+/// implicitly. Styles, `redistribute`, FSDP and the reduction of 0-dim results still communicate.
 class StrictMode {
  public:
   StrictMode();

@@ -57,7 +57,8 @@ class Decider {
     Marks marks() const { return state != nullptr ? state->spec->marks : Marks{}; }
   };
 
-  /// That of the written operand, or else of the first that is spread out, widened to the others.
+  /// The mesh on which the op runs: that of the written operand, or else of the first one that is
+  /// not replicated, widened to the other operands' axes.
   DeviceMesh common_mesh() const {
     const auto& leader = *std::ranges::max_element(operands_, {}, [](const Argument& operand) {
       const bool is_distributed = operand.state != nullptr;
@@ -100,8 +101,8 @@ class Decider {
     return decision_->mode == Mode::ChangeGrid;
   }
 
-  /// A storage-only cut holds while every operand has one, as in an optimizer's arithmetic, or
-  /// while the written operand does. Anything else is a use of the tensor, and gathers it.
+  /// Storage-only sharding stays if every operand has it, as in an optimizer's arithmetic, or if
+  /// the written operand does. Any other op is a use of the tensor, and all-gathers it first.
   bool decide_storage_gather() {
     AxisMask kept = ~AxisMask{0};
     AxisMask written = 0;
@@ -130,7 +131,8 @@ class Decider {
     // A view runs on a meta tensor first, which checks its arguments against the global shape.
     const Tensors views = entry_.is_view ? run_on_meta(entry_.op, stack_) : Tensors{};
     BoundCall call(entry_.op, stack_, decision_->layouts);
-    // Whoever shards a weight or a batch has asked for its sums in the dtype that it has.
+    // Half-precision sums are not widened to fp32 under autocast, with a weight, or in backward: a
+    // program that shards a weight or a batch expects its collectives in the dtype that it chose.
     call.sums_in_own_dtype = narrow_sum_dtype != at::kFloat ||
                              std::ranges::count(is_weight_, true) > 0 ||
                              torch::autograd::get_current_graph_task_id() != -1;
@@ -184,7 +186,7 @@ class Decider {
                     describe(from, grid), describe(to, grid));
   }
 
-  /// `addmm` and its kin may then be given uninitialised memory.
+  /// Whether `beta` is 0, so that the addend of `addmm` or a similar op may be uninitialised.
   bool ignores_addend() const {
     const BoundCall call(entry_.op, stack_);
     return call.has("beta") && call["beta"].toScalar().equal(0);

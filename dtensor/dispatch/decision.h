@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-/// All that was decided for one op on operands of given specs. Ranks decide alike.
+/// How one op runs on operands of given specs. Every rank reaches the same decision.
 struct Decision {
   /// The first three replace some operands, and then the op is decided again.
   enum class Mode : uint8_t { ChangeGrid, GatherStorage, CopyBase, Composite, View, Local };
@@ -14,10 +14,11 @@ struct Decision {
   struct Input {
     /// Null if the operand is where the op needs it.
     MovePtr move;
-    /// For a mutated operand that moved, the way home.
+    /// Moves a mutated operand back to its own layout after the op.
     MovePtr move_back;
     bool is_mutated = false;
-    /// Whether its values can reach a distributed result. A target's may be uninitialised.
+    /// Whether its values can reach a distributed result, so that ranks must compare a plain
+    /// operand. False for one that the op writes to, which may be uninitialised.
     bool is_read = true;
     /// Under the first three modes, whether this operand is replaced, and under what spec.
     SpecPtr replacement;
@@ -29,15 +30,16 @@ struct Decision {
     AxisStates axes;
     /// Dims that are empty on this rank, though the stand-ins made them otherwise.
     Sizes emptied;
-    /// This rank has nothing to add to the reduction.
+    /// This rank's input is empty, so its result is filled with the reduction's identity.
     bool is_identity = false;
-    /// Dims that no axis cuts get their sizes from the first result, so the spec is made then.
+    /// Made when the op first runs, since unsharded dims take their sizes from the local result.
     SpecPtr spec;
     /// Reduces a 0-dim result.
     MovePtr reduction;
   };
 
-  /// Where a view lay in a shard. It lies there in any shard with those strides and keys.
+  /// The strides and offset that a view op gave on a shard. A later call on a shard with the same
+  /// strides and dispatch keys builds the view from them, without running the op.
   struct Window {
     c10::DispatchKeySet keys;
     Sizes base_strides;
@@ -63,10 +65,10 @@ struct Decision {
   std::optional<std::pair<size_t, c10::IValue>> local_sizes;
   /// The rule's own code for the shards, if it has any.
   Rule::Kernel kernel;
-  /// From the kernel table. It takes the place of LibTorch's kernel, in that code too.
+  /// From the kernel table. It replaces LibTorch's kernel, also where `kernel` calls `run`.
   Rule::Kernel local_kernel;
   Rule::Composite composite;
-  /// The communication that the op needs, for strict mode. Empty if there is none.
+  /// Describes the op's implicit communication, for strict mode. Empty if there is none.
   std::string unplanned;
   bool is_fallback = false;
   /// The op's own kernel draws from LibTorch's generator.

@@ -51,7 +51,7 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
   if (value.isDevice()) {
     return mix(key, std::hash<c10::Device>()(value.toDevice()));
   }
-  // Unlike any integer.
+  // None, or a value of another type. `~key` keeps its hash apart from that of an integer.
   return mix(~key, value.isNone() ? 0 : 1);
 }
 

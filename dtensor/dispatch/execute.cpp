@@ -61,7 +61,8 @@ void run_composite(const OpEntry& entry, const Decision& decision, Stack& stack)
 void call_with_shared_seed(const OpEntry& entry, const Decision& decision, Stack& stack,
                            at::Device device) {
   refuse_generator(BoundCall(entry.op, stack));
-  // Micro-batches share their keys, which is right only for a draw from the weights.
+  // Micro-batches get the same key, so each adds its first sample's index. A draw from a weight
+  // does not, since it must be the same for the whole batch.
   const int64_t offset = decision.marks.is_weight ? 0 : random_state().part.first_sample;
   const uint64_t seed = next_random_key() + offset;
   const auto restore = GeneratorStates::keep(device);
@@ -146,7 +147,8 @@ void run_local(const OpEntry& entry, Decision& decision, Stack& stack) {
                  return at::get_overlap_status(mutation.shard, shard) ==
                         at::MemOverlapStatus::Partial;
                })) {
-      // LibTorch refuses this of dense tensors alone, and a shard may be dense on one rank.
+      // LibTorch refuses an input that partly overlaps the output, but only if both are dense. A
+      // shard may be dense on just some ranks, so copy it, or those ranks alone would throw.
       shard = shard.clone();
     }
     return input.stand_in ? shard.new_zeros(*input.stand_in) : shard;
@@ -166,7 +168,8 @@ void run_local(const OpEntry& entry, Decision& decision, Stack& stack) {
   }
 }
 
-/// What is made of a weight alone, such as a cast, meets the inputs in its place.
+/// Runs an op whose only operand is a weight, such as a cast. The result meets the inputs in the
+/// weight's place, so it inherits the pending check of plain inputs.
 void run_on_weight(const OpEntry& entry, Decision& decision, Stack& stack) {
   std::shared_ptr<bool> awaits_check;
   for_each_operand(stack, [&](const at::Tensor& weight) {
@@ -180,8 +183,9 @@ void run_on_weight(const OpEntry& entry, Decision& decision, Stack& stack) {
   });
 }
 
-/// Returns the base that the views are of. The whole tensor allows them, so a shard can refuse only
-/// for its own strides or offset. Then this rank alone views a copy, which needs no collective.
+/// Runs a view op on the shard, and returns the base of the views. The op is valid for the global
+/// tensor, so it can fail only for the shard's own strides or offset. Then this rank alone views a
+/// copy, which needs no collective.
 at::Tensor view_shard(const OpEntry& entry, const Decision& decision, Stack& stack,
                       const at::Tensor& base) {
   const Stack arguments = stack;

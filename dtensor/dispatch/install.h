@@ -2,8 +2,8 @@
 
 #include <tessera/dtensor/dispatch/op_entry.h>
 
-// These are defined in torch_hooks/, with all else that changes LibTorch. That room is above this
-// one, since its kernels call the tensor API, so this header is the only way up to it.
+// These are defined in torch_hooks/, with all else that changes LibTorch. That folder is a layer
+// above this one, since its kernels call the tensor API, so this header is the only way up to it.
 namespace tessera::detail {
 
 /// Makes LibTorch ready for distributed tensors. Only the first call does anything.

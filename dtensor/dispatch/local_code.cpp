@@ -9,8 +9,8 @@ namespace {
 
 using torch::autograd::variable_list;
 
-/// The backward pass in which such a node is running. A pass that throws leaves its id behind,
-/// which no later pass has.
+/// The id of the backward pass, while it runs a node that `mark_as_local_code` has marked. A pass
+/// that throws leaves its id behind, which is harmless since no later pass has it.
 thread_local std::optional<int> pass_in_local_code;
 
 struct EnterLocalCode final : torch::autograd::FunctionPreHook {

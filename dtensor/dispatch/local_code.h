@@ -12,10 +12,10 @@ namespace tessera::detail {
 /// Set while that function runs on this thread.
 inline thread_local bool is_in_local_code = false;
 
-/// Has the same hold while `node`, which such a function has made, runs in a backward pass.
+/// Makes ops behave the same way while `node`, which such a function has made, runs in backward.
 void mark_as_local_code(torch::autograd::Node& node);
 
-/// Runs the op, and returns true, if it is such a one.
+/// If local code combines plain and distributed tensors in this op, runs it and returns true.
 bool run_as_local_code(const OpEntry& entry, Stack& stack);
 
 }  // namespace tessera::detail

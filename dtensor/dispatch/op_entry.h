@@ -15,13 +15,13 @@ struct OpEntry {
   /// For example "add.Tensor".
   std::string name;
   Handler handler = nullptr;
-  /// Empty for the fallback.
+  /// Empty if the op has no rule, and so takes the fallback: it runs on gathered inputs.
   RuleFunction rule;
   /// For an out= or in-place view op, the overload that returns the same as a new tensor.
   std::optional<c10::OperatorHandle> functional;
   bool is_view = false;
-  /// Whether the rule may depend on floating arguments. Others change every step, as a learning
-  /// rate does, and must stay out of the cache's key.
+  /// Whether the rule may depend on floating-point arguments. If not, they stay out of the decision
+  /// cache's key, since they may change every step, as a learning rate does.
   bool reads_numbers = true;
   /// Changes when the rule does, which retires its cached decisions.
   uint64_t id = 0;
@@ -42,7 +42,7 @@ void assign_out(std::string_view name, const at::Tensor& out, const at::Tensor& 
 bool choose_variant_handler(OpEntry& entry);
 bool choose_special_handler(OpEntry& entry);
 
-/// Whether this thread is under a DeferredInit, and the handler that then goes first.
+/// Whether this thread is under a DeferredInit. If so, `run_deferring` gets each op first.
 bool is_deferring();
 void run_deferring(const OpEntry& entry, Stack& stack);
 

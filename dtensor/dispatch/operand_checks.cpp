@@ -45,7 +45,8 @@ void check_parameter(const Decision& decision, const at::Tensor& tensor, TensorS
   }
   add_claim(grid_of(decision.mesh),
             {Claim::Kind::Frozen, tensor.requires_grad() ? 1U : 0U, record.name});
-  // A write through `to_local` raises the second count. So may an op, on a rank that has called it.
+  // After a write that no op made, as through `to_local`, the replicas must be compared. An op's
+  // write may also raise `by_others`, but only on the ranks that have called `to_local`.
   const auto& writes = state.owner().writes;
   const bool op_wrote = std::exchange(record.seen_op_writes, writes.by_ops()) != writes.by_ops();
   const uint64_t by_others = writes.total() - writes.by_ops();
@@ -54,7 +55,7 @@ void check_parameter(const Decision& decision, const at::Tensor& tensor, TensorS
   }
 }
 
-/// Zero if the arguments hold no number.
+/// Mixes the numbers among `values` into `hash`, which is returned unchanged if there are none.
 uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
   for (const auto& value : values) {
     if (value.isInt()) {
@@ -68,8 +69,8 @@ uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
   return hash;
 }
 
-/// For an op on 0-dim tensors alone, as in a rank's own log: a hash of the numbers behind its
-/// result.
+/// For an op on 0-dim tensors alone, such as one rank may run for its log: a hash of the plain
+/// numbers behind its result. Nothing for any other op.
 std::optional<uint64_t> numbers_of_scalar_op(const Decision& decision, const Stack& stack) {
   bool is_scalar = !decision.writes_weight && !decision.uses_generator;
   uint64_t hash = 0;
@@ -133,7 +134,7 @@ void claim_arguments(const Decision& decision, const Stack& stack) {
   }
 }
 
-/// By id. Never destroyed, so that it outlives every pipeline.
+/// The ids of the grids that `mark_as_stage` marked. Never destroyed, so it outlives all pipelines.
 auto& stage_grids() {
   static auto* const grids = new c10::Synchronized<std::multiset<uint64_t>>;
   return *grids;

@@ -10,7 +10,8 @@ namespace tessera::detail {
 /// `unclaimed_numbers` of the results.
 uint64_t check_operands(const OpEntry& entry, const Decision& decision, const Stack& stack);
 
-/// While the result lives, the grid counts as that of a pipeline stage that lacks some parameters.
+/// While the result lives, the grid counts as that of a pipeline stage that lacks some parameters,
+/// so LibTorch's `clip_grad_norm_` is refused on it.
 [[nodiscard]] std::shared_ptr<void> mark_as_stage(const Grid& grid);
 
 }  // namespace tessera::detail

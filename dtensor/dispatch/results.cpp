@@ -58,7 +58,7 @@ void complete_output(const Decision& decision, Decision::Output& output, const a
   output.spec = make_spec(decision.mesh, std::move(layout), decision.marks, std::move(strides));
 }
 
-/// Gathers a view or a cast by gathering its source, and then doing the same to that.
+/// All-gathers a view or a cast by gathering its source, and then repeating the view or the cast.
 class DerivedGatherer final : public Gatherer {
  public:
   DerivedGatherer(const OpEntry& entry, Stack arguments, TensorState& source, size_t result)
@@ -71,7 +71,8 @@ class DerivedGatherer final : public Gatherer {
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override {
     const auto own_dtype = state.local.scalar_type();
     if (!entry_.is_view) {
-      // A cast may become the parameter, which must not keep its earlier shards for good.
+      // Drop the source once either tensor is written. A cast may replace the parameter, and must
+      // not keep the old shard alive for ever.
       if (source_ && (state.changes() != 0 || source_->changes() != source_changes_)) {
         source_.reset();
       }

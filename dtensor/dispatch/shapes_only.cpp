@@ -39,7 +39,8 @@ std::string call_text(const OpEntry& entry, const Stack& stack) {
   return text.str();
 }
 
-/// For the ops that have no meta kernel and would take too long or too much memory to run once.
+/// Uninitialised results for the ops that have no meta kernel, and would take too much time or
+/// memory to run even once. Nothing for other ops.
 std::optional<Tensors> costly_results(const OpEntry& entry, const OpCall& call) {
   const auto like = [&](const char* name) { return at::empty_like(call.tensor(name)); };
   if (entry.name == "_scaled_dot_product_flash_attention_for_cpu") {

@@ -50,7 +50,7 @@ void equal(const OpEntry& /*entry*/, Stack& stack) {
   stack = {self.sizes() == other.sizes() && self.eq(other).all().item<bool>()};
 }
 
-/// Asks the shards, where the answer does not depend on their values or sizes.
+/// Runs the op on the local shards. For ops that do not depend on their values or sizes.
 void ask_shards(const OpEntry& entry, Stack& stack) {
   transform_operands(stack, [](size_t, const at::Tensor& tensor) {
     auto* state = state_of(tensor);
@@ -76,7 +76,7 @@ void resize(const OpEntry& entry, Stack& stack) {
   stack = {state_of(self) == nullptr ? self.resize_(sizes) : self};
 }
 
-/// `torch::load` reads a whole tensor and calls this, so it copies, and the layout stays.
+/// `set_`, which `torch::load` calls with a whole tensor. It copies the values, to keep the layout.
 void set_from_tensor(const OpEntry& entry, Stack& stack) {
   const auto self = stack[0].toTensor();
   const auto source = stack[1].toTensor();
@@ -89,8 +89,8 @@ void set_from_tensor(const OpEntry& entry, Stack& stack) {
   stack = {self.copy_(source)};
 }
 
-/// Right for a tensor that spans its own memory, which is how autograd uses it, and for a view of
-/// all that memory.
+/// Allows `as_strided` only on a tensor that spans its own memory, which is how autograd uses it,
+/// or on a view of all that memory.
 void as_strided(const OpEntry& entry, Stack& stack) {
   const auto self = stack[0].toTensor();
   auto& state = *state_of(self);
@@ -106,7 +106,8 @@ void as_strided(const OpEntry& entry, Stack& stack) {
   run_by_rule(entry, stack);
 }
 
-/// Right where only the strides of dims of size 1 change, as in pooling a channels-last tensor.
+/// Allows `as_strided_` only to change the strides of dims of size 1, as pooling a channels-last
+/// tensor does.
 void restride(const OpEntry& entry, Stack& stack) {
   const auto self = stack[0].toTensor();
   const auto strides = stack[2].toIntVector();

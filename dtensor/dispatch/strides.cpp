@@ -7,7 +7,7 @@
 namespace tessera::detail {
 namespace {
 
-/// Those of the first result, if the op can tell without any values.
+/// The strides of the first result, if the op can run on meta tensors.
 std::optional<Sizes> strides_on_meta(const c10::OperatorHandle& op,
                                      const torch::jit::Stack& arguments) {
   if (op.schema().is_mutable() || !op.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
@@ -16,7 +16,7 @@ std::optional<Sizes> strides_on_meta(const c10::OperatorHandle& op,
   try {
     return run_on_meta(op, arguments).at(0).strides().vec();
   } catch (const std::exception&) {
-    // The op needs values after all, or will itself report its arguments.
+    // The op needs values after all, or its arguments are wrong, which the real call will report.
     return std::nullopt;
   }
 }

@@ -34,7 +34,8 @@ std::optional<c10::OperatorHandle> functional_twin(const c10::OperatorHandle& op
   return std::nullopt;
 }
 
-/// These ops must not round to their operands' dtype on the way to a wider output.
+/// Casts the operands of `cat`, `stack`, `var` and `std` to the dtype of `out=`, so that the result
+/// is not rounded to a narrower dtype on the way.
 void cast_operands(const std::string& name, Stack& stack, at::ScalarType dtype) {
   const bool joins = name == "cat" || name == "stack" || name == "_stack";
   if (joins || name == "var" || name == "std") {
@@ -139,7 +140,7 @@ bool is_known_foreach(const std::string& name) {
   return std::ranges::find(known, name) != known.end();
 }
 
-/// For one of those names. All that are not singled out here are elementwise.
+/// The rule of a known foreach op. Those that are not singled out here are elementwise.
 RuleFunction rule_for_lists(const std::string& name) {
   if (name == "norm" || name == "max") {
     return list_reduction;

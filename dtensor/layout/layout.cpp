@@ -6,7 +6,8 @@
 namespace tessera::detail {
 namespace {
 
-/// A cut with one owner fits any dim. This picks the one most like the dim that it came from.
+/// A tensor that one rank holds whole can count as sharded along any dim. This picks the dim of the
+/// new shape `to` that is most like the old one, which had `size` indices after `outer` others.
 size_t nearest_dim(int64_t outer, int64_t size, const Sizes& to) {
   std::optional<size_t> same_start;
   for (size_t dim = 0; dim < to.size(); ++dim) {

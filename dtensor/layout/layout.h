@@ -5,7 +5,8 @@
 
 namespace tessera::detail {
 
-/// What one axis does to a tensor. The default is to replicate it.
+/// What one mesh axis does to a tensor: it replicates it (the default), shards one dim of it (a
+/// "cut"), or holds Partial values.
 struct AxisState {
   enum class Kind : uint8_t { Replicated, Cut, Partial };
 
@@ -22,7 +23,7 @@ struct AxisState {
   bool is_partial() const { return kind == Kind::Partial; }
   /// Whether this is a sum or an average, which linear maps pass through.
   bool is_additive() const { return is_partial() && (op == ReduceOp::Sum || op == ReduceOp::Avg); }
-  /// Whether one rank holds everything under both cuts, whatever dims they name.
+  /// Whether both states put the whole tensor on the same single rank, whatever dims they shard.
   bool has_same_holder(const AxisState& other) const {
     return is_cut() && other.is_cut() && owners.sole_owner() &&
            owners.sole_owner() == other.owners.sole_owner();
@@ -46,7 +47,7 @@ struct Layout {
 
   /// What the rank at `coordinates` holds.
   Region region(const Sizes& coordinates) const;
-  /// The cuts of one dim, over all axes.
+  /// The owner maps of all the axes that shard `dim`.
   std::vector<Owners> cuts_of(int64_t dim) const;
   AxisMask axes_where(bool (AxisState::*test)() const) const;
   bool is_replicated() const;
@@ -55,13 +56,14 @@ struct Layout {
   /// This layout as it is after its partial values are reduced.
   Layout reduced() const { return replicated_on(axes_where(&AxisState::is_partial)); }
 
-  /// What it weighs in a cache: little, unless its cuts are long and irregular.
+  /// The number of runs in the owner maps, by which caches estimate a layout's memory. It is small
+  /// unless the sharding is irregular.
   size_t count_runs() const;
   uint64_t hash() const;
   bool operator==(const Layout&) const = default;
 };
 
-/// The cut after a reshape, or nothing if its pieces are not pieces of any one new dim.
+/// How a sharded tensor is sharded after a reshape, or nothing if no single new dim can express it.
 std::optional<AxisState> reshape_cut(const AxisState& cut, const Sizes& from, const Sizes& to);
 
 }  // namespace tessera::detail

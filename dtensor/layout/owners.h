@@ -25,8 +25,8 @@ class Owners {
   Owners() = default;
   explicit Owners(const Runs& pattern, int64_t repeats = 1);
 
-  /// Cuts a dim into `parts` as `torch::chunk` does. With `earlier` cuts of the same dim, each set
-  /// of indices that they leave together is cut by itself.
+  /// Shards a dim into `parts` as `torch::chunk` does. If `earlier` axes shard the same dim, each
+  /// of the shards that they leave is divided separately.
   static Owners chunked(int64_t size, int64_t parts, ShardOptions options = {},
                         std::span<const Owners> earlier = {});
   static Owners concatenated(std::span<const Owners> pieces);
@@ -46,7 +46,8 @@ class Owners {
   std::optional<Owners> factor(int64_t size, int64_t inner) const;
   Owners sliced(int64_t begin, int64_t end) const;
   Owners reversed() const;
-  /// One digit of each owner, for a flattened axis: owner / stride % base.
+  /// The assignment on one of the axes that make up a flattened axis: each owner becomes owner /
+  /// stride % base.
   Owners digit(int64_t stride, int64_t base) const;
 
   uint64_t hash() const;

@@ -4,9 +4,11 @@
 
 namespace tessera::detail {
 
-/// One stage of a move between two layouts on the same grid.
+/// One step of a redistribution between two layouts on the same grid: one collective, or a local
+/// change to the shard.
 struct Hop {
-  /// In the order in which they run: what shrinks a shard comes before what grows it.
+  /// Listed in the order in which they run: what shrinks a shard comes before what grows it. Pad
+  /// and Spread are local, and make a sharded or a replicated tensor Partial, respectively.
   enum class Kind : uint8_t { Slice, ReduceScatter, AllReduce, AllToAll, AllGather, Pad, Spread };
 
   Kind kind;

@@ -36,7 +36,8 @@ StatePtr replicated_state(const at::Tensor& plain, const DeviceMesh& mesh) {
       make_spec(mesh, replicated_layout(mesh, plain.sizes()), {}, plain.strides().vec()));
 }
 
-/// A distributed tensor may get a plain gradient, to which no copy could pass a write on.
+/// In backward, autograd replays the view on the base's gradient and writes to the result. That
+/// gradient may be plain, and a write to a redistributed copy could not reach it, so wrap it first.
 void distribute_gradient_first(autograd::ViewInfo& info, const DeviceMesh& mesh) {
   info.view_fn_ = std::make_unique<ViewFunction>(
       [inner = std::shared_ptr(std::move(info.view_fn_)), mesh](const at::Tensor& base) {
@@ -83,7 +84,8 @@ at::Tensor as_view_of(const at::Tensor& tensor, at::Tensor data, const at::Tenso
   return data;
 }
 
-/// The gradient of such a part is the tensor's own, with no factor.
+/// Throws if the spec is Partial with any op but a sum. Autograd can follow a write to a shard only
+/// if the shard's gradient is the tensor's own, with no factor.
 void check_writable_in_graph(const Spec& spec) {
   const auto is_plain_sum = [](const AxisState& axis) {
     return !axis.is_partial() || axis.op == ReduceOp::Sum;
@@ -208,7 +210,8 @@ void Loan::pass_on(bool is_written) const {
       original.copy_(moved);
     }
   } else if (has_new_history) {
-    // The values stay, so what the function has saved of them must still count as current.
+    // Only the history changes, so restore the version, or autograd would refuse the tensors that
+    // the function saved.
     auto counter = original.unsafeGetTensorImpl()->version_counter();
     const auto version = counter.current_version();
     ShareHistory::apply(original, moved);

@@ -2,8 +2,8 @@
 
 #include <tessera/dtensor/ops/differentiable.h>
 
-// In one process, a tensor in another layout would be the tensor itself. These make it a view: a
-// write to either reaches the other, and the gradient follows that write.
+// In one process, a change of layout would return the tensor itself. To match that, these functions
+// return views: a write to either tensor reaches the other, and the gradient follows that write.
 namespace tessera::detail {
 
 /// `relayout`, as a view. It keeps `tensor` alive.
@@ -24,7 +24,7 @@ struct Loan {
   Loan(at::Tensor original, at::Tensor moved);
 
   bool shares_memory() const;
-  /// By an op, or through `local_view`.
+  /// Whether `moved` has been written since the loan began, by an op or through `local_view`.
   bool was_written() const;
   /// Gives the original the history of what the function wrote, and the values too if `is_written`.
   void pass_on(bool is_written) const;

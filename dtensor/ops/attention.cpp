@@ -22,7 +22,7 @@ at::Tensor for_each_query(const at::Tensor& heads, const at::Tensor& query) {
   if (has_sharded_heads(heads) || !has_sharded_heads(query)) {
     return heads.repeat_interleave(group, 2);
   }
-  // Ranks share a group, and summing its gradient by index needs no gather.
+  // A group of query heads spans ranks. The gradient of `index_select` needs no all-gather there.
   const auto query_heads = at::arange(query.size(2), at::dtype(at::kLong).device(heads.device()));
   return heads.index_select(2, query_heads.floor_divide(group));
 }
@@ -37,7 +37,8 @@ at::ScalarType product_dtype(const at::Tensor& tensor) {
 
 at::Tensor attend_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                         const std::optional<at::Tensor>& visible, double scale) {
-  // CUDA's kernel for fp32 or a mask takes no groups, and without it all the logits would be kept.
+  // CUDA's fused kernel for fp32 or a mask lacks grouped-query attention, and the unfused path
+  // would keep all the logits. So there each query head gets its own KV head.
   const bool takes_groups =
       query.is_cpu() || (c10::elementSize(product_dtype(query)) == 2 && !visible);
   if (query.size(2) != key.size(2) && !takes_groups) {
@@ -90,7 +91,8 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
               key.size(1), " keys. For the keys of a cache, set the mask's query_index.");
   const bool is_only_causal = (mask.window == 0 || mask.window >= key.size(1)) &&
                               !mask.starts.defined() && !mask.padding.defined();
-  // LibTorch's fused kernels draw a dropout that depends on the mesh, and take no wider values.
+  // LibTorch's fused kernels draw a dropout that depends on the mesh, and need keys and values of
+  // the same head size.
   if (is_only_causal && dropout == 0 && value.size(3) == key.size(3)) {
     return attend_fused(query, key, value, std::nullopt, factor);
   }

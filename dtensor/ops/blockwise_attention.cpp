@@ -73,7 +73,7 @@ std::vector<AttentionBlock> list_blocks(const at::Tensor& query, const Attention
       blocks.push_back({{row, row + rows_at_once}, {begin, end}, {first_key, end}});
     }
   }
-  // The widest first, so that its memory serves all the others.
+  // Run the widest blocks first, so that the later ones can reuse their memory.
   std::ranges::reverse(blocks);
   return blocks;
 }

@@ -29,8 +29,8 @@ void walk(std::vector<Node*> roots, c10::function_ref<bool(Node&)> visit) {
   }
 }
 
-/// A plain tensor counts as replicated, except along the axes of any part that it was made from.
-/// Gradients are rightly one rank's own there.
+/// The axes along which the tensor behind `start` differs by rank, because it was computed from
+/// local shards. Its gradient is each rank's own along those axes, and must not be summed.
 AxisMask axes_of_parts_behind(Node& start, const DeviceMesh& mesh) {
   AxisMask axes = 0;
   walk({&start}, [&](Node& node) {

@@ -12,7 +12,7 @@ class LocalGraph {
   /// Made just before the function runs. Its results differ by rank along `axes`.
   LocalGraph(DeviceMesh mesh, AxisMask axes);
 
-  /// Has those parts summed in backward, and returns how many sums that takes.
+  /// Adds hooks that all-reduce the captured tensors' gradients in backward. Returns their number.
   int64_t sum_captured_gradients(const Tensors& results, const std::vector<Loan>& inputs) const;
 
  private:

@@ -61,7 +61,7 @@ bool is_true_on_any_rank(bool is_true, const Grid& grid, AxisMask axes) {
   return std::ranges::max(grid.line(axes).group->share({is_true ? 1 : 0}))[0] != 0;
 }
 
-/// What a part counts for in the value: 1 in a sum, and 1 / n in an average.
+/// The factor by which one rank's part enters the value: 1 in a sum, and 1 / n in an average.
 double weight_of_parts(const Spec& spec, AxisMask averaged = 0) {
   double weight = 1;
   for (size_t axis = 0; axis < spec.layout.axes.size(); ++axis) {
@@ -180,7 +180,7 @@ at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient, const Unwrap
                                              "the gradient of full_tensor or to_local");
       claim_plain(spec->mesh, part);
     }
-    // All parts of a sum get the same gradient, and a gradient of that must count once.
+    // All parts of a Partial sum get the same gradient, so a second derivative must count it once.
     const AxisMask equal = spec->layout.axes_where(&AxisState::is_partial) &
                            gradient->layout.axes_where(&AxisState::is_replicated);
     return scaled(wrap_shard(part, gradient, equal), 1 / weight_of_parts(*spec));

@@ -32,18 +32,19 @@ at::Tensor conform(const at::Tensor& tensor, const SpecPtr& target, std::string_
 struct UnwrapOptions {
   /// Promises that no two leaves can get the gradient's memory, which saves a copy.
   bool gets_new_memory = false;
-  /// A program's own backward function may give a gradient on some ranks only, so they ask.
+  /// The user's code gets the shard. Its backward may give a gradient on some ranks only, so the
+  /// ranks ask each other whether any has one.
   bool is_given_to_program = false;
-  /// The program computes on it as a plain tensor, so a replicated gradient is only claimed to be
-  /// so.
+  /// The user's code computes on the result as a plain tensor, so ranks check, by a claim, that a
+  /// replicated gradient really is equal.
   bool claims_gradient = false;
 };
 
 /// The shard of a distributed tensor. Its gradient is taken as a shard under `gradient`.
 at::Tensor unwrap_shard(const at::Tensor& tensor, SpecPtr gradient,
                         const UnwrapOptions& options = {});
-/// The inverse, for a contiguous `spec`. Replicas along `averaged` share the gradient out, as the
-/// parts of an average do.
+/// The inverse of `unwrap_shard`, for a contiguous `spec`. Along the `averaged` axes, each of n
+/// replicas gets 1 / n of the gradient.
 at::Tensor wrap_shard(const at::Tensor& shard, const SpecPtr& spec, AxisMask averaged = 0);
 
 /// For a node that `unwrap_shard` has made: the axes along which its part or its gradient may

@@ -42,7 +42,8 @@ SpecPtr placed_spec(at::IntArrayRef sizes, const DeviceMesh& mesh, const Placeme
   });
 }
 
-/// Always a copy, so that a write to it does the same whether or not this mesh needed a move.
+/// Redistributes `tensor` to `target`. It copies even if nothing has to move, so that a write to
+/// the result has the same effect on every mesh.
 DistributedTensor placed_copy(const at::Tensor& tensor, const SpecPtr& target,
                               std::string_view operation) {
   const auto* state = state_of(tensor);

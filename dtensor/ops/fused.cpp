@@ -15,7 +15,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Input = const at::Tensor&;
 
-/// The kernel of one of our ops on every device. It only asks the table for that device's own.
+/// The kernel that a fused op registers for every device. It calls the kernel table's entry for the
+/// device of its first operand.
 template <auto kRow, typename... Rest>
 constexpr auto kFromTable = +[](const at::Tensor& first, Rest... rest) {
   return (detail::kernel_table().*kRow)(first.device(), first, rest...);

@@ -72,7 +72,8 @@ class LentParts {
   std::vector<Loan> loans;
 
  private:
-  /// A kernel may write through a raw pointer, which only the values show.
+  /// A hash of the input's values if it is a copy on the CPU, and otherwise 0. A kernel may write
+  /// through a raw pointer, which only the values show.
   uint64_t values_in_copy(size_t index) const {
     return lent_[index].is_cpu() && !loans[index].shares_memory() ? fingerprint(lent_[index]) : 0;
   }
@@ -134,7 +135,8 @@ Tensors local_map(const std::function<Tensors(const Tensors&)>& function, const 
                 results.size(), output_placements.size());
   for (auto& result : results) {
     TESSERA_CHECK(result.defined(), "local_map: the function returned an undefined tensor.");
-    // A part is its input's memory on some meshes only, so a result is on none.
+    // A shard aliases its input on some meshes only. Copy a result that aliases one, so that the
+    // program behaves the same on every mesh.
     const bool is_part = std::ranges::any_of(
         parts.tensors, [&](const at::Tensor& part) { return part.is_alias_of(result); });
     result = is_part ? result.clone() : full_tensor(result).alias();
@@ -142,7 +144,8 @@ Tensors local_map(const std::function<Tensors(const Tensors&)>& function, const 
   pass_on_writes(parts, graph.sum_captured_gradients(results, parts.loans), mesh);
   for (size_t index = 0; index < results.size(); ++index) {
     const auto& placements = output_placements[index];
-    // Every rank sends back a replicated result's gradient, and the inputs' sum would count each.
+    // Every rank gets the whole gradient of a replicated result, and the inputs' gradients are
+    // summed over the ranks. So divide it among them, or it would count once for each rank.
     const AxisMask averaged = diverging & ~spread_axes(mesh, placements);
     results[index] = join_parts(results[index], mesh, placements, {.check = false}, averaged);
   }

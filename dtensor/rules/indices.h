@@ -3,7 +3,7 @@
 #include <tessera/dtensor/rules/operands.h>
 #include <tessera/dtensor/rules/rule_data.h>
 
-// For the rules of ops that take indices into a dim that may be cut.
+// Helpers for the rules of ops that take indices into a dim that may be sharded.
 namespace tessera::detail {
 
 /// Labels of index dims start here, apart from those of the indexed tensor.

@@ -16,7 +16,7 @@ struct Operand {
   at::Tensor tensor;
 };
 
-/// A call, with where its operands lie. Every OpCall is one.
+/// An OpCall with its operands' layouts and this rank's regions. Every OpCall is a BoundCall.
 struct BoundCall : OpCall {
   /// `layouts` and `regions` have an entry for each operand, or are empty. Under a rule that is
   /// `sized_by` an argument, `regions` ends with one more, for the first result.
@@ -41,7 +41,7 @@ struct BoundCall : OpCall {
 std::vector<Operand> operands_of(const OpCall& call);
 /// Replaces the tensor arguments that are in half precision with fp32 copies.
 void widen_arguments(OpCall& call);
-/// Whether every cut of that dim falls on a multiple of `unit`.
+/// Whether every shard boundary in that dim falls on a multiple of `unit`.
 bool keeps_together(const OpCall& call, std::string_view name, int64_t dim, int64_t unit);
 
 /// In a local kernel: the global sizes of an argument, and the indices that this rank holds.

@@ -9,7 +9,8 @@ namespace tessera::detail {
 
 using Label = Rule::Label;
 using Labels = Rule::Labels;
-/// From the operands' states on one axis to the results', if the op can run on them as they are.
+/// Maps the operands' states on one mesh axis to the results' states. Returns nothing if the op
+/// cannot run on the operands as they are.
 using Carry = std::function<std::optional<AxisStates>(const AxisStates&)>;
 
 /// All that a Rule has been told.
@@ -23,7 +24,7 @@ struct RuleData {
   Names output_patterns;
   bool elementwise = false;
   std::map<std::string, Labels> named_labels;
-  /// By argument and element.
+  /// Labels of single tensors in list arguments, keyed by the argument and the place in its list.
   std::map<std::pair<size_t, int64_t>, Labels> operand_labels;
   std::vector<Labels> outputs;
   ReduceOp reduction = ReduceOp::Sum;
@@ -43,7 +44,7 @@ struct RuleData {
   Rule::Composite composite;
 };
 
-/// For ops that rearrange a cut dim, which labels cannot express.
+/// Adds a `Carry` to the rule of an op that rearranges a sharded dim, which labels cannot express.
 Rule carrying(Rule rule, Carry carry);
 /// Labels one tensor of a list argument.
 void label_operand(Rule& rule, const Operand& operand, Labels labels);

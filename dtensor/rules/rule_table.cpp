@@ -81,7 +81,7 @@ RuleFunction rounding_once(RuleFunction rule, bool (*summed)(const OpCall& call)
   return [rule = std::move(rule), summed](const OpCall& call) {
     const auto self = call.tensor();
     const auto dtype = call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type();
-    // One number is reduced at once in any case, so rounding it once costs nothing.
+    // A 0-dim result is all-reduced at once anyway, so summing it in fp32 costs nothing.
     const auto dims = call.integers("dim");
     const bool is_total = !call.has("mat2") && !call.has("vec") && !call.has("batch2") &&
                           !call.flag("keepdim") && (dims.empty() || std::ssize(dims) == self.dim());

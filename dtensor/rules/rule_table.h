@@ -34,9 +34,9 @@ Sizes all_dims(int64_t ndim);
 Labels broadcast_labels(const at::Tensor& tensor, const Labels& labels, at::IntArrayRef sizes);
 /// The arguments "start" and "end", as `slice` clamps them to a dim of `size`.
 Interval slice_bounds(const OpCall& call, int64_t size);
-/// For an op that takes a sum. Over a sharded dim in half precision each rank would round its own
-/// part, so there the op runs in fp32, unless the call asks for sums in its own dtype. `summed`
-/// says whether such a dim is sharded.
+/// Wraps the rule of an op that takes a sum. Over a sharded dim in half precision each rank would
+/// round its own part, so there the op runs in fp32, unless `BoundCall::sums_in_own_dtype` is set.
+/// `summed` says whether a summed dim is sharded.
 RuleFunction rounding_once(RuleFunction rule, bool (*summed)(const OpCall& call));
 /// Throws if a random op was given a generator.
 void refuse_generator(const OpCall& call);

@@ -38,7 +38,7 @@ bool contains(const std::vector<std::string>& names, const std::string& name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-/// What an op does to the parts of a Partial sum, besides its linear formula.
+/// The casts and numbers in a call, which can keep Partial sums from passing through a linear op.
 struct Arithmetic {
   Arithmetic(const OpCall& call, const std::vector<Operand>& operands) {
     const auto& arguments = call.schema().arguments();
@@ -59,7 +59,8 @@ struct Arithmetic {
     }
   }
 
-  /// Parts that cancel each other must not be rounded apart, nor be multiplied by infinity.
+  /// Whether Partial sums of `dtype` may pass through the op. Terms that cancel each other must not
+  /// be rounded separately, nor multiplied by infinity.
   bool keeps_sums_of(at::ScalarType dtype) const {
     if (dtype == at::kLong) {
       return !has_fractions && result.value_or(dtype) == dtype;

@@ -7,11 +7,13 @@ namespace tessera::detail {
 /// A rule applied to one call: names resolved to operands, and patterns to labels.
 struct Signature {
   struct Input {
-    /// One for each dim. Labels whose sizes disagree are gone, so the op itself reports that.
+    /// One for each dim. A label whose dims differ in size is dropped, so that the op runs on whole
+    /// dims and reports the mismatch itself.
     Labels labels;
     int64_t numel = 0;
     int64_t bytes = 0;
-    /// Whether the op, if it is linear on paper, stays so for this operand in floating point.
+    /// Whether a linear op may run on this operand's Partial sums, given the call's dtypes and
+    /// numbers. Rounding or an infinity can break linearity.
     bool is_summable = false;
     bool is_addend = false;
     bool is_shape_only = false;
@@ -23,7 +25,8 @@ struct Signature {
   };
 
   Signature(const RuleData& rule, const OpCall& call);
-  /// Throws if the rule names an argument that the op lacks. Built-in rules do, to serve several.
+  /// Throws if the rule names an argument that the op lacks. Built-in rules are not checked, since
+  /// one of them may serve several ops with different arguments.
   static void check_names(const RuleData& rule, const c10::FunctionSchema& schema);
 
   std::vector<Input> inputs;

@@ -53,7 +53,8 @@ std::optional<Choice> cut_label(const Signature& signature, const LabelCut& cut)
   return choice;
 }
 
-/// An operand that one rank holds whole is as well cut along any other dim, such as its batch.
+/// An operand that one rank holds whole can count as sharded along any dim, such as its batch. This
+/// picks a label that every result keeps.
 std::optional<LabelCut> on_one_rank(const Signature& signature, const Labels& labels,
                                     int64_t holder) {
   for (const Label label : labels) {
@@ -67,7 +68,7 @@ std::optional<LabelCut> on_one_rank(const Signature& signature, const Labels& la
   return std::nullopt;
 }
 
-/// The cut that would leave an operand where it is.
+/// The sharding of a label under which this operand need not move.
 std::optional<LabelCut> cut_for(const Signature& signature, const Labels& labels,
                                 const AxisState& state) {
   const Label label = state.is_cut() ? labels[state.dim] : Label{};
@@ -119,8 +120,8 @@ std::optional<Choice> keep_partial(const Signature& signature, const AxisStates&
   return choice;
 }
 
-/// In order of preference among equal costs. Operands that are alike share a choice, or a `stack`
-/// would take the square of their number.
+/// The ways to run the op on one axis, in order of preference among equal costs. Operands that are
+/// sharded alike share one choice, or a `stack` of n tensors would take n * n steps to solve.
 std::vector<Choice> choices_for(const Signature& signature, const AxisStates& states) {
   std::vector<Choice> choices;
   const auto add = [&](std::optional<Choice> choice) {
@@ -157,14 +158,14 @@ double move_cost(const AxisState& from, const AxisState& to, double bytes) {
   if (from == to || from.is_replicated() || from.has_same_holder(to)) {
     return 0;
   }
-  // What one rank holds whole is a sum already, to which the others add nothing.
+  // A tensor that one rank holds whole becomes a Partial sum for free: the others hold zeros.
   if (from.owners.sole_owner() && to == AxisState::partial()) {
     return 0;
   }
   if (from.is_partial()) {
     return kLatency + (to.is_cut() ? bytes : 2 * bytes);
   }
-  // Padding a cut to a Partial sends nothing now, but the whole tensor must be reduced later.
+  // Padding a shard into a Partial sends nothing now, but the whole tensor must be reduced later.
   return kLatency + (to.is_cut() ? bytes / 2 : to.is_partial() ? 3 * bytes : bytes);
 }
 
@@ -177,7 +178,7 @@ double cost_of(const Choice& choice, const Signature& signature, const AxisState
               (is_weight[index] && states[index].is_cut() ? kWeightPenalty : 1);
     }
   }
-  // A choice that is free now always wins. Among the others, a reduction that is put off counts.
+  // A choice that is free now always wins. The others also pay for reducing Partial results later.
   for (size_t index = 0; cost > 0 && index < choice.outputs.size(); ++index) {
     if (choice.outputs[index].is_partial()) {
       double bytes = sizeof(float);

@@ -37,7 +37,8 @@ bool may_overlap(const Spec& spec) {
   return false;
 }
 
-/// A copy holds such elements apart. One that was not written must not undo one that was.
+/// `copy_values` for a target whose elements overlap in memory. The copy holds them separately, so
+/// only changed elements are written back, or an unchanged one could undo a write.
 void copy_changes(const TensorState& from, const TensorState& to) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   const auto& shard = to.local;
@@ -116,7 +117,7 @@ void note_write(TensorState& state) {
   const bool overlaps = may_overlap(*owner.original->spec);
   (overlaps ? copy_changes : copy_values)(owner, *owner.original);
   note_write(*owner.original);
-  // Otherwise the copy is stale, since the write reached more elements than it did there.
+  // With overlap the copy stays stale: the write changed more elements of the original than of it.
   if (!overlaps) {
     owner.original_changes = owner.original->changes();
   }

@@ -24,7 +24,8 @@ const at::Tensor& shard_to_overwrite(TensorState& state);
 /// `current_shard`, or a copy on the world's device if it is offloaded.
 at::Tensor shard_on_device(TensorState& state);
 
-/// Must follow every write to a shard, on every rank. It passes a copy's change to its original.
+/// Counts a write to a shard, and passes it on to the original if the tensor is a copy. Every rank
+/// must call it after each write.
 void note_write(TensorState& state);
 
 /// Makes `copy`, which has the values of `original`, follow its changes and pass on its own.
@@ -41,9 +42,9 @@ at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy =
 /// A deferred tensor stays deferred.
 at::Tensor moved_to(const at::Tensor& tensor, SpecPtr target);
 
-/// The tensor with its storage-only cuts gathered. It may be shared, so it is only to be read.
+/// The tensor, all-gathered along its storage-only axes. It may be shared, so do not write to it.
 at::Tensor gather_storage(TensorState& state, at::ScalarType dtype);
-/// The spec of that result.
+/// The spec of what `gather_storage` returns.
 SpecPtr gathered_spec(const Spec& spec);
 
 }  // namespace tessera::detail

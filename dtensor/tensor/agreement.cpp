@@ -37,7 +37,7 @@ struct LateClaim {
   std::string module;
   at::Tensor sample;
   c10::Event copied;
-  /// Tell whether the same values come again, as a table of angles does in every layer.
+  /// These two detect a repeated claim of the same values, such as a rotary table in every layer.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   uint64_t place_and_version;
   bool is_from_earlier_pass = false;
@@ -95,7 +95,7 @@ void add_and_follow_up(const DeviceMesh& mesh, const Claim& claim) {
   }
 }
 
-/// An expanded tensor would be made whole to be read.
+/// Narrows each broadcast dim to one index, so that hashing does not copy out an expanded tensor.
 at::Tensor without_repeats(at::Tensor plain) {
   for (int64_t dim = 0; dim < plain.dim(); ++dim) {
     if (plain.stride(dim) == 0 && plain.size(dim) > 1) {
@@ -208,7 +208,8 @@ void settle_after_backward(const DeviceMesh& mesh) {
   if (const int pass = torch::autograd::get_current_graph_task_id();
       std::exchange(known_pass, pass) != pass || !meshes) {
     known_meshes = meshes = std::make_shared<Meshes>();
-    // Queued twice, so that it comes after the gradient sums, which may carry the claims for it.
+    // The callback queues a second one, which runs after the gradient reductions. Their collectives
+    // may carry the claims, and leave nothing to settle.
     auto& engine = torch::autograd::Engine::get_default_engine();
     engine.queue_callback([&engine, meshes] {
       engine.queue_callback([meshes] {

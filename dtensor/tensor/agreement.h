@@ -7,8 +7,8 @@
 
 namespace tessera::detail {
 
-/// The same in any process that has the same shape, dtype and values. Zero in a dry run, whose
-/// tensors have no values to read.
+/// A hash of a plain tensor's shape, dtype and values, which is the same in every process. Zero in
+/// a dry run, whose tensors have no values to read.
 uint64_t fingerprint(const at::Tensor& plain);
 /// At most `most` elements of a plain tensor, spread over all of it, on the tensor's device.
 at::Tensor sample_of(const at::Tensor& plain, int64_t most);
@@ -19,10 +19,11 @@ void check_replicated(const at::Tensor& plain, Group& ranks, std::string_view wh
 /// The same over a whole grid, for the input of an op or a module.
 void check_plain_input(const at::Tensor& plain, const Grid& grid, std::string_view user);
 
-// The rest communicates nothing itself: the ranks compare in their next collective. What is claimed
-// during a backward pass is settled when that ends, at the latest.
+// The functions below work with claims. A claim is a hash that must be equal on all ranks. Making
+// one sends nothing: the ranks compare it in their next collective. A claim made during a backward
+// pass is settled (compared) when that pass ends, at the latest.
 
-/// A claim by the op and the module that are running.
+/// Claims that all ranks have this `value`. An error names the op and the module that are running.
 void claim_value(const DeviceMesh& mesh, Claim::Kind kind, uint64_t value,
                  bool is_made_by_all = false);
 /// Claims that every rank has this plain tensor. A large one is sampled, and one on a GPU is read

@@ -15,7 +15,8 @@ struct LentCopy {
     return ~at::isclose(memory(), values, 0, 0, /*equal_nan=*/true);
   }
 
-  /// By the version where there is one, since a rank's own elements may all have stayed the same.
+  /// Uses the version counter if there is one, since every rank must see a write, even one that
+  /// left its own elements unchanged.
   bool was_written() const {
     return version.enabled() ? version.current_version() != seen_version
                              : changed_elements().any().item<bool>();
@@ -29,14 +30,15 @@ struct LentCopy {
   size_t holders;
   c10::VariableVersion version;
   uint32_t seen_version;
-  /// Those of the copy when its writes were last collected.
+  /// The copy's values when its writes were last collected.
   at::Tensor values;
 };
 
 std::recursive_mutex lent_mutex;
 thread_local bool is_collecting = false;
 
-/// The roots cannot hold these, since a copy holds its root. Never destroyed, like the kernels.
+/// The list is global because a copy holds its root, so a root that held its copies would form a
+/// cycle. It is never destroyed, so that it outlives every tensor.
 std::list<LentCopy>& lent_copies() {
   static auto* const copies = new std::list<LentCopy>;
   return *copies;

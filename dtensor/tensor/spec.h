@@ -6,9 +6,10 @@ namespace tessera::detail {
 
 /// How the dispatcher treats a tensor, besides its layout. Views and casts inherit these.
 struct Marks {
-  /// Axes whose cut only saves memory: an op that combines the tensor with others gathers it first.
+  /// Axes whose sharding is "storage-only": it just saves memory, as in FSDP. An op that combines
+  /// the tensor with others all-gathers it first.
   AxisMask storage = 0;
-  /// A parameter, whose cuts the solver leaves alone if it can.
+  /// The tensor is a parameter, so the solver avoids redistributing it.
   bool is_weight = false;
   /// The shard lies in the host's memory, though the tensor counts as on the world's device.
   bool is_offloaded = false;
@@ -28,7 +29,7 @@ struct Spec {
   Sizes strides;
   Marks marks;
   Sizes local_sizes;
-  /// Those of a dense shard whose dims lie in memory in the order of `strides`.
+  /// The strides of a dense shard whose dims lie in memory in the order of `strides`.
   Sizes local_strides;
   uint64_t hash;
 };
@@ -41,8 +42,8 @@ SpecPtr make_spec(DeviceMesh mesh, Layout layout, Marks marks = {},
 
 Layout replicated_layout(const DeviceMesh& mesh, at::IntArrayRef sizes);
 
-/// `layout` with the axes of `mesh` placed anew. Cuts divide what its other axes have left.
-/// Errors start with `operation`.
+/// `layout` with `placements` applied to the axes of `mesh`. A Shard divides the shards that the
+/// grid's other axes have left. Errors start with `operation`.
 Layout place(const Layout& layout, const DeviceMesh& mesh, const Placements& placements,
              std::string_view operation);
 

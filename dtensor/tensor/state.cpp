@@ -7,8 +7,9 @@
 namespace tessera::detail {
 namespace {
 
-/// The root keeps a second reference to it. Autograd accumulates in place into a tensor whose
-/// storage has only one, and could so write to a shard that another tensor shows.
+/// The empty storage that all views of `root` share. The root keeps a reference of its own, since
+/// autograd accumulates in place into a tensor whose storage has only one, and could then overwrite
+/// a shard that another tensor uses.
 const c10::Storage& family_storage(TensorState& root, c10::Device device) {
   if (!root.family || root.family.device() != device) {
     root.family = c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device));
@@ -19,7 +20,8 @@ const c10::Storage& family_storage(TensorState& root, c10::Device device) {
   return root.family;
 }
 
-/// Every rank has all of such a tensor, so it can show its memory, which lets a loss be printed.
+/// Whether the tensor is a single replicated element. Every rank has all of it, so it can expose
+/// its real storage, which lets a loss be printed.
 bool is_one_number(TensorState& state) {
   const auto& root = state.root();
   return &root == &state.owner() && root.local.numel() == 1 && root.spec->layout.is_replicated() &&

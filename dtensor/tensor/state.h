@@ -14,7 +14,8 @@ constexpr auto kDispatchKey = c10::DispatchKey::CustomRNGKeyId;
 struct TensorState;
 using StatePtr = c10::intrusive_ptr<TensorState>;
 
-/// A cheaper way to undo a tensor's storage-only cuts than a collective of its own.
+/// All-gathers a tensor's storage-only shards more cheaply than a collective of its own would, as
+/// an FSDP unit does for all its parameters at once.
 class Gatherer {
  public:
   virtual ~Gatherer() = default;
@@ -25,22 +26,25 @@ class Gatherer {
   /// Says that `to_local` has handed out the shard, so that the program may write to it.
   virtual void expose(const TensorState& /*state*/) {}
 
-  /// Set whenever `changes` rises, or may come to, for a tensor that it gathers.
+  /// Set when a tensor that it gathers has been written, or may be written without notice, so that
+  /// gathered copies must be checked before they are reused.
   bool may_be_stale = true;
 };
 
 /// What stays with a distributed parameter when `set_data` gives it another state.
 struct ParameterRecord {
   std::string name;
-  /// Where a plan has placed it.
+  /// The spec that a plan gave the parameter, which `set_data` keeps.
   SpecPtr home;
   std::shared_ptr<Gatherer> gatherer;
-  /// Set if `set_data` had to copy its tensor. In one process, writes to that reach the parameter.
+  /// Set if `set_data` had to copy its argument. Tells whether that argument has been written
+  /// since: in one process the write would reach the parameter, but here it cannot.
   std::function<bool()> source_has_changed;
-  /// The state's counts of writes when an op last used it.
+  /// The counts of writes, by ops and by other means, when an op last used the parameter.
   uint64_t seen_op_writes = 0;
   uint64_t seen_writes = 0;
-  /// A hash of the ops and the rates that have changed it. Meshes that each hold it compare this.
+  /// A hash of the ops and learning rates that have updated the parameter. Meshes that each hold a
+  /// copy compare it, to check that they update alike.
   uint64_t history = 0;
 };
 
@@ -55,7 +59,7 @@ struct TensorState final : c10::BackendMeta {
   /// The owner of the tensor that this is a view of, even where the view is of a copy.
   TensorState& root() { return owner().original ? owner().original->root() : owner(); }
   StatePtr retained() { return StatePtr::reclaim_copy(this); }
-  /// A gathered copy is current while this stays the same.
+  /// The count of writes to this memory. A gathered copy is current while it stays the same.
   uint64_t changes() { return owner().writes.total(); }
 
   at::Tensor local;
@@ -66,14 +70,15 @@ struct TensorState final : c10::BackendMeta {
   std::shared_ptr<ParameterRecord> parameter;
   /// What the layers above know about this very tensor. Its views do not inherit it.
   Attachments attachments;
-  /// For a 0-dim tensor: a hash of the plain numbers that went into it. Ranks may compute on a loss
-  /// with numbers of their own, so these are claimed only when the tensor meets a larger one.
+  /// For a 0-dim tensor: a hash of the plain numbers that went into it. A rank may scale a loss by
+  /// its own number for a log, so ranks compare the hash only when the tensor meets a larger one.
   uint64_t unclaimed_numbers = 0;
 
-  // The rest is used in owners alone.
+  // The remaining members are used only in a state that owns its memory, and not in a view.
 
   WriteCount writes;
-  /// A view that needed communication is a view of a copy of this, kept equal to it.
+  /// Set if this state is a redistributed copy, made for a view that needed communication: the
+  /// tensor that was copied. Writes to either are passed on to the other.
   StatePtr original;
   uint64_t original_changes = 0;
   /// Set in a root while `to_local` has handed out the memory of such a copy of it.
@@ -83,7 +88,7 @@ struct TensorState final : c10::BackendMeta {
   /// What `storage()` gives for all the views of a root, so that `is_alias_of` is true of just
   /// them.
   c10::Storage family;
-  /// Fills a tensor whose construction was put off. Until then `local` holds nothing.
+  /// Fills a deferred tensor on its first use. Until then `local` holds nothing.
   std::function<void(const at::Tensor&)> initializer;
   /// True until a parameter, or a cast of it, has met a plain input, which ranks then compare.
   std::shared_ptr<bool> awaits_input_check;
@@ -104,7 +109,7 @@ at::Tensor wrap(StatePtr state);
 /// The same on a new state. `local` is copied if it has no memory, or if its dims are not in the
 /// spec's order there.
 at::Tensor wrap(at::Tensor local, SpecPtr spec);
-/// An uninitialised shard, and a tensor on one.
+/// Allocate an uninitialised shard, and a distributed tensor with such a shard.
 at::Tensor allocate_shard(const Spec& spec, at::TensorOptions options);
 at::Tensor allocate(SpecPtr spec, const at::TensorOptions& options);
 

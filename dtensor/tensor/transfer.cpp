@@ -29,7 +29,7 @@ at::Tensor spread(const at::Tensor& shard, const Hop& hop, const Grid& grid) {
     return shard;
   }
   const int64_t neutral = hop.op == ReduceOp::Sum ? 0 : 1;
-  // One value that is broadcast stays one value.
+  // If the shard is one expanded value, so is the identity, which then takes no memory.
   if (shard.numel() > 1 && std::ranges::count(shard.strides(), 0) == shard.dim()) {
     return shard.new_full({}, neutral).expand_as(shard);
   }

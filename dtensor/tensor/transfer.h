@@ -20,17 +20,18 @@ struct Move {
 
 using MovePtr = std::shared_ptr<const Move>;
 
-/// Answers are cached.
+/// The steps that take this rank's shard from one layout to another. Results are cached.
 MovePtr find_move(const DeviceMesh& mesh, const Layout& from, const Layout& to);
 
-/// Moves many shards at once. Those whose hops are alike share one collective.
-/// A result that needed no communication may be a view of its shard.
+/// Redistributes many shards at once. Those that need the same kind of collective on the same axes
+/// share one call. A result that needed no communication may be a view of its shard.
 class Transfer {
  public:
   struct Item {
     at::Tensor shard;
     MovePtr move;
-    /// Ranks must agree on it, so that tensors of one shape are not mistaken for each other.
+    /// Identifies the tensor in the collective's fingerprint, so that ranks notice if they pass
+    /// different tensors of the same shape.
     uint64_t identity = 0;
     size_t next_hop = 0;
   };
@@ -52,8 +53,8 @@ class Transfer {
 
 at::Tensor move_shard(const at::Tensor& shard, const MovePtr& move);
 
-/// The elements that one rank sends another in a move between grids, if any. Of a piece's replicas,
-/// a receiver takes its own if it has one.
+/// The elements that one rank sends another in a move between grids, if any. Where the source is
+/// replicated, only one replica sends: the receiver's own, if it is in the source grid.
 std::optional<Region> piece_between(const Spec& from, const Spec& to, int64_t sender,
                                     int64_t receiver);
 

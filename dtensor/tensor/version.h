@@ -14,7 +14,7 @@ uint64_t version_of(const at::Tensor& tensor);
 /// Counts the writes to the memory of one distributed tensor, which all its views share.
 class WriteCount {
  public:
-  /// Every rank must count an op, even one whose shard is empty.
+  /// Counts a write by an op. Every rank must call it, even one whose shard is empty.
   void add_op() { ++by_ops_; }
   /// Counts from now on the writes to a plain tensor on this memory, such as `to_local` gives.
   void watch(const c10::VariableVersion& version);
@@ -23,7 +23,7 @@ class WriteCount {
 
   /// A copy of the values is current while this stays the same. Ranks may count differently.
   uint64_t total() const;
-  /// The part of that which is equal on all ranks, so that a collective may depend on it.
+  /// The writes by ops alone. This count is equal on all ranks, so a collective may depend on it.
   uint64_t by_ops() const { return by_ops_; }
   /// Whether `total` can rise with none of our code running, since a watched tensor is alive.
   bool may_rise() const;
@@ -38,7 +38,7 @@ class WriteCount {
 
   uint64_t by_ops_ = 0;
   std::vector<Watched> watched_;
-  /// Unseen writes, and the rises of versions that no tensor has any more.
+  /// The writes from `add_unseen`, and those counted by versions that are no longer watched.
   uint64_t retired_ = 0;
 };
 

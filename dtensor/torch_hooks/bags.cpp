@@ -12,7 +12,7 @@ namespace {
 
 enum Mode : uint8_t { kSum, kMean, kMax };
 
-/// Any other call is left to LibTorch's kernel, which refuses it or has nothing to look up.
+/// Whether the call is valid, and a lookup and a sum can serve it. Others go to LibTorch's kernel.
 bool is_ordinary(const OpCall& call, const at::Tensor& offsets, int64_t bags) {
   const auto table = call.tensor("weight");
   const auto indices = call.tensor("indices");

@@ -7,23 +7,24 @@
 #include <tessera/runtime/support/values.h>
 
 // LibTorch makes the gradient of a lookup, a sum or a mean from the input's sizes alone, so it
-// would be full-size on every rank. These take its place, and are cut as the input is.
+// would be full-size on every rank. These formulas replace LibTorch's, and shard it like the input.
 namespace tessera::detail {
 namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// For an op that is linear in its first argument.
+/// A replacement gradient formula for an op that is linear in its first argument.
 struct Adjoint {
   const char* op;
-  /// Whether it is worth using, given the cuts of that argument.
+  /// Whether the formula is worth using, given how that argument is sharded.
   bool (*suits)(const OpCall& call, const Layout& cuts);
-  /// In `call`, zeros with those cuts stand for the argument.
+  /// Computes the gradient. In `call`, zeros that are sharded like the argument stand in for it.
   at::Tensor (*gradient)(const OpCall& call, const at::Tensor& incoming);
 };
 
-/// They take no memory, and count as a weight so that the solver keeps their cuts.
+/// Zeros that are sharded like `tensor`. They take no memory, and count as a weight so that the
+/// solver keeps their sharding.
 at::Tensor zeros_cut_as(const at::Tensor& tensor) {
   auto spec = make_spec(state_of(tensor)->spec->mesh, lasting_cuts(tensor), {.is_weight = true},
                         Sizes(tensor.dim(), 0));
@@ -35,8 +36,8 @@ bool has_a_cut(const OpCall& /*call*/, const Layout& cuts) {
   return !cuts.is_replicated();
 }
 
-/// Gives a broadcast tensor, which nothing else may see, the cuts of `wanted` on the axes that
-/// replicate it. Its shard stays broadcast, where `conform` would fill one.
+/// Shards a broadcast tensor as `wanted` is, on the axes that replicate it. Its shard stays
+/// broadcast, where `conform` would allocate one. Nothing else may refer to `tensor`.
 at::Tensor cut_further(const at::Tensor& tensor, const Spec& wanted) {
   const auto given = spec_on(tensor, wanted.mesh);
   if (given->grid().id != wanted.grid().id) {
@@ -58,7 +59,7 @@ at::Tensor cut_further(const at::Tensor& tensor, const Spec& wanted) {
 at::Tensor sum_gradient(const OpCall& call, const at::Tensor& incoming) {
   const auto zeros = call.tensor();
   const auto dims = call.dims("dim", zeros.dim());
-  // No dims stand for all.
+  // An empty list of dims means all of them.
   auto kept = dims.empty() ? Sizes(zeros.dim(), 1) : zeros.sizes().vec();
   for (const int64_t dim : dims) {
     kept[dim] = 1;
@@ -158,7 +159,8 @@ struct CutGradient : torch::autograd::Function<CutGradient> {
     }
     const auto capsule = context->saved_data["call"].toCapsule();
     const auto& saved = static_cast<const SavedCall&>(*capsule);
-    // Asking for none would still refuse a second pass, which LibTorch's `sum` allows.
+    // `get_saved_variables` refuses a second backward pass even if nothing was saved, while
+    // LibTorch's `sum` allows one. So call it only if there are indices.
     const auto operands = saved.has_indices ? context->get_saved_variables() : Tensors();
     Stack arguments = saved.arguments;
     transform_operands(arguments, [&](size_t index, const at::Tensor& zeros) {

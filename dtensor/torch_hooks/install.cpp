@@ -66,7 +66,7 @@ class Kernel final : public c10::OperatorKernel {
   const OpEntry& entry_;
 };
 
-/// Ops that LibTorch makes of other ops everywhere arrive here as those.
+/// Whether the op is composite on every device. It then needs no kernel, since ours get its parts.
 bool decomposes_itself(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
          !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA) &&

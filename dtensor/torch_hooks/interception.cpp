@@ -30,7 +30,7 @@ class InterceptingKernel final : public c10::OperatorKernel {
     if (!keys.has(kDispatchKey)) {
       replaced_.callBoxed(op, keys, stack);
     } else if (!run_interceptors(op, *stack)) {
-      // Only an op that LibTorch makes of others can choose cuDNN.
+      // Only a composite op can choose cuDNN.
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)
           ? decompose_without_cudnn(op, stack)
           : replaced_.callBoxed(op, keys, stack);

@@ -3,17 +3,17 @@
 #include <tessera/dtensor/rules/operands.h>
 #include <tessera/dtensor/tensor/state.h>
 
-// Ops that no rule can keep cut, because of how LibTorch builds them or their gradients.
+// Ops that no rule can keep sharded, because of how LibTorch builds them or their gradients.
 namespace tessera::detail {
 
 /// Returns the op's results, or none to leave the call to the next interceptor, or to LibTorch.
 using Interceptor = std::function<Tensors(const BoundCall& call)>;
 
-/// Shows `interceptor` each call of "aten::`name`" that would reach our kernel, above autograd.
-/// There the op is still whole, though LibTorch makes it of others, and has no gradient yet.
+/// Passes `interceptor` each call of "aten::`name`" that would reach our kernel. It runs above
+/// autograd, before a composite op is decomposed and before its gradient is recorded.
 void intercept(const std::string& name, Interceptor interceptor);
 
-/// The cuts that ops see: a distributed tensor's layout, with no Partial and no storage-only cut.
+/// The sharding that ops see: the tensor's layout, with Partial and storage-only axes replicated.
 inline Layout lasting_cuts(const at::Tensor& tensor) {
   const auto& spec = *state_of(tensor)->spec;
   return spec.layout.reduced().replicated_on(spec.marks.storage);

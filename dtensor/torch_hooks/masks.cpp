@@ -7,14 +7,14 @@
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/support/scoped_value.h>
 
-// A mask picks a number of elements that no rule can know. Where rows are cut, each rank picks from
-// its own, and the ranks share only how many each row gave.
+// The size of a boolean mask's result depends on its values, so no rule can describe it. Where rows
+// are sharded, each rank picks from its own, and the ranks exchange only the count for each row.
 namespace tessera::detail {
 namespace {
 
 constexpr std::string_view kMasking = "index by mask";
 
-/// The cuts of dim 0 alone, for a tensor of other sizes.
+/// A spec for a tensor of `sizes` that keeps only the sharding of dim 0 from `spec`.
 SpecPtr cut_by_rows(const Spec& spec, at::IntArrayRef sizes) {
   Layout layout{sizes.vec(), spec.layout.axes};
   std::ranges::replace_if(
@@ -32,7 +32,8 @@ Sizes count_by_row(const at::Tensor& own_mask, const Spec& spec) {
   return {all.const_data_ptr<int64_t>(), all.const_data_ptr<int64_t>() + rows[0]};
 }
 
-/// The first `masked_dims` become one, in which each element lies where its row did.
+/// The layout of the result. The first `masked_dims` dims become one, in which each picked element
+/// stays on the rank that held its row.
 Layout picked_layout(Layout layout, int64_t masked_dims, const Sizes& counts) {
   layout.sizes.erase(layout.sizes.begin(), layout.sizes.begin() + masked_dims - 1);
   layout.sizes[0] = std::reduce(counts.begin(), counts.end());
@@ -54,7 +55,8 @@ Layout picked_layout(Layout layout, int64_t masked_dims, const Sizes& counts) {
   return layout;
 }
 
-/// The call's operands are `self` and that mask.
+/// Picks by `mask` from this rank's rows of `self`, which are the call's only two operands. Returns
+/// no results if the layout does not allow that.
 Tensors pick_from_own_rows(const BoundCall& call, const at::Tensor& mask) {
   const auto self = call.tensor();
   const auto* state = state_of(self);

@@ -11,8 +11,8 @@
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/runtime/support/text.h>
 
-// LibTorch makes some ops of other ops, above autograd, and yet reads their arguments' memory.
-// These kernels take their place.
+// Some of LibTorch's composite ops read their arguments' memory directly, and a distributed tensor
+// has none. These kernels replace them, and gather those arguments or avoid the read.
 namespace tessera::detail {
 namespace {
 
@@ -55,7 +55,8 @@ void gather_what_is_read(const c10::OperatorHandle& op, Stack* stack) {
   }
 }
 
-/// LibTorch takes a short cut through memory when no gradient is needed.
+/// LibTorch's `max_pool1d` reads memory directly when no gradient is needed, so distributed tensors
+/// take the variant with indices.
 at::Tensor pool_1d(const at::Tensor& self, at::IntArrayRef size, at::IntArrayRef stride,
                    at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
   return is_distributed_tensor(self)
@@ -75,7 +76,7 @@ void install_memory_readers() {
     }
     library.impl("max_pool1d", pool_1d);
   }
-  // Above autograd, the interceptors take these.
+  // These must avoid cuDNN below autograd too. Above it, their interceptors see to that.
   auto& library = lasting_library(torch::Library::IMPL, "aten", kDispatchKey);
   for (const auto& name : split("batch_norm lstm.input gru.input rnn_tanh.input rnn_relu.input")) {
     library.impl(name.c_str(),

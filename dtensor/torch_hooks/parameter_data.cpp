@@ -8,8 +8,9 @@
 #include <tessera/runtime/support/scoped_value.h>
 
 // `Module::to`, `vector_to_parameters` and many programs replace a parameter's data by `set_data`,
-// which would undo its plan. That is no op, but it first asks one whether the two tensors are
-// compatible. There the new data is given the parameter's layout.
+// which would undo its plan. `set_data` is not an op and cannot be intercepted, but it first calls
+// the op `_has_compatible_shallow_copy_type`. Our kernel for that gives the new data the
+// parameter's layout.
 namespace tessera::detail {
 namespace {
 
@@ -33,7 +34,7 @@ std::function<bool()> watch_for_writes(const at::Tensor& source) {
   if (!source.is_cpu()) {
     return nullptr;
   }
-  // By the values, since `data()` gives a tensor a version counter of its own.
+  // Compare sampled values, since a tensor from `data()` has a version counter of its own.
   const auto read = [sizes = source.sizes().vec(), strides = source.strides().vec(),
                      offset = source.storage_offset(),
                      options = source.options()](const c10::Storage& storage) {

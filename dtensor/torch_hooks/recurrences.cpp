@@ -5,8 +5,8 @@
 #include <tessera/runtime/support/bounded_cache.h>
 #include <tessera/runtime/support/hash.h>
 
-// The fused kernels of LSTMs and their kin keep opaque state for backward, which no rule can cut.
-// So each rank runs the plain op, and its plain backward, on its own sequences.
+// The fused kernels of LSTMs, GRUs and RNNs keep opaque state for backward, which no rule can
+// shard. So each rank runs the plain op, and its plain backward, on its own sequences.
 namespace tessera::detail {
 namespace {
 
@@ -14,7 +14,7 @@ constexpr std::string_view kRecurrence = "recurrence";
 /// The batch's dim in a hidden state.
 constexpr int64_t kStateBatch = 1;
 
-/// Whether only the batch is cut, and every rank has some of it.
+/// Whether only the batch is sharded, and every rank has some of it.
 bool cuts_only(const Layout& layout, int64_t batch, const Grid& grid) {
   const auto suits = [&](const AxisState& axis) {
     return axis.is_replicated() || axis.cuts(batch);
@@ -55,7 +55,7 @@ Tensors recur_on_own_sequences(const BoundCall& call) {
     return {};
   }
 
-  // Cut along `dim` as the batch is, or else Partial where the batch is cut.
+  // A spec that is sharded along `dim` as the batch is. Without `dim`, it is Partial on those axes.
   const auto spec_for = [&](Sizes sizes, std::optional<int64_t> dim) {
     Layout layout{std::move(sizes), cuts.axes};
     for (auto& axis : layout.axes) {

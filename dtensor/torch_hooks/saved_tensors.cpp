@@ -26,7 +26,7 @@ struct HookedEngine final : torch::autograd::Engine {
     return *engine;
   }
 
-  // Only the first engine of a process that runs gets threads for the GPUs.
+  // Delegates to the base engine, since only the first engine to run gets threads for the GPUs.
   variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
                         bool create_graph, bool accumulate_grad,
                         const edge_list& outputs) override {

@@ -2,8 +2,8 @@
 
 #include <tessera/dtensor/torch_hooks/interception.h>
 
-// LibTorch makes these ops of a scatter into plain zeros, which would gather what is scattered.
-// Here the scatter makes a new tensor, so it is cut as its indices are.
+// LibTorch builds these ops from an in-place scatter into plain zeros, which would all-gather the
+// operands. Here the scatter makes a new tensor, which is sharded as its indices are.
 namespace tessera::detail {
 namespace {
 

@@ -22,7 +22,8 @@ void intercept_batch_norms() {
     }
     return Tensors{};
   });
-  // LibTorch makes this of a batch norm, but without running statistics it keeps samples apart.
+  // LibTorch builds instance norm from batch norm. Without running statistics it treats each sample
+  // separately, so a split batch is allowed.
   intercept("instance_norm", [](const BoundCall& call) {
     if (!is_batch_split || call.has("running_mean")) {
       return Tensors{};

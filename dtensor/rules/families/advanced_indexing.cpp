@@ -8,7 +8,7 @@ namespace {
 
 /// How a list of index tensors arranges dims, as in NumPy's advanced indexing.
 struct AdvancedIndex {
-  /// With `keeps_cuts`, an indexed dim that is cut may stay so.
+  /// With `keeps_cuts`, an indexed dim that is sharded may stay so.
   AdvancedIndex(const OpCall& call, bool keeps_cuts) {
     const auto self = call.tensor();
     const auto lists = listed_indices(call);
@@ -56,7 +56,8 @@ struct AdvancedIndex {
   int64_t dims_after = 0;
 };
 
-/// Points the indices into this rank's shard. Returns where, in the result, they are another's.
+/// Turns global indices into positions in this rank's shard. Returns a mask of the result's
+/// elements that other ranks hold.
 at::Tensor localize_indices(OpCall& local, const Sizes& cut_dims, int64_t dims_after) {
   auto indices = local["indices"].toList().copy();
   at::Tensor foreign;

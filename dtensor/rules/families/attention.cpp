@@ -12,8 +12,8 @@ int64_t group_size(const OpCall& call) {
   return call.tensor("query").size(kHeads) / std::max<int64_t>(call.tensor("key").size(kHeads), 1);
 }
 
-/// For query heads that are cut across their groups: each gets its own copy of its KV head. So with
-/// fewer KV heads than ranks no rank idles, and the gradients of K and V come out Partial.
+/// Gives each query head its own copy of its KV head, for when a group of query heads spans ranks.
+/// So with fewer KV heads than ranks no rank idles, and the gradients of K and V come out Partial.
 Tensors with_a_kv_head_each(OpCall& call, Rule::Reduce /*reduced*/) {
   const auto key = call.tensor("key");
   const auto value = call.tensor("value");
@@ -31,12 +31,12 @@ Tensors with_a_kv_head_each(OpCall& call, Rule::Reduce /*reduced*/) {
     }
     return results;
   }
-  // The results are in place already, with those that are not tensors.
+  // `run` has left the forward results in the call, including those that are not tensors.
   return {};
 }
 
-/// LibTorch has padded the mask's rows for CUDA's efficient kernel. A stand-in or a moved shard has
-/// lost that.
+/// CUDA's efficient kernel needs the mask's rows aligned. LibTorch has padded them, but a shard
+/// that was redistributed, or replaced by zeros, has lost the padding.
 void with_aligned_mask(OpCall& call) {
   constexpr int64_t kAlignment = 8;
   const auto mask = call.tensor("attn_bias");
@@ -78,7 +78,7 @@ Rule attention(const OpCall& call) {
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }
-  // cuDNN's sums have four dims, so they were given the queries' order in memory.
+  // cuDNN's logsumexp has four dims, so it got the queries' memory order. Make it contiguous again.
   if (call.tensor("logsumexp").dim() == 4) {
     rule.locally([](OpCall& local) {
       local.set("logsumexp", local.tensor("logsumexp").contiguous());

@@ -52,7 +52,7 @@ RuleFunction over_space(int64_t spatial) {
   };
 }
 
-/// For an op whose input has a batch, which may be cut, only if it has `ndim` dims.
+/// For an op whose input has a batch dim only if it has `ndim` dims. Only the batch may be sharded.
 RuleFunction of_batches(int64_t ndim) {
   return [ndim](const OpCall& call) {
     return Rule(call.tensor().dim() == ndim ? "b->b" : "->").needs_elements();

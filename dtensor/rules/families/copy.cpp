@@ -5,13 +5,14 @@
 namespace tessera::detail {
 namespace {
 
-/// The operands and the result are cut alike, except along `whole`.
+/// The operands and the result are sharded alike. The dims in `whole` must not be sharded.
 Rule alike_except(const char* names, int64_t ndim, const Sizes& whole) {
   const auto labels = label_dims(ndim, whole);
   return Rule().input(names, labels).output(labels);
 }
 
-/// Carries a cut of one of `dims` of the only operand through `change`.
+/// For an op with one operand that is sharded along one of `dims`: the result is sharded along that
+/// dim plus `shift`, with the owner map that `change` gives.
 template <typename Change>
 Carry changing_cuts(const Sizes& dims, int64_t shift, const Change& change) {
   return [=](const AxisStates& states) -> std::optional<AxisStates> {
@@ -91,8 +92,8 @@ Rule pad(const OpCall& call) {
   return call["value"].toScalar().equal(0) ? rule.linear_in("self") : rule;
 }
 
-/// Widens a cut of a slice to the whole dim: by repeating it where slices of that length tile the
-/// dim, as those of a fused projection do, and otherwise by stretching its ends.
+/// Extends a slice's owner map to the whole dim: by repeating it where slices of that length tile
+/// the dim, as those of a fused projection do, and otherwise by stretching its ends.
 Owners widened_cut(const Owners& owners, Interval part, int64_t size) {
   if (size % part.length() == 0 && part.begin % part.length() == 0) {
     return owners.merged(size / part.length(), 1);
@@ -142,7 +143,8 @@ int64_t original_ndim(const OpCall& call) {
   return std::ssize(call.integers("input_sizes"));
 }
 
-/// Converting the parts of a sum to the dtype of `self` could change it.
+/// Lets Partial values through an op that writes `src` into `self`, if their dtypes are the same.
+/// Converting each part of a sum separately could change the sum.
 Rule overwriting(Rule rule, const OpCall& call) {
   return call.tensor().scalar_type() == call.tensor("src").scalar_type() ? rule.copies() : rule;
 }

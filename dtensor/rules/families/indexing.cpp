@@ -13,7 +13,8 @@ at::Tensor along(const at::Tensor& mask, int64_t dim, int64_t ndim) {
   return mask.view(shape);
 }
 
-/// Looks up a table that is cut along the indexed dim. A rank gives zeros for others' indices.
+/// Looks up a table that is sharded along the indexed dim. A rank gives zeros for the indices that
+/// it does not hold, so the result is a Partial sum.
 Rule::Kernel masked_lookup(const char* table, const char* index, int64_t dim) {
   return [=](OpCall& local) {
     const auto positions = local_positions(local, table, dim, local.tensor(index));
@@ -61,13 +62,13 @@ RuleFunction writing_along(const char* names) {
   return [names](const OpCall& call) {
     const auto labels = label_dims(call.tensor().dim(), {call.dim(call.tensor().dim())});
     Rule rule = Rule().input(names, labels).output(labels);
-    // The others' results are contiguous.
+    // Only `index_fill` keeps its operand's memory order. The other ops' results are contiguous.
     return base_name(call.schema().name()) == "index_fill" ? rule.keeps_memory_order() : rule;
   };
 }
 
-/// Adds `source` at `index` along one dim. Where that is cut, a rank adds zeros for others'
-/// indices.
+/// Adds `source` at `index` along one dim. If that dim is sharded, a rank adds zeros for the
+/// indices that it does not hold.
 RuleFunction adding_along(const char* source, bool has_flat_index) {
   return [=](const OpCall& call) {
     const int64_t ndim = call.tensor().dim();

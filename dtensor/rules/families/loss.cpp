@@ -63,7 +63,7 @@ Tensors nll_loss(OpCall& call, Rule::Reduce reduced) {
               " needs a target of shape ", at::IntArrayRef(expected), ", not ", target.sizes());
   TORCH_CHECK(target.scalar_type() == at::kLong || target.scalar_type() == at::kByte,
               "nll_loss: the target must be Long or Byte, not ", target.scalar_type());
-  // As a byte, the usual index to ignore would be class 156.
+  // Compare as int64: in a byte, the usual `ignore_index` of -100 would be class 156.
   const auto ignored = target.to(at::kLong).eq(call["ignore_index"].toInt());
   const auto classes = target.to(at::kLong).masked_fill(ignored, 0);
   auto weights =

@@ -29,8 +29,7 @@ RuleFunction plus_self(const char* equation, const Labels& result) {
   };
 }
 
-/// Whether the dim that the last two operands share is sharded in either, or a batch that is
-/// summed.
+/// Whether the product sums over a sharded dim: the contracted one, or the batch of `addbmm`.
 bool contracts_a_cut(const OpCall& call) {
   const auto layouts = BoundCall::of(call).layouts.last(2);
   const auto is_cut = [&](size_t operand, int64_t from_end) {

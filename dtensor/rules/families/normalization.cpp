@@ -42,7 +42,7 @@ at::Tensor softmax_backward(const OpCall& call, int64_t dim, Rule::Reduce reduce
   return result.to(call["input_dtype"].toScalarType());
 }
 
-/// Layer and RMS norm: rows may be cut, and the gradients of the weights are summed over them.
+/// Layer and RMS norm: rows may be sharded, and the weights' gradients are summed over them.
 Rule row_norm(const OpCall& call) {
   const int64_t normalized = std::ssize(call.integers("normalized_shape"));
   const auto rows = label_dims(std::max<int64_t>(call.tensor("input").dim() - normalized, 0));

@@ -26,12 +26,13 @@ void add_tagged(RuleTable& rule) {
 }
 
 Rule sum_of_two(const OpCall& call) {
-  // A number is no operand, so every rank would add it.
+  // Adding a number is not linear: each rank would add it to its own part of a Partial sum.
   return call["other"].isTensor() ? Rule::elementwise().linear_in("self other")
                                   : Rule::elementwise();
 }
 
-/// A tensor may hold a zero, and parts divided by zero would add up to NaN in place of infinity.
+/// Division is linear only by a nonzero number. A tensor may hold a zero, and the parts of a
+/// Partial sum, each divided by zero, could add up to NaN in place of infinity.
 Rule quotient(const OpCall& call) {
   const bool is_linear = !call.has("rounding_mode") && !call["other"].isTensor() &&
                          !call["other"].toScalar().equal(0) &&
@@ -49,7 +50,7 @@ Rule copy(const OpCall& call) {
   return converts ? Rule::elementwise() : Rule::elementwise().linear_in("self src");
 }
 
-/// `new_zeros` and its kin keep the cuts of the leading dims that they share with `self`.
+/// `new_zeros` and similar ops keep the sharding of the leading dims that they share with `self`.
 Rule new_tensor(const OpCall& call) {
   const auto sizes = call.integers("size");
   const auto own = call.tensor().sizes();

@@ -68,7 +68,7 @@ Quantile uniform(const OpCall& call) {
   const double from = call["from"].toDouble();
   const double to = call["to"].toDouble();
   TESSERA_CHECK(from <= to, "uniform_: from ({}) must not exceed to ({}).", from, to);
-  // Levels lie on the dtype's own grid in [0, 1), so that each value is as likely as its neighbour.
+  // Round the uniform draw down to the dtype's precision, so that all values are equally likely.
   const double steps = std::ldexp(1.0, range_of(call).digits);
   return below(call, from, to, Quantile::of([=](const auto& level) {
                  return from + (to - from) * floor(level * steps) / steps;
@@ -124,14 +124,15 @@ Quantile integers(const OpCall& call) {
   return rounds ? below(call, from, to, whole) : whole;
 }
 
-/// The key of the next field of random values, and where in it a micro-batch's elements begin.
+/// The Philox key of the next random tensor, and the offset of this micro-batch's elements in it.
 std::pair<uint64_t, int64_t> next_field(int64_t elements) {
   const uint64_t key = next_random_key();
   const auto [first, samples] = random_state().part;
   if (samples == 0) {
     return {key, 0};
   }
-  // Micro-batches share a field only if their samples are equally large, or they would overlap.
+  // Micro-batches share a key only if their samples are equally large, or their ranges of random
+  // values would overlap.
   const int64_t each = elements / samples;
   if (elements % samples != 0) {
     return {first == 0 ? key : mix(~key, first), 0};
@@ -182,7 +183,8 @@ bool has_large_bounds(const OpCall& call) {
          (is_large("from") || is_large("to"));
 }
 
-/// A wide range is drawn as a block and a place in it. That leaves out under 2^-36 of it.
+/// Draws integers from a range too wide for a double, as a block and an offset within it. The last,
+/// incomplete block is never drawn, which is under 2^-36 of the range.
 Tensors large_integers(const OpCall& call) {
   const int64_t from = call.has("from") ? call["from"].toInt() : 0;
   const int64_t to = call["to"].toInt();
@@ -196,7 +198,8 @@ Tensors large_integers(const OpCall& call) {
   return {starts + draw(block)};
 }
 
-/// A GPU checks by itself, so that the host does not wait. A dry run has no values.
+/// Checks that all values lie in [0, most]. On a GPU the check is asynchronous, so that the host
+/// does not wait. A dry run has no values to check.
 void check_between(const at::Tensor& values, double most, std::string_view problem) {
   if (skips_values) {
     return;

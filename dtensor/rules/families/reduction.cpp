@@ -28,7 +28,7 @@ struct Reduced {
   /// Drops the reduced dims of a result that kept them, unless the call keeps them too.
   at::Tensor shaped(const at::Tensor& kept) const { return keep ? kept : kept.squeeze(dims); }
 
-  /// The op runs on the shards. If `over_cuts`, the reduced dims may be cut too.
+  /// The rule that runs the op on the shards. With `over_cuts`, reduced dims may be sharded too.
   Rule rule(const OpCall& call, bool over_cuts) const {
     Labels result;
     for (const auto& label : label_dims(self.dim(), dims)) {
@@ -111,7 +111,7 @@ Tensors deviation(const OpCall& call, const Reduced& over, Rule::Reduce reduced)
   const auto offsets = wide - centre;
   const auto sums = reduced(
       at::stack({offsets.abs().square().sum(over.dims, true), offsets.sum(over.dims, true)}));
-  // The centre is rounded. Its error must not count, or a constant would have a spread.
+  // Subtract the rounding error of the mean, or a constant tensor would have a nonzero variance.
   const auto error = sums[1] / over.count();
   const auto result = over.shaped((at::real(sums[0]) - error.abs() * sums[1].abs()).clamp_min(0)) /
                       std::max(0.0, static_cast<double>(over.count()) - correction);

@@ -29,7 +29,8 @@ Rule view(const OpCall& call) {
   return rule;
 }
 
-/// Drops `dims` of size 1. A cut of one moves to another dim, since one rank holds everything.
+/// The rule of a view that keeps one index of each of `dims`, and drops those dims. If one is
+/// sharded, the rank with that index holds the whole result, which counts as sharded along dim 0.
 Rule dropping(const OpCall& call, const Sizes& dims, const Rule::Kernel& kernel) {
   const auto self = call.tensor();
   Labels kept = label_dims(self.dim(), dims);
@@ -52,7 +53,7 @@ Rule dropping(const OpCall& call, const Sizes& dims, const Rule::Kernel& kernel)
                   });
 }
 
-/// What a rank that does not hold the chosen index keeps of `local`.
+/// The empty result of a rank that does not hold the chosen index.
 at::Tensor nothing_without(const at::Tensor& local, const Sizes& dims) {
   Sizes sizes;
   for (const auto& label : label_dims(local.dim(), dims)) {
@@ -86,7 +87,8 @@ Rule select(const OpCall& call) {
   });
 }
 
-/// Results that are ranges of one dim. A cut of that dim is narrowed to each range.
+/// The rule of an op whose results are ranges of one dim. If that dim is sharded, each rank keeps
+/// what it holds of each range.
 Rule ranges(const OpCall& call, int64_t dim, const std::vector<Interval>& parts) {
   const auto labels = label_dims(call.tensor().dim(), {dim});
   Rule rule = Rule().input("self", labels).copies();
