@@ -55,7 +55,7 @@ inline void check_has_no_variable(const std::string& text, const char* flag) {
 
 /// Expands a leading ~ or ~user, which no shell does in a config or after an equals sign.
 inline std::filesystem::path to_path(const std::string& text, const char* flag) {
-  // Most often a variable of the shell was not set.
+  // An empty path most often comes from a shell variable that was not set.
   TESSERA_CHECK(!text.empty(), "{}: the path is empty.", flag);
   TESSERA_CHECK(text.find('\0') == std::string::npos, "{}: the path has a zero byte.", flag);
   // CLI11 takes the next word for the path, even if it is a flag.
@@ -94,7 +94,8 @@ inline std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind
     if (kind == FlagKind::Switch) {
       expect(element.is_boolean(), "true or false");
     } else if (kind == FlagKind::Number || kind == FlagKind::Numbers) {
-      // The flag checks one in quotes, which is how TOML can hold a seed of 64 bits.
+      // A number may be in quotes, since TOML's integers cannot hold every 64-bit seed. The flag's
+      // validator checks it.
       expect(element.is_number() || element.is_string(), "a number");
     } else {
       expect(element.is_string(), "a string");
@@ -135,7 +136,7 @@ struct Section {
     add(command.add_option_function<std::vector<std::string>>(name, set, help), "FILE",
         FlagKind::Texts);
   }
-  /// Repeated, or with commas between them.
+  /// A list of patterns, given by repeating the flag or with commas between them.
   void patterns(const char* name, std::vector<std::string>& value, const char* help) const {
     add(command.add_option(name, value, help), "PATTERN", FlagKind::Texts)->delimiter(',');
   }

@@ -139,7 +139,8 @@ void add_generation_flags(CLI::App& command, GenerateRequest& request) {
 
 int run_generation(TrainFlags& flags, const Strings& arguments, const GenerateRequest& request) {
   flags.finish();
-  // One token cannot be divided, and the cache holds the whole batch.
+  // Decoding runs one token at a time, which sequence parallelism cannot shard. The KV cache holds
+  // the whole batch, so there are no micro-batches either.
   flags.train.plan.sequence_parallel = false;
   flags.train.micro_batches = 1;
   flags.train.stages.micro_batches.clear();
@@ -276,7 +277,8 @@ int dispatch(int count, char** arguments) {
 }  // namespace tessera::cli
 
 int main(int count, char** arguments) {
-  // A file that took the number of a closed standard stream would be written to as that stream.
+  // Puts /dev/null in place of a closed stdout or stderr. Otherwise a file opened later would take
+  // that descriptor, and get the program's messages.
   while (fcntl(STDERR_FILENO, F_GETFD) < 0 || fcntl(STDOUT_FILENO, F_GETFD) < 0) {
     if (open("/dev/null", O_RDWR) < 0) {
       return 1;

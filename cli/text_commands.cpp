@@ -24,7 +24,7 @@ std::string dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-/// Between text and tokens, by a folder's tokenizer or as bytes.
+/// Converts between text and tokens, with a folder's tokenizer or else one token for each byte.
 class Codec {
  public:
   explicit Codec(const std::filesystem::path& folder)
@@ -55,7 +55,7 @@ class Codec {
       bytes +=
           id < 256 ? std::string(1, static_cast<char>(id)) : std::string(kReplacementCharacter);
     }
-    // The way through JSON replaces what is not UTF-8.
+    // The round trip through JSON replaces bytes that are not valid UTF-8.
     return Json::parse(dump(bytes)).get<std::string>();
   }
 
@@ -69,7 +69,7 @@ class Codec {
   detail::Tokenizer python_;
 };
 
-/// A model's text must not command the terminal.
+/// Escapes control characters on a terminal, so that a model's output cannot send it commands.
 void print_text(std::string_view text) {
   fmt::print("{}", isatty(STDOUT_FILENO) != 0 ? detail::printable(text, /*has_lines=*/true) : text);
   std::fflush(stdout);
@@ -82,7 +82,7 @@ class TextStream {
 
   void add(int64_t token) {
     ids_.push_back(token);
-    // A character may take several tokens.
+    // A character may take several tokens, so nothing is printed until it is complete.
     if (const auto text = codec_.decode(ids_); !text.ends_with(kReplacementCharacter)) {
       print_rest(text);
     }

@@ -34,7 +34,7 @@ struct RandomState {
   uint64_t generator_seed = 0;
   /// Whether `part` is given for an unsplit batch too, as it is for the segments of a model.
   bool always_has_part = false;
-  /// The key of an op that was put off, while it runs.
+  /// While a deferred op finally runs, the key that it was given when it was called.
   std::optional<uint64_t> fixed_key;
 };
 

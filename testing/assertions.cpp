@@ -12,7 +12,7 @@ void report(const std::string& problem, const char* file, int line) {
   if (!problem.empty()) {
     ADD_FAIL_CHECK_AT(file, line, problem);
   }
-  // Counts as an assertion when it holds.
+  // Counts a passing check as an assertion, since a rank that asserts nothing fails its test.
   WARN(problem.empty());
 }
 

@@ -97,7 +97,7 @@ DistributedTensor scatter_parts(const at::Tensor& tensor, const DeviceMesh& mesh
     }
     const int64_t position = mesh.local_rank(names[axis]);
     const auto noise = fixed_noise(part.sizes(), axis).to(part.options());
-    // The last rank undoes what the others do.
+    // The last rank cancels the noise that the others add, so the parts still reduce to `tensor`.
     const auto share = static_cast<double>(position + 1 < size ? 1 : 1 - size);
     if (partial->op == ReduceOp::Product) {
       part.mul_(std::pow(2.0, share));

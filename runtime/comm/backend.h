@@ -30,14 +30,16 @@ struct Membership {
   Ranks ranks;
   /// This rank's place in `ranks`.
   int64_t index;
-  /// Unique to the group, for the store.
+  /// A name that is unique to the group. It prefixes the group's keys in the store and the hub.
   std::string key;
   std::chrono::milliseconds timeout;
-  /// A link's sender waits on a second thread, which must not take the core from the first.
+  /// Whether the group is a one-way link between two ranks. A link never spins while it waits,
+  /// since its sending thread would take the core from the compute thread.
   bool is_link = false;
-  /// Only a Group needs it, to connect its backend.
+  /// How the group connects its backend. The backends themselves do not use it.
   const Transport* transport = nullptr;
-  /// The numbers of the calls whose claims differed, until the group has compared those.
+  /// The sequence numbers of calls whose claims (see claims.h) differed between members. The group
+  /// removes each when it compares those claims.
   std::shared_ptr<c10::Synchronized<std::set<int64_t>>> disputed =
       std::make_shared<c10::Synchronized<std::set<int64_t>>>();
 };
@@ -60,8 +62,8 @@ class Backend {
   virtual Completion all_to_all(const Call& call, const std::vector<Message>& inputs,
                                 const std::vector<Message>& outputs) = 0;
   /// Starts all of these sends and receives together, so two members may send to each other at
-  /// once. An empty message is none. Under NCCL, members that have no message do not call it. The
-  /// host's backends need a group of two.
+  /// once. An empty message is skipped. Under NCCL, members that have no message do not call it.
+  /// Shared memory and Gloo need a group of exactly two.
   virtual Completion send_receive(const Call& call, const std::vector<Message>& sent,
                                   const std::vector<Message>& received) = 0;
 };
@@ -69,8 +71,9 @@ class Backend {
 /// Null, on every member, unless all of them can map the same memory. Then `obstacle` says why, or
 /// is empty if they are simply on different hosts.
 std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle);
-/// It moves nothing between ranks. It leaves outputs as they are, but for this member's own part of
-/// a small gather. In `Group::share`, every member gives what this one gives.
+/// The backend of a dry run, which moves nothing between ranks. It leaves outputs as they are,
+/// except for this member's own part of a small all-gather. In `Group::share`, every member seems
+/// to give what this one gives.
 std::unique_ptr<Backend> make_dry_backend(int64_t member);
 std::unique_ptr<Backend> make_gloo_backend(const Membership& members);
 /// NCCL checks nothing, so the members compare their calls through `host`.

@@ -24,7 +24,8 @@ int64_t widest_part(const Messages& messages) {
   return std::ranges::max(padded_sizes(messages));
 }
 
-/// NCCL has sums of these. It lacks other dtypes, and its maxima may drop NaN, so we take those.
+/// Whether NCCL does this reduction. It lacks other dtypes, and its max and min may drop NaN, so
+/// for those the ranks exchange the values and reduce them locally.
 bool is_native_reduction(const Call& call) {
   return call.op == ReduceOp::Sum &&
          (call.dtype == at::kFloat || call.dtype == at::kDouble || call.dtype == at::kHalf ||
@@ -134,7 +135,7 @@ class C10dBackend final : public Backend {
                 [=] { received.unpack(); });
   }
 
-  // The calls are not compared, since that would take all members.
+  // The members do not compare this call, since that needs all of them, and only some take part.
   Completion send_receive(const Call& call, const Messages& sent,
                           const Messages& received) override {
     const auto sources = buffer_for_each_piece(sent);
@@ -170,7 +171,7 @@ class C10dBackend final : public Backend {
     return {messages, std::vector(messages.size(), part), device_};
   }
 
-  /// Apart, so that contiguous pieces travel from and to their own memory.
+  /// Each tensor gets a buffer of its own, so that a contiguous one is sent or received in place.
   std::vector<std::pair<int, FlatBuffer>> buffer_for_each_piece(const Messages& messages) const {
     std::vector<std::pair<int, FlatBuffer>> buffers;
     for (int member = 0; member < size(); ++member) {
@@ -192,7 +193,8 @@ class C10dBackend final : public Backend {
     return sent.numel() > 0 ? backend_->_allgather_base(received, sent) : Work();
   }
 
-  /// A collective of no data among the hosts' threads. It waits for no kernel.
+  /// Checks that all members make the same call, with an empty all-gather on the CPU backend. It
+  /// does not wait for the GPU.
   void agree(const Call& call) {
     if (const auto finish = host_.all_gather(call, {}, std::vector<Message>(size()))) {
       finish();

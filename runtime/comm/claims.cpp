@@ -125,7 +125,8 @@ std::string describe_falsehood(const Site& site, bool counts_differ, const std::
   }
 }
 
-/// Only ranks that have made a claim know its name, so one of them words the error for all.
+/// Throws on every member. Only ranks that have made a claim know its name, so one of them writes
+/// the message for all.
 [[noreturn]] void fail_on_site(Group& group, uint64_t key, bool counts_differ,
                                const Ranks& different, int64_t reference) {
   std::string own;
@@ -149,7 +150,7 @@ void add_claim(const Grid& grid, const Claim& claim) {
   uint64_t key =
       mix(grid.id, 2 * static_cast<uint64_t>(claim.kind) + (claim.is_made_by_all ? 1 : 0));
   key = mix_bytes(mix_bytes(key, claim.subject), claim.module);
-  // Ranks that lie apart along the other axes make claims of their own.
+  // Ranks at different coordinates of the other axes need not agree, so they get different keys.
   for (size_t axis = 0; axis < grid.ndim(); ++axis) {
     key = has_axis(claim.axes, axis) ? key : mix(key, grid.coordinates()[axis]);
   }
@@ -231,7 +232,8 @@ void CarriedClaims::compare(Group& group) const {
   }
   for (const auto& key : order) {
     const auto& by_member = rows[key];
-    // Claims of equal counts are the same claims. The first member with each count stands for it.
+    // Hashes are comparable only between members that made the claim equally often. Each member is
+    // compared with the first that has its count.
     std::map<int64_t, int64_t> first_with_count;
     std::map<int64_t, Ranks> dissenters;
     Ranks miscounted;

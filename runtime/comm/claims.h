@@ -48,7 +48,7 @@ class CarriedClaims {
   void compare(Group& group) const;
 
  private:
-  /// A row of numbers for each place that has made claims.
+  /// One row for each claiming place in the program and each axis. See `Column` in claims.cpp.
   std::vector<int64_t> rows_;
   uint64_t hash_ = 0;
 };

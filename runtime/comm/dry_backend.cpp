@@ -15,7 +15,8 @@ class DryBackend final : public Backend {
   }
   Completion all_gather(const Call& call, const Message& input,
                         const std::vector<Message>& outputs) override {
-    // Shapes may follow from gathered counts. Large tensors must stay untouched, to take no memory.
+    // Small inputs are copied, since later shapes may depend on gathered counts. Large outputs must
+    // stay untouched, so that they take no memory.
     constexpr int64_t kMostBytes = 128 << 10;
     // Ranks compare values by a gather that names no mesh axis, and there they must seem to agree.
     const bool is_comparison = call.axis[0] == 0;

@@ -9,7 +9,8 @@
 namespace tessera::detail {
 namespace {
 
-/// The messages' own memory, if they fill their rooms and follow each other in one storage.
+/// A view of the messages' memory as bytes, if each has exactly its size in `sizes` and they follow
+/// each other in one storage. Otherwise undefined.
 at::Tensor own_memory(const std::vector<Message>& messages, const std::vector<int64_t>& sizes) {
   at::Tensor first;
   int64_t start = 0;
@@ -38,7 +39,8 @@ at::Tensor own_memory(const std::vector<Message>& messages, const std::vector<in
                          : first;
 }
 
-/// One piece of each message as one tensor, if they are equal parts of another at even steps.
+/// One view that stacks tensor `index` of every message, if those are equally shaped and evenly
+/// spaced in one storage. Otherwise undefined.
 at::Tensor stacked(const std::vector<Message>& messages, size_t index) {
   const auto& first = messages[0][index];
   const int64_t step = messages[1][index].storage_offset() - first.storage_offset();

@@ -8,14 +8,14 @@ namespace tessera::detail {
 /// that way in memory, it is that memory, and nothing is copied.
 class FlatBuffer {
  public:
-  /// Each message has the room of its entry in `sizes`.
+  /// `sizes` has the bytes that are reserved for each message, padding included.
   FlatBuffer(std::vector<Message> messages, std::vector<int64_t> sizes, at::Device device);
 
   const at::Tensor& bytes() const { return bytes_; }
 
-  /// Fills the buffer from the messages, and the room that is left with zeros.
+  /// Copies the messages into the buffer, and fills the padding with zeros.
   void pack() const;
-  /// The same from others of equal shapes.
+  /// Packs `sources` instead, which must be shaped as the buffer's own messages are.
   void pack(const std::vector<Message>& sources) const;
   void unpack() const;
 
@@ -26,7 +26,7 @@ class FlatBuffer {
   bool is_in_place_;
 };
 
-/// Room that keeps the next message aligned for any dtype.
+/// The message's size in bytes, rounded up so that the next message is aligned for any dtype.
 int64_t padded_size(const Message& message);
 
 }  // namespace tessera::detail

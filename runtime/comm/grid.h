@@ -20,7 +20,7 @@ class Grid {
 
   size_t ndim() const { return sizes.size(); }
   AxisMask all_axes() const { return axis_bit(ndim()) - 1; }
-  /// This rank's. Throws if it is not in the grid.
+  /// This rank's coordinates. Throws if it is not in the grid.
   const Sizes& coordinates() const;
   std::optional<Sizes> coordinates_of(int64_t rank) const;
   int64_t rank_at(const Sizes& coordinates) const;

@@ -22,7 +22,8 @@ void write_texts(std::span<char> target, std::initializer_list<std::string_view>
   }
 }
 
-/// Before anything is sent, since a backend would find out only on ranks that have work to do.
+/// Runs before anything is sent, so that all ranks throw. A backend would notice a bad dtype only
+/// on the ranks that have elements to reduce.
 void check_reducible(ReduceOp op, at::ScalarType dtype) {
   const bool is_real = at::isIntegralType(dtype, /*includeBool=*/true)
                            ? !at::isBarebonesUnsignedType(dtype)
@@ -129,8 +130,9 @@ Call Group::begin_call(Collective kind, const Purpose& purpose, const at::Tensor
   if (kind == Collective::AllReduce || kind == Collective::ReduceScatter) {
     check_reducible(call.op, call.dtype);
   }
-  // Equal tensors fill a model, so only the place shows that a rank has skipped or swapped a part.
-  // The two ends of a send, though, are in different places.
+  // A model has many tensors of equal shape, so the fingerprint includes the running module and
+  // whether this is backward. That catches a rank that skips or reorders layers. Sends and
+  // all-to-alls are exempt, since their two ends may be in different modules.
   if (kind != Collective::AllToAll && kind != Collective::Send) {
     call.is_in_backward = torch::autograd::get_current_graph_task_id() != -1;
     call.tag = mix_bytes(call.tag, Recording::module);

@@ -31,7 +31,8 @@ class Group {
   int64_t index() const { return members_.index; }
   std::string_view backend_name(at::Device device);
   bool uses_nccl(at::Device device) const;
-  /// Connects now. Every member must call it, and must have before a `send_receive` over NCCL.
+  /// Connects the backend now. Every member must call it, and it must precede any `send_receive`
+  /// over NCCL.
   void connect(at::Device device);
 
   [[nodiscard]] Completion all_reduce(const Purpose& purpose, Message input, const Message& output);

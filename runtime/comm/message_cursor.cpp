@@ -7,7 +7,8 @@
 namespace tessera::detail {
 namespace {
 
-/// `reduce_arrays`, through blocks of `copy` or of its own, while they are in the nearest cache.
+/// `reduce_arrays` with streaming stores. Each small block is reduced into `copy`, or else a local
+/// buffer, and streamed to `output` while it is still in the L1 cache.
 void reduce_streaming(std::byte* output, std::byte* copy, std::span<const std::byte* const> inputs,
                       int64_t bytes, const Call& call) {
   constexpr int64_t kBlockBytes = 1024;

@@ -8,7 +8,7 @@ namespace tessera::detail {
 class MessageCursor {
  public:
   explicit MessageCursor(const Message& message);
-  /// Other threads may not see what it has written before this.
+  /// Fences any streaming stores. Until then, other threads may not see what the cursor wrote.
   ~MessageCursor();
 
   int64_t remaining() const { return remaining_; }

@@ -61,7 +61,8 @@ template <typename Element, typename Combine>
 }
 
 #if defined(__x86_64__)
-// Compilers find neither these conversions nor a vector loop whose output is one of its inputs.
+// Written with intrinsics, since compilers vectorise neither the half-precision conversions nor a
+// loop whose output may be one of its inputs.
 
 /// Sixteen values, widened to fp32 in any order that `narrow` undoes.
 struct Widened {

@@ -17,7 +17,7 @@ constexpr int64_t kLineBytes = 64;
 void copy_streaming(std::byte* destination, const std::byte* source, int64_t bytes) {
   int64_t done = 0;
 #if defined(__x86_64__)
-  // Only whole cache lines gain.
+  // Streaming helps only with whole cache lines, so the unaligned ends use `memcpy`.
   const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(destination) % kLineBytes);
   done = std::min(bytes, (kLineBytes - offset) % kLineBytes);
   std::memcpy(destination, source, done);

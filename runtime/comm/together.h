@@ -12,7 +12,7 @@ struct SharedError : c10::Error {
   using c10::Error::Error;
 };
 
-/// Throws one. Every rank must call it. The job's message names no rank as the one at fault.
+/// Throws a SharedError. Every rank must call it. The job's message blames no one rank.
 [[noreturn]] void fail_everywhere(const std::string& cause);
 
 /// The message of what `action` throws. It is empty if nothing is thrown.

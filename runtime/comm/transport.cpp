@@ -7,7 +7,8 @@
 namespace tessera::detail {
 namespace {
 
-/// Once a process, since the reason is the same for all its groups.
+/// Tells the user that Gloo replaces shared memory. It does so once in a process, since the reason
+/// is the same for all its groups.
 void mention_fallback(const Ranks& ranks, const std::string& obstacle) {
   static std::once_flag once;
   std::call_once(once, [&] {

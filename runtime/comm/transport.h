@@ -14,7 +14,8 @@ class Transport {
   virtual bool has_peers() const = 0;
   /// A group's backend for CPU tensors. Every member must call it.
   virtual std::unique_ptr<Backend> connect(const Membership& members, BackendKind kind) const = 0;
-  /// Every member's text, in the group's exchange of this `number`. Errors show `purpose`.
+  /// Gives `text` and returns every member's. `number` counts the group's exchanges, and errors
+  /// show `purpose`.
   virtual std::vector<std::string> exchange(const Membership& members, int64_t number,
                                             std::string_view purpose,
                                             const std::string& text) const = 0;

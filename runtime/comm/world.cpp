@@ -31,7 +31,8 @@ c10::Device choose_device(const WorldOptions& options, const Job& job) {
   TESSERA_CHECK(type == at::kCUDA, "World: the device must be cpu or cuda.");
   TESSERA_CHECK(gpus > 0, "World: the cuda device was asked for, but LibTorch finds no GPU.");
   TESSERA_CHECK(!wants_host, "World: the shm backend is for the cpu device. Use nccl or gloo.");
-  // Too few may be all that a launcher has given to this rank alone.
+  // With fewer GPUs than local ranks, the launcher may have shown each rank only its own. So only
+  // the ranks that see the same GPUs count as sharing them.
   const auto [users, user] = job.local_size <= gpus
                                  ? std::pair(job.local_size, job.local_rank)
                                  : std::pair(job.share.gpu_users, job.share.gpu_user);

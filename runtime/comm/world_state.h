@@ -31,8 +31,9 @@ struct WorldState {
   std::map<std::type_index, std::shared_ptr<void>> parts;
 };
 
-/// The world's one `Part`, in which a layer above keeps its state. The first call makes it, and
-/// passes it the world if it takes one. It must not hold the world for good, or neither would die.
+/// The world's one object of type `Part`, in which a higher layer keeps its state. The first call
+/// makes it, and passes it the world if it takes one. It must not keep that World, since the
+/// reference cycle would never be freed.
 template <typename Part>
 std::shared_ptr<Part> part_of(const World& world) {
   auto& state = WorldState::of(world);

@@ -33,7 +33,7 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::drop_pages(std::string_view part) const {
-  // A read maps its neighbours too, up to a huge page of them.
+  // A page fault maps neighbouring pages too, up to 2 MiB of them, so those are dropped as well.
   constexpr size_t kReach = size_t{2} << 20;
   const size_t offset =
       reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(bytes_.data());
@@ -110,7 +110,8 @@ std::string_view utf8_text(const MappedFile& file, const Path& path) {
     const auto part = bytes.substr(checked, kPartBytes);
     const size_t valid = std::min<size_t>(
         utf8::find_invalid(part.begin(), part.end()) - part.begin(), part.find('\0'));
-    // A character that the part's end has cut in two is the start of the next part.
+    // A character that straddles the part's end is checked again with the next part. So the text is
+    // invalid only when a part has no valid start.
     TESSERA_CHECK(valid > 0,
                   "{}: line {} is not UTF-8 text. Save the file as UTF-8, or convert it with "
                   "`iconv -f ENCODING -t UTF-8`.",

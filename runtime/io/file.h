@@ -37,7 +37,7 @@ class OutputFile {
   void write(std::string_view bytes);
   /// Returns once the contents are on disk.
   void sync();
-  /// Holds the file while it is open. False if another process holds it.
+  /// Locks the file until it is closed. False if another process has locked it.
   bool try_lock();
   /// Whether the file has lost its name since it was opened.
   bool is_removed() const;
@@ -48,7 +48,7 @@ class OutputFile {
 };
 
 void write_synced(const Path& path, std::string_view bytes);
-/// Makes it, with its parents, unless it exists. Throws unless it can be written to.
+/// Makes a folder and its parents, unless it exists. Throws unless it can be written to.
 void make_folder(const Path& path);
 /// Makes a folder's entries durable.
 void sync_folder(const Path& path);

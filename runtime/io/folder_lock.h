@@ -10,7 +10,8 @@ namespace tessera::detail {
 /// that it made is removed again if it stays empty.
 class FolderLock {
  public:
-  /// A lock on the folder itself would not reach other hosts over NFS.
+  /// The file that is locked, since a lock on the folder itself would not reach other hosts over
+  /// NFS.
   static constexpr const char* kFile = ".lock";
 
   /// Throws if another process holds the folder.

@@ -50,7 +50,8 @@ void Wait::check(Ranks awaited) {
   status_.awaited = std::move(awaited);
   elapsed_ = clock_.elapsed() + kWaitTick;
   auto cause = activity.failure_;
-  // The rank may have come just before it exited, so only a look taken after the news counts.
+  // The awaited rank may have arrived just before it exited. So its exit counts only if it is still
+  // awaited at the second check after the hub reported it.
   if (!cause && exit_ && std::exchange(exit_->is_confirmed, true) &&
       std::ranges::count(status_.awaited, exit_->rank) > 0) {
     cause = exit_->cause;
@@ -109,7 +110,8 @@ RankStatus Activity::status() {
     }
     for (const auto* wait : waits_) {
       status.waits.push_back(wait->status_);
-      // A short timeout is left to run out, which gives an error that can be caught.
+      // Only blocking waits can be declared a deadlock, which ends the job. A short timeout is left
+      // to run out instead, since that gives an error that the program can catch.
       status.waits.back().is_blocking = wait->status_.is_exact && !uses_threads_ &&
                                         wait->timeout_ > 5s && wait->elapsed_ > 2s &&
                                         wait->clock_.idle() < 300ms;

@@ -8,7 +8,7 @@
 
 namespace tessera::detail {
 
-/// How often a waiting thread looks up from its wait.
+/// How often a waiting thread wakes to check for a failure or a timeout.
 inline constexpr std::chrono::milliseconds kWaitTick{50};
 
 /// Measures only time in which this process ran, so that a job that was suspended as a whole does
@@ -28,7 +28,8 @@ inline double in_seconds(std::chrono::milliseconds time) {
   return std::chrono::duration<double>(time).count();
 }
 
-/// A wait for other ranks that has lasted a tick. The job sees it, and it ends when the job fails.
+/// A wait for other ranks that has lasted longer than `kWaitTick`. While it lives it is reported to
+/// the hub, and it throws when the job fails.
 class Wait {
  public:
   Wait(WaitStatus status, std::chrono::milliseconds timeout);
@@ -36,7 +37,8 @@ class Wait {
   Wait(const Wait&) = delete;
   Wait& operator=(const Wait&) = delete;
 
-  /// To be called once a tick. Throws, naming the cause, once the wait is hopeless.
+  /// Call it every `kWaitTick`. Throws, naming the cause, if the job has failed, an awaited rank
+  /// has exited, or the timeout has passed.
   void check(Ranks awaited);
   std::chrono::milliseconds elapsed() const { return elapsed_; }
 
@@ -95,7 +97,8 @@ class Activity {
   bool uses_threads_ = false;
   std::list<Wait*> waits_;
   int64_t serials_ = 0;
-  /// A wait that timed out still counts, or its rank would be blamed while it unwinds.
+  /// The last wait that threw. It is still reported, or else this rank would seem not to be
+  /// waiting, and would be blamed while it unwinds.
   std::optional<WaitStatus> abandoned_;
   std::optional<std::string> failure_;
   std::list<std::string> blames_;

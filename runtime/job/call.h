@@ -14,20 +14,21 @@ struct Call {
   ReduceOp op;
   c10::ScalarType dtype;
   bool is_in_backward;
-  /// Such a call sends nothing through the host, where the members compare it.
+  /// An NCCL call is still compared over the CPU backend, but sends no data there.
   bool uses_nccl;
   int64_t bytes;
-  /// Stands for the shapes and layouts of the tensors, and for the module.
+  /// A hash of the tensors' shapes and layouts, and of the running module's name.
   uint64_t tag;
-  /// Sums to zero over the members if each expects of every other the size that it is sent.
+  /// The hashes of the sizes sent, less the hashes of the sizes expected. It sums to zero over the
+  /// members if every receiver expects the size that it is sent.
   uint64_t balance;
   /// A hash of the claims that the call carries. A difference in it does not stop the collective.
   uint64_t claims;
 
-  // The rest is only shown.
+  // The remaining fields are not compared. They describe the call in errors and in the history.
   /// Counts the group's collectives.
   int64_t sequence;
-  /// Of this rank's first tensor.
+  /// The number of dims of this rank's first tensor. `sizes` has the first few.
   int64_t dims;
   std::array<int64_t, 5> sizes;
   std::array<char, 32> axis;

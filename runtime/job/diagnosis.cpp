@@ -13,7 +13,8 @@ namespace {
 constexpr size_t kWaitFields = 7;
 constexpr size_t kMostListedWaits = 6;
 
-/// Each rank that `wait` depends on, with the nearest wait that is for it.
+/// Every rank that `wait` depends on, directly or through other waiting ranks, each with the
+/// nearest wait that awaits it.
 std::map<int64_t, const WaitStatus*> trace_wait(const Roster& roster, const WaitStatus& wait) {
   std::map<int64_t, const WaitStatus*> reached;
   for (std::deque queue{&wait}; !queue.empty(); queue.pop_front()) {

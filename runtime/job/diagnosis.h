@@ -6,9 +6,10 @@
 // Finds who is at fault from what every rank says it is waiting for. Nothing here communicates.
 namespace tessera::detail {
 
-/// A launcher that knows the signal puts it in the place of these words.
+/// How a failure's message describes a rank that vanished. A launcher that knows the signal
+/// replaces these words with it.
 inline constexpr std::string_view kVanished = "was killed or crashed";
-/// The status follows.
+/// In a failure's message, the exit status follows these words, and the launcher parses it.
 inline constexpr std::string_view kExitedWith = "exited with status ";
 
 struct WaitStatus {
@@ -17,12 +18,14 @@ struct WaitStatus {
   /// Ends "waiting for rank 2 ...": for example "in all_reduce ..." or "to join the job".
   std::string what;
   Ranks awaited;
-  /// For a gathering at the hub, which alone knows who is awaited.
+  /// The key of the exchange through the hub, if this waits for one. Only the hub then knows who is
+  /// awaited.
   std::string gathering;
   /// The awaited ranks have certainly not come, as opposed to their data being on its way.
   bool is_exact = false;
   bool is_on_main_thread = true;
-  /// Exact, some seconds old, and in a process where no other thread communicates.
+  /// Whether the wait can be part of a certain deadlock: it `is_exact`, is some seconds old, and no
+  /// other thread of its process communicates.
   bool is_blocking = false;
 };
 

@@ -25,7 +25,7 @@ double fewest_cores(const std::vector<std::string>& views) {
     }
     fewest = std::min(fewest, cores);
   }
-  // Six sixths are a whole core.
+  // Makes up for rounding, so that six shares of 1/6 count as a whole core.
   return fewest + 1e-9;
 }
 
@@ -40,7 +40,8 @@ std::string view_of_host() {
     left -= view.back() == '1' ? 1 : 0;
   }
   view += " " + environment_variable("CUDA_VISIBLE_DEVICES");
-  // Under Slurm's cgroups every rank calls its GPU 0, and only the files tell them apart.
+  // Under Slurm's cgroups every rank calls its GPU 0. Only the device files that a rank may open
+  // show which GPU it has.
   constexpr int kMostGpus = 32;
   for (int gpu = 0; gpu < kMostGpus; ++gpu) {
     if (access(fmt::format("/dev/nvidia{}", gpu).c_str(), R_OK | W_OK) == 0) {

@@ -8,8 +8,9 @@ namespace tessera::detail {
 
 /// What a rank has of its host. Launchers may bind each to cores and GPUs of its own.
 struct HostShare {
-  /// The fewest that any rank has, since long sums depend on the number of threads. A core that
-  /// several ranks may use counts in part.
+  /// The fewest cores that any rank of the host has. By default all use that many threads, since
+  /// the rounding of long sums depends on the thread count. A core that n ranks may use counts as
+  /// 1/n.
   double cores = 1;
   /// How many ranks see the same GPUs as this one, and its place among them.
   int64_t gpu_users = 1;
@@ -18,7 +19,7 @@ struct HostShare {
 
 /// A "1" or "0" for each core, by whether this process may use it, a space, and the GPUs it sees.
 std::string view_of_host();
-/// From the views of all the ranks on a host.
+/// This rank's share, from the `view_of_host` of every rank on the host. `own` indexes its view.
 HostShare share_of_host(const std::vector<std::string>& views, size_t own);
 
 }  // namespace tessera::detail

@@ -10,9 +10,11 @@
 namespace tessera::detail {
 namespace {
 
-/// A member that has missed this many milliseconds of heartbeats is not taken at its last word.
+/// A member that has sent no heartbeat for this long counts as silent, and its last status is no
+/// longer trusted.
 constexpr std::chrono::milliseconds kStale{1000};
-/// How long a connection has to show the token, and how many may be waiting to, beside members.
+/// How long a new connection has to show the job's token, and how many connections without one are
+/// allowed beyond those that absent members need.
 constexpr std::chrono::milliseconds kTimeToIntroduce{3000};
 constexpr int64_t kMostStrangers = 4;
 
@@ -78,9 +80,11 @@ void Hub::serve() {
   }
 }
 
-// Each one takes a descriptor that this process may need for a checkpoint.
+// Closes connections that have not shown the token, since each takes a file descriptor that this
+// process may need for a checkpoint.
 void Hub::drop_strangers() {
-  // A member that is starting a program may be slow to speak, and knocks before it says hello.
+  // A member that is still starting may be slow to send its token, and connects twice: once to
+  // "knock" and once to say "hello".
   const int64_t absent = identity_.count - std::ranges::count(roster_.presence, Presence::Present);
   const Time allowed = absent > 0 ? identity_.patience() : kTimeToIntroduce;
   int64_t surplus = std::ranges::count(connections_, false, &Connection::has_shown_token) -
@@ -120,7 +124,8 @@ void Hub::admit(Connection& connection, const Packet& hello) {
   }
   connection.has_shown_token = true;
   const int64_t member = std::stoll(hello.at(2));
-  // The next program of a member that has left is told so, and then waits for this hub to end.
+  // A rank's script may run several programs in turn. A member that has left this hub and knocks
+  // from its next program is told so, and then waits for this hub to end.
   if (hello[0] == "knock") {
     if (roster_.presence.at(member) == Presence::Left) {
       connection.is_rejected = false;
@@ -208,7 +213,7 @@ void Hub::depart(int64_t member) {
 }
 
 void Hub::beat() {
-  // Should this process be lost, the first member of each host says so.
+  // One member of each host is told to print the error if the hub's own process is lost.
   std::set<std::string_view> hosts;
   for (int64_t member = 0; member < identity_.count; ++member) {
     if (roster_.presence[member] == Presence::Present) {
@@ -258,7 +263,8 @@ void Hub::refuse_hopeless_waits() {
   }
 }
 
-// An answer waits until every member has reported anew, or has had its time to.
+// Tells members who is at fault for their timeouts. Each answer waits until every member has sent a
+// fresh status, or `kStale` has passed.
 void Hub::answer_questions() {
   std::erase_if(questions_, [&](const Question& question) {
     const auto roster = roster_since(question.asked);

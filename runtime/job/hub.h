@@ -18,7 +18,7 @@ struct Identity {
   int64_t index = 0;
   int64_t count = 1;
   std::chrono::milliseconds timeout;
-  /// What all members must have in common, in words.
+  /// Text that must be equal on all members, such as the library's version and the world's size.
   std::string version;
   std::string host = host_name();
   /// How many members a node has, if that is known. It lets a missing node be named.

@@ -39,7 +39,7 @@ void print_cause(const std::string& cause) {
 }
 
 [[noreturn]] void end_process() {
-  // A stuck thread may hold the lock.
+  // A stuck thread may hold stdout's lock, so it is flushed only if the lock is free.
   if (ftrylockfile(stdout) == 0) {
     std::fflush(stdout);
   }
@@ -94,7 +94,8 @@ void stop_rank(int64_t rank, const std::string& cause, bool speaks) {
   });
 }
 
-/// Without it, an uncaught error would show only as an abort, and of whichever rank threw first.
+/// The terminate handler. Without it, an uncaught error would show only as an abort, and of
+/// whichever rank threw first.
 [[noreturn]] void report_uncaught() {
   try {
     if (const auto error = std::current_exception()) {
@@ -231,7 +232,7 @@ void Job::meet_all_ranks(std::chrono::milliseconds timeout) {
   local_size = connections_->variables.local_size.value_or(std::ranges::count(hosts, hosts[rank]));
   auto neighbours = those_named(everyone, hosts, host_name());
   Activity::get().set_hosts(std::move(hosts));
-  // Machines may have one name, and still be told apart by their launchers.
+  // Different machines may share a host name, so the launcher's node number is compared too.
   neighbours = those_named(
       neighbours, exchange("nodes/" + host_name(), neighbours, node, timeout, "join the job"),
       node);
@@ -267,7 +268,8 @@ void Job::report(const std::exception& error) {
   try {
     if (is_launched()) {
       cause = attribute(cause, read_rank_variables().rank);
-      // Without our launcher, only the hub can see to it that a common mistake is printed once.
+      // Joins the job just to report. Without our launcher, only the hub can make sure that an
+      // error that every rank has is printed once.
       if (!has_tried_to_connect && Lifeline::inherited() < 0) {
         current_job = new Job(2s);
       }
@@ -287,7 +289,8 @@ void Job::fail_with(const std::string& cause) {
   if (!connections_->watch->failure(1s)) {
     stop_rank(rank, cause, /*speaks=*/true);
   }
-  // Ranks that are still starting can learn the cause only here.
+  // Keeps the hub running a little longer, since ranks that are still starting can learn the cause
+  // only from it.
   if (const auto& hub = connections_->contact->hub) {
     hub->wait_until_alone(kTimeToUnwind - 200ms);
   }

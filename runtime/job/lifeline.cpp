@@ -14,7 +14,8 @@ namespace {
 constexpr const char* kLifelineVariable = "TESSERA_LAUNCHER";
 constexpr size_t kLongestCause = 32768;
 
-/// With the inode, since a wrapper may have closed the descriptor and its number been used again.
+/// Names a descriptor by number and inode, since a wrapper script may have closed it and the number
+/// been used again.
 std::string identify_descriptor(int number) {
   struct stat status{};
   return fstat(number, &status) == 0 ? fmt::format("{}:{}", number, status.st_ino) : "closed";

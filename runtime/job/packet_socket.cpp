@@ -61,7 +61,7 @@ void PacketSocket::flush() {
     }
     outgoing_.erase(0, sent);
   }
-  // The hub has a socket for each rank, and would keep its largest packet in each.
+  // Frees the buffer, or the hub would keep room for its largest packet in each rank's socket.
   outgoing_.shrink_to_fit();
 }
 

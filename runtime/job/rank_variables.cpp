@@ -127,7 +127,7 @@ RankVariables read_rank_variables(const Variables& variable) {
   if (const auto port = read_number(variable, "MASTER_PORT", 1, 65535)) {
     found.master.port = static_cast<int>(*port);
   } else if (starter != Starter::Torchrun && !found.job.empty()) {
-    // Below the ports that the kernel hands out.
+    // All ranks derive one port from the job's id. It is below the kernel's ephemeral ports.
     found.master.port = static_cast<int>(20000 + mix_bytes(0, found.job) % 9000);
   }
   TESSERA_CHECK(!found.master.address.empty(),

@@ -70,7 +70,8 @@ struct Rendezvous::Progress {
     length = std::min(length * 2, 20ms);
   }
 
-  /// c10d would retry too, but slowly, and with a stack trace for each failure.
+  /// Retries until the endpoint accepts. c10d would retry too, but slowly, and with a stack trace
+  /// for each failure.
   Descriptor connect(const std::function<Endpoint()>& locate, std::string_view advice) {
     std::string reason = "no answer";
     for (auto length = 1ms;; pause(length)) {
@@ -83,8 +84,9 @@ struct Rendezvous::Progress {
     }
   }
 
-  /// Whether this member has left that hub, in an earlier program. Then it waits for the hub's end.
-  /// A silent one may be that of a failed attempt, and is given up when the store names another.
+  /// Whether `hub` belongs to an earlier program of the job, which this member has left. If so, it
+  /// first waits for that hub to end. A hub that does not answer may be a failed attempt's, and is
+  /// given up when the store names another.
   bool outlasts(Descriptor hub, const Contact& contact) {
     PacketSocket socket(std::move(hub));
     socket.send({"knock", contact.token, std::to_string(options.identity.index)});

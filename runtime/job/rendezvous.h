@@ -29,9 +29,10 @@ struct RendezvousOptions {
   std::string prefix;
   /// Whether all members are known to be on this host, so that loopback will do.
   bool is_local = false;
-  /// Otherwise the store ends with member 0, and the next program's member 0 serves another.
+  /// Whether a launcher serves the store. Otherwise it ends with member 0, and the next program's
+  /// member 0 serves another.
   bool has_lasting_store = true;
-  /// For the hub, in member 0.
+  /// Passed to the Hub, which calls it with the job's first failure. Only member 0 uses it.
   std::function<void(const std::string&)> announce = [](const std::string&) {};
 };
 
@@ -40,7 +41,7 @@ struct Contact {
   Contact();
   ~Contact();
 
-  /// Its keys are apart from those of any other hub's members.
+  /// The store, under a prefix that keeps this job's keys apart from those of earlier hubs.
   StorePtr store;
   /// Closes when the process that serves the store ends.
   Descriptor store_socket;

@@ -51,7 +51,8 @@ StopSignals::StopSignals(bool speaks) {
   last_signal = untaken_signal = 0;
   first_ctrl_c = SignalTime();
   answers_ctrl_c = speaks;
-  // Our launcher's ranks end with it, and would only hide its message with their own deaths.
+  // Under our launcher, only the launcher exits on a repeated Ctrl-C. Its ranks end with it, and
+  // their own exits would hide its message.
   ends_on_repeat = Lifeline::inherited() < 0;
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU, SIGPIPE, SIGXFSZ}) {
     auto& previous = previous_[number];

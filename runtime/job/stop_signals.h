@@ -11,7 +11,7 @@ namespace tessera::detail {
 /// place of killing the process. A Ctrl-C that is repeated after a second ends it at once.
 class StopSignals {
  public:
-  /// The one process of a job that `speaks` answers each Ctrl-C on standard error.
+  /// `speaks` is set in the one process of a job that answers Ctrl-C on standard error.
   explicit StopSignals(bool speaks);
   ~StopSignals();
   StopSignals(const StopSignals&) = delete;

@@ -154,7 +154,8 @@ void Watch::leave() {
 }
 
 void Watch::lose_hub(const std::string& cause, bool speaks) {
-  // A launcher ends all members when the first exits, so the one that speaks gets a head start.
+  // A launcher ends all members when the first exits, so the others give the member that prints the
+  // error time to do so.
   if (!speaks && !failure()) {
     std::this_thread::sleep_for(250ms);
   }

@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-/// A member's line to the hub. Its thread reports the member's status and learns of failures,
+/// A member's connection to the hub. Its thread reports the member's status and learns of failures,
 /// whatever the member's other threads are doing. Any thread may call it.
 class Watch {
  public:
@@ -33,7 +33,7 @@ class Watch {
                              const std::string& text);
   /// Who is at fault for a wait that is in this member's status.
   std::optional<std::string> explain(int64_t serial, std::chrono::milliseconds timeout);
-  /// Offers a cause. The first that reaches the hub becomes the job's.
+  /// Reports a failure. The first cause that reaches the hub becomes the job's.
   void fail(const std::string& cause);
   std::optional<std::string> failure(std::chrono::milliseconds wait = {});
   /// Says that this member has ended well.
@@ -57,7 +57,8 @@ class Watch {
   int64_t request_count_ = 0;
   std::optional<std::string> failure_;
   bool has_hub_ = true;
-  /// From the hub's heartbeats, for when it is lost.
+  /// The hub's host and rank 0's last collective, from heartbeats, for the error if the hub is
+  /// lost.
   std::string hub_host_;
   std::string hub_collective_;
   bool is_deputy_;

@@ -6,7 +6,7 @@
 namespace tessera::detail {
 namespace {
 
-/// Enough to keep a GPU busy.
+/// The logits in one chunk: enough to keep a GPU busy.
 constexpr int64_t kLogitsAtOnce = 1 << 26;
 
 int64_t rows_at_once(int64_t elements, const at::Tensor& logits) {

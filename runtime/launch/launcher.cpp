@@ -159,7 +159,7 @@ std::optional<LaunchFailure> supervise(LocalRanks& ranks, Nodes& nodes) {
     ranks.poll();
   }
   auto failure = ranks.failure();
-  // Before the ranks are killed, or the other nodes would take that for the cause.
+  // Tells the other nodes before the ranks are killed, or they would take the kill for the cause.
   if (failure) {
     nodes.fail(failure->cause);
     nodes.failure(kTimeToSettle);
@@ -211,7 +211,8 @@ std::optional<LaunchFailure> launch(const Strings& command, const LaunchOptions&
       const bool is_over = (nodes.failure() || failure) && !may_restart;
       return clock.elapsed() > 2s ? is_over || was_signalled() : is_over && nodes.have_met();
     });
-    // A rank knows the operation, and a signal is known only on its node.
+    // Prefers the cause that all nodes share if it names a rank, since that says what the rank was
+    // doing. But a death by a signal is kept, since only this node knows the signal.
     if (const auto shared = nodes.failure(); shared && (!failure || shared->starts_with("rank"))) {
       if (!failure || failure->status <= 128) {
         failure = LaunchFailure{failure ? failure->status : 1, *shared};

@@ -68,7 +68,8 @@ pid_t spawn(Strings command, Strings environment, int inherited) {
   return child;
 }
 
-/// A rank tells its status as it starts to exit, and may be ended before it has finished.
+/// The exit status that a reported cause names, if any. A rank reports it as it starts to exit, and
+/// may be killed before it has finished.
 std::optional<int> status_told_in(std::string_view cause) {
   cause.remove_prefix(std::min(cause.find(": "), cause.size()));
   const auto opening = fmt::format(": {}", kExitedWith);
@@ -115,7 +116,7 @@ void LocalRanks::poll() {
     }
     return true;
   });
-  // After the exits, so that no rank's exit is seen without its last words.
+  // Reports are read after the exits, so that no rank's exit is seen without its error message.
   if (const auto cause = lifeline_.receive(any_running() ? 10ms : 0ms); !reported_) {
     reported_ = cause;
   }

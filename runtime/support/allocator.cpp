@@ -41,7 +41,7 @@ class PoolingAllocator final : public c10::Allocator {
   }
 
  private:
-  /// It takes the default allocator's memory too.
+  /// Frees a block of the pool's, or one that came from the default allocator.
   static void release(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
     if (!get().give_back(data)) {
@@ -55,7 +55,7 @@ class PoolingAllocator final : public c10::Allocator {
   }
 
   PoolingAllocator() {
-    // A child must not inherit the lock from a thread that it lacks.
+    // The lock is held across fork, or a child could inherit it locked by a thread that it lacks.
     const auto unlock = [] { get().mutex_.unlock(); };
     pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
   }

@@ -2,8 +2,8 @@
 
 #include <c10/core/Allocator.h>
 
-// These replace LibTorch's CPU allocator. They cannot stand with the other changes to LibTorch, in
-// dtensor/torch_hooks/, since a World and a MemoryMeter call them and know no distributed tensor.
+// These replace LibTorch's CPU allocator. They are not in dtensor/torch_hooks/ with the other
+// changes to LibTorch, since World and MemoryMeter call them from a lower layer.
 namespace tessera::detail {
 
 /// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.

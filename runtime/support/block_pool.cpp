@@ -24,7 +24,8 @@ void* BlockPool::take(size_t bytes) {
   }
   const auto [size, start] = *holes_by_size_.lower_bound({bytes, nullptr});
   remove_hole(holes_.find(start));
-  // Linux puts each mapping below the last, so a rest at the low end can merge with the next.
+  // Takes the high end of the hole. Linux puts each new mapping below the last, so what is left at
+  // the low end can merge with it.
   if (size > bytes) {
     add_hole(start, size - bytes);
   }

@@ -6,14 +6,15 @@
 
 namespace tessera::detail {
 
-/// So many runs of a cut take about the memory of an ordinary entry.
+/// For weighing cached layouts: this many runs of indices in their owner maps take about the memory
+/// of one ordinary entry.
 constexpr size_t kRunsPerEntry = 64;
 
-/// Answers by the hash of their question, for one thread. When it is full it forgets them all.
+/// A cache for one thread, keyed by a hash of the arguments. When it is full it is cleared.
 ///
-/// A hit compares only the 64-bit hash, since keeping and comparing each question would slow every
-/// op. A new question meets a stored hash with a chance of `kMostEntries` in 2^64, which is under
-/// 1e-15 for the largest cache. A question that is asked again adds no risk.
+/// A hit compares only the 64-bit hash, since keeping and comparing the arguments would slow every
+/// op. New arguments collide with a stored hash with a chance of `kMostEntries` in 2^64, which is
+/// under 1e-15 for the largest cache. Repeated arguments add no risk.
 template <typename Value, size_t kMostEntries>
 class BoundedCache {
  public:
@@ -23,7 +24,7 @@ class BoundedCache {
     return get(key, make, [](const Value& /*value*/) { return size_t{1}; });
   }
 
-  /// A large answer counts as `weigh(answer)` entries.
+  /// A large value counts as `weigh(value)` entries.
   template <typename Make, typename Weigh>
   Value get(uint64_t key, Make make, Weigh weigh) {
     if (const auto found = entries_.find(key); found != entries_.end()) {

@@ -24,7 +24,7 @@ class GeneratorStates {
 
   /// Gives the generators of `device` a seed, and returns their states then.
   static GeneratorStates seeded(c10::Device device, uint64_t seed);
-  /// Whether nothing has been drawn since these states were taken.
+  /// Whether the generators are still in these states, so that nothing has been drawn since.
   bool are_present() const;
 
  private:

@@ -11,7 +11,8 @@
 
 namespace tessera::detail {
 
-/// It stays installed, since oneDNN frees memory through whichever allocator is current.
+/// The allocator that counts. It stays installed after the last meter ends, since oneDNN frees
+/// memory through whichever allocator is current.
 struct MemoryMeter::Allocator final : c10::Allocator {
   static constexpr size_t kSmallestMapped = 1 << 16;
 

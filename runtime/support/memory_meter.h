@@ -20,7 +20,7 @@ class MemoryMeter {
   int64_t peak() const { return peak_; }
   /// How far the count had risen above its lowest when the first backward pass began.
   int64_t forward_growth() const { return growth_; }
-  /// Starts the two above anew.
+  /// Measures `peak` and `forward_growth` anew from now.
   void restart();
 
  private:

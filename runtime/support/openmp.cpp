@@ -24,14 +24,15 @@ void wait_for_turn(int folder) {
   }
 }
 
-/// The mark is named by the process id, which repeats across containers that share /dev/shm. OpenMP
-/// aborts on a mark that is still blank, so processes take turns.
+/// LLVM's OpenMP writes a marker file named by the process id, which repeats across containers that
+/// share /dev/shm. It aborts on a marker that is still empty, so processes take turns to start it.
 void start_in_turn() {
   const int folder = open("/dev/shm", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   const auto unlock = c10::make_scope_exit([&] { close(folder); });
   wait_for_turn(folder);
   const auto mark = fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid());
-  // A written mark stays for OpenMP to read: it tells of a second OpenMP in this process.
+  // Removes only an empty marker. OpenMP needs a written one to detect a second copy of itself in
+  // this process.
   if (std::ifstream(mark).get() <= 0) {
     unlink(mark.c_str());
   }

@@ -2,8 +2,8 @@
 
 namespace tessera::detail {
 
-/// Starts OpenMP, if nothing has yet, and removes the file in /dev/shm with which LLVM's marks a
-/// process, since a killed process would leave it.
+/// Starts OpenMP, if nothing has yet. It then removes the marker file that LLVM's OpenMP makes in
+/// /dev/shm, which a killed process would leave behind.
 void start_openmp();
 
 }  // namespace tessera::detail

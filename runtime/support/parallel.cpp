@@ -16,7 +16,8 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t task)> run) {
     run_some(0, count);
     return;
   }
-  // `at::parallel_for` would need us to link its OpenMP, so we walk a tensor of a byte a task.
+  // `at::parallel_for` would need us to link LibTorch's OpenMP. A TensorIterator over a dummy
+  // tensor, with one byte for each task, runs on the same threads.
   const auto tasks = at::empty({count}, at::kByte);
   at::TensorIterator::borrowing_nullary_op(tasks).for_each(
       [&](char** data, const int64_t* /*strides*/, int64_t length) {

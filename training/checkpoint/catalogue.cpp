@@ -23,8 +23,8 @@ Catalogue::Catalogue(const World& world, const StateDict& state) {
                                       fmt::format("{}{}", partners.empty() ? "plain " : "", key));
   leader = std::ranges::find(keys, keys[world.rank()]) - keys.begin();
 
-  // Plain tensors alone are the same everywhere. Beside distributed ones they are a pipeline's
-  // stage that has no parameters to save.
+  // If no rank has a distributed tensor, all ranks must have the same tensors. Otherwise, a rank
+  // with only plain ones is a pipeline stage that has no parameters to save.
   const bool are_all_plain =
       std::ranges::all_of(keys, [](const std::string& text) { return text.starts_with("plain"); });
   const auto& expected = are_all_plain ? everyone.ranks() : Ranks(partners.begin(), partners.end());

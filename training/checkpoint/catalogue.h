@@ -13,7 +13,8 @@ struct Catalogue {
   Catalogue(const World& world, const StateDict& state);
 
   Shapes shapes;
-  /// Those of this rank's that no stage of lower ranks has too.
+  /// The names that this rank's stage saves. A tensor that several stages hold belongs to the one
+  /// with the lowest rank.
   std::set<std::string> own;
   /// The lowest rank that has the same tensors as this one.
   int64_t leader = 0;

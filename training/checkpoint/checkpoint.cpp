@@ -72,7 +72,8 @@ std::map<std::string, Piece> pieces_to_save(const World& world, const StateDict&
   return pieces;
 }
 
-/// The rank that finishes last publishes. They count through the store, which any thread may use.
+/// Writes this rank's files. The rank that finishes last publishes the checkpoint. Ranks count
+/// through the store, since this runs on a background thread, which must start no collective.
 void write_part(const Path& folder, const Manifest& manifest, int64_t rank,
                 const std::map<std::string, Piece>& pieces) {
   const auto unfinished = unfinished_folder(folder, manifest.info.step);
@@ -92,7 +93,8 @@ bool fits_in(const at::Tensor& values, at::ScalarType dtype) {
   const auto equal = [](const at::Tensor& first, const at::Tensor& second) {
     return (first.eq(second) | (first.ne(first) & second.ne(second))).all().item<bool>();
   };
-  // The way back misses a change of sign, and a double misses the last bits of a long integer.
+  // Both comparisons are needed: the round trip misses a change of sign, and comparing as doubles
+  // misses the last bits of a 64-bit integer.
   const auto converted = values.to(dtype);
   return equal(converted.to(values.scalar_type()), values) &&
          equal(converted.to(at::kComplexDouble), values.to(at::kComplexDouble));
@@ -148,7 +150,7 @@ void Checkpointer::save(const StateDict& state, const CheckpointInfo& info) {
   });
   writing_ = std::async(std::launch::async, [folder = folder_, manifest, rank = world_.rank(),
                                              pieces = std::move(pieces)]() mutable {
-    // The future would keep the copies until the next save.
+    // Moved out of the lambda, or the future would keep these tensors until the next save.
     const auto own = std::move(pieces);
     return failure_of([&] { write_part(folder, manifest, rank, own); });
   });
@@ -202,7 +204,7 @@ std::optional<CheckpointInfo> Checkpointer::load(const StateDict& state) {
     check_undamaged([&] { reader.emplace(newest); });
     return fmt::format("the save \"{}\"", reader->manifest().id);
   });
-  // Version 1 has nothing for a parameter that was always frozen.
+  // A checkpoint of format version 1 has no optimizer state for a parameter that was always frozen.
   std::erase_if(all, [&](const auto& entry) {
     return !reader->manifest().shapes.contains(entry.first) && is_blank(entry.second);
   });

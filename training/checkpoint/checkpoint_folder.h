@@ -8,11 +8,11 @@ namespace tessera::detail {
 Path step_folder(const Path& folder, int64_t step);
 /// Whether `step_folder` gives this name.
 bool is_step_name(const std::string& name);
-/// Where a save is written.
+/// Where a checkpoint is written until `publish` renames it.
 Path unfinished_folder(const Path& folder, int64_t step);
 /// Nothing if there is no checkpoint, or no such folder.
 std::optional<int64_t> newest_step(const Path& folder, int64_t before = INT64_MAX);
-/// Nothing if it cannot be read, either. Loading says why.
+/// Nothing if there is no checkpoint, or if its manifest cannot be read. Loading it says why.
 std::optional<Manifest> newest_manifest(const Path& folder);
 
 /// Throws if `folder` is one checkpoint, where a folder of them is meant, or if its only
@@ -23,9 +23,10 @@ void check_not_a_step(const Path& folder);
 void check_place_for(const Manifest& manifest, const Path& folder,
                      std::optional<int64_t> loaded_step);
 void remove_unfinished(const Path& folder);
-/// Gives a finished checkpoint its name in one step.
+/// Renames a finished checkpoint to its `step_folder`, atomically.
 void publish(const Path& folder, int64_t step);
-/// Deletes those of the run's checkpoints that neither their own `keep` nor that of `newest` holds.
+/// Deletes the run's old checkpoints. One stays if either its own `keep` or that of `newest` asks
+/// for it.
 void prune(const Path& folder, const Manifest& newest);
 
 }  // namespace tessera::detail

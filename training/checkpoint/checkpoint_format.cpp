@@ -132,7 +132,8 @@ void CheckpointReader::find(const std::map<std::string, Region>& wanted, int64_t
       missing[name] = {region, elements};
     }
   }
-  // What replicas share was saved by the first of them: rank 0, or one a little below this one.
+  // Searches the likeliest files first. A replicated shard was saved by its first replica, which is
+  // rank 0 or a rank a little below this one.
   const auto visit = [&](int64_t rank) {
     if (rank < manifest_.ranks && !missing.empty()) {
       search_rank(rank, missing);

@@ -21,11 +21,12 @@ struct Manifest {
   CheckpointInfo info;
   int64_t ranks = 0;
   Shapes shapes;
-  /// Every file of one save has the same. It and `run` are empty in version 1.
+  /// A random id that every file of one save has. It and `run` are empty in format version 1.
   std::string id;
-  /// A save has the `run` of the checkpoint that it went on from.
+  /// The id of the run. A resumed run keeps that of the checkpoint that it loaded.
   std::string run;
-  /// It stays while the folder has fewer later ones than this, or for ever if this is zero.
+  /// The checkpoint is kept while its run has fewer later ones than this, or for ever if it is
+  /// zero.
   int64_t keep = 0;
 };
 
@@ -45,9 +46,10 @@ class CheckpointReader {
   /// Finds the pieces that cover these regions, whose shapes the manifest must have, and checks
   /// them. It starts at the files of `likely_rank`, and opens no more than it needs.
   void find(const std::map<std::string, Region>& wanted, int64_t likely_rank);
-  /// Of the pieces that `find` has found. Nothing if there are none, or they are blank.
+  /// The saved dtype of the pieces that `find` has found. Nothing if there are none, or they are
+  /// blank.
   std::optional<at::ScalarType> dtype(const std::string& name) const;
-  /// For a region that `find` was given.
+  /// The saved values of a region that `find` was given.
   at::Tensor read(const std::string& name, const Region& region) const;
 
  private:

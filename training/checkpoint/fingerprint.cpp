@@ -4,8 +4,8 @@
 namespace tessera::detail {
 namespace {
 
-/// Of the size of `bytes`, a part of `file`, and of up to `pages` samples from its start to its
-/// end.
+/// A checksum of the size of `bytes`, which lie in `file`, and of up to `pages` evenly spaced pages
+/// of them.
 uint64_t sampled_checksum(const MappedFile& file, std::string_view bytes, size_t pages,
                           uint64_t seed) {
   constexpr size_t kPageBytes = 4096;

@@ -4,7 +4,8 @@
 namespace tessera::detail {
 namespace {
 
-/// An example's end among the ids, its line, and whether it may be split.
+/// examples.npy has three numbers for each example: its end among the ids, its line in the source
+/// file, and whether it may be split.
 constexpr int64_t kNumbersOfExample = 3;
 
 }  // namespace
@@ -15,7 +16,7 @@ bool is_token_folder(const Path& path) {
                              [&](const char* name) { return exists(path / name, unreachable); });
 }
 
-/// A few hundred at most, so that memory does not grow with the data.
+/// Reads the examples from `first` on: 256 at most, so that memory does not grow with the data.
 std::vector<PackedRows::Example> PackedRows::examples_from(const TokenFile& list, int64_t first) {
   const int64_t count = std::min<int64_t>(list.size() / kNumbersOfExample - first, 256);
   std::vector<int64_t> numbers(count * kNumbersOfExample);

@@ -39,7 +39,8 @@ std::string form_of(const Path& file) {
   return extension == ".parquet" ? "parquet" : "text";
 }
 
-/// In the order of their names, at any depth. A data set's own notes are not its data.
+/// Adds a file, or a folder's data files at any depth, in the order of their names. It skips hidden
+/// files and README.md.
 void list_data(const Path& path, DataFiles& files) {
   if (!is_directory(path) || is_token_folder(path)) {
     files.push_back(path);
@@ -91,7 +92,8 @@ Path token_cache() {
   fail("there is no folder to keep tokens in. Name one in TESSERA_CACHE.");
 }
 
-/// The folder appears whole, and other processes wait for it.
+/// Fills `folder` under a lock, unless another process has. It is renamed into place when it is
+/// complete.
 void fill_cache(const Path& folder, const std::function<void(const Path&)>& write) {
   const Descriptor lock(
       open((folder.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));

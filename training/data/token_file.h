@@ -20,7 +20,8 @@ class TokenFile {
   bool is_text() const { return is_text_; }
   bool is_signed() const { return format_.is_signed; }
 
-  /// For `read`. None is kept, since a run may have more files than a process may open.
+  /// Opens the file for `read`. No descriptor is kept, since a run may have more files than a
+  /// process may open.
   Descriptor open() const;
   /// Fills `tokens` from token `first` on. Throws if the file has changed since it was first seen.
   void read(const Descriptor& opened, int64_t first, std::span<int64_t> tokens) const;
@@ -33,7 +34,7 @@ class TokenFile {
   std::string name_;
   Path path_;
   Stamp stamp_{};
-  /// Without its bytes.
+  /// The width, sign and byte order of a token. Its `bytes` are empty.
   IntegerArray format_;
   int64_t offset_ = 0;
   int64_t size_ = 0;

@@ -49,7 +49,8 @@ void Tokenizer::start() {
   socket_ = Descriptor(ends[0]);
   const Descriptor theirs(ends[1]);
   std::vector<std::string> arguments{python_program(), "-c", kTextToolSource, folder_.string()};
-  // Without the first, a user's file in the working directory could be taken for a Python module.
+  // Without PYTHONSAFEPATH, a user's file in the working directory could be taken for a Python
+  // module.
   std::vector<std::string> environment{"PYTHONSAFEPATH=1", "HF_HUB_OFFLINE=1",
                                        "TRANSFORMERS_VERBOSITY=error"};
   for (char* const* variable = environ; *variable != nullptr; ++variable) {

@@ -46,7 +46,8 @@ Explanation detail::observe(const World& world, const StepBuilder& build) {
 StepBuilder detail::step_of(const TrainOptions& options) {
   return [&options](const World& world) -> TrainingStep {
     const auto learner = std::make_shared<Learner>(world, options);
-    // Expanded, since a rank holds only its rows of a real batch for long.
+    // One expanded row, so that the batch counts as little memory: a real rank keeps only its own
+    // rows.
     const auto tokens =
         at::zeros({1, options.sequence_length}, at::kLong).expand({options.batch, -1});
     return {learner->pipelined.pipeline.stage().shared_from_this(), [=, &options] {

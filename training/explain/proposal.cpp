@@ -38,7 +38,8 @@ class Search {
         cluster_(cluster),
         smallest_micro_batch_(std::max<int64_t>(kEfficientTokens / length, 1)) {}
 
-  /// Deals blocks, and then sequences, one at a time to where they hurt least.
+  /// Assigns blocks to stages, and then sequences to pipelines, greedily: each goes where it fits
+  /// in memory and gives the shortest time.
   void balance(std::vector<Line>& lines, int64_t batch) const {
     for (auto& line : lines) {
       line.blocks.assign(line.stages.size(), 1);

@@ -33,7 +33,8 @@ Tensors distinct_gradients(const Tensors& parameters) {
   return gradients;
 }
 
-/// For each dtype, the tensors on the GPU. It takes such a list in a few kernels.
+/// The tensors that are on a GPU, by dtype, since a foreach op handles such a list in a few
+/// kernels.
 std::map<at::ScalarType, Tensors> lists_on_gpu(const Tensors& tensors) {
   std::map<at::ScalarType, Tensors> lists;
   for (const auto& tensor : tensors) {
@@ -151,7 +152,8 @@ at::Tensor clip(const Tensors& parameters, double max_norm, const std::optional<
   return norm.to(at::kFloat);
 }
 
-/// The lists of all ranks are clipped as one, so they must be one list, or else whole stages.
+/// The norm is taken over the lists of all ranks together. So every rank must pass the same
+/// parameters of the model, or each must pass its whole stage.
 void check_lists_go_together(const World& world, const Tensors& parameters) {
   uint64_t names = 0;
   size_t listed = 0;

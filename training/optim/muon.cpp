@@ -113,7 +113,7 @@ void Muon::update(const std::vector<Slot*>& slots) {
     }
   }
   for (auto& [key, group] : by_group) {
-    // Dealt in order of cost, so that owners finish together.
+    // Sorted by cost, so that the ranks that orthogonalise a batch of matrices finish together.
     std::ranges::stable_sort(group, std::greater(),
                              [](const Slot* slot) { return cost_of(slot->parameter); });
     const size_t chunk =

@@ -139,7 +139,8 @@ void Adam::update(const std::vector<Slot*>& slots) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
     const auto shard = local_values(slot->parameter);
-    // The kernel walks all its tensors' memory in step, and knows no gaps.
+    // The fused kernel reads all its tensors as flat memory, so they must be dense and have the
+    // same strides. Any other is copied.
     const auto pattern = shard.is_non_overlapping_and_dense() ? shard : at::empty_like(shard);
     const auto in_step = [&](const at::Tensor& tensor, bool is_written) {
       auto values = local_values(tensor);

@@ -59,7 +59,8 @@ struct StateLister {
 
   void list(const stock::SGDOptions& options) const {
     if (options.momentum() != 0) {
-      // Its first step takes no dampening, and zeros cannot stand for "no step yet".
+      // SGD applies no dampening when it first fills the momentum buffer, so a buffer of zeros made
+      // here would change the first step.
       TESSERA_CHECK(options.dampening() == 0,
                     "optim::state_dict: SGD with dampening is not supported.");
       add("momentum_buffer", state<stock::SGDParamState>().momentum_buffer());

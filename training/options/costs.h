@@ -4,7 +4,8 @@
 
 namespace tessera::detail {
 
-/// Sizes in numbers. Flops and activations are for one sequence, forward and backward.
+/// Estimates of a model's cost. Sizes count elements, not bytes. Flops and activations are for one
+/// sequence, forward and backward.
 struct Costs {
   Costs(const models::ModelConfig& config, int64_t length);
 

@@ -44,7 +44,8 @@ void Reporter::open_logs(const LogPosition& position) {
   }
   if (!options_.tensorboard.empty()) {
     auto& events = tensorboard_.emplace(options_.tensorboard);
-    // The mark hides later steps, which is right only if this run takes its own steps again.
+    // The start mark makes TensorBoard hide earlier files' later steps. That is right only if those
+    // are this run's own, which it will take again.
     if (position.step < options_.steps && (position.is_continued || !events.has_earlier_files())) {
       events.mark_start(position.step + 1);
     }

@@ -35,7 +35,7 @@ class Reporter {
   Reporter(const TrainOptions& options, int64_t rank, Troubles& troubles);
   ~Reporter();
 
-  /// Throws if one cannot be opened.
+  /// Throws if a log cannot be opened.
   void open_logs(const LogPosition& position);
   void close_logs();
 
@@ -43,7 +43,8 @@ class Reporter {
   /// On standard error.
   void note(std::string_view text);
   void report(const StepMetrics& metrics);
-  /// For a step that was taken before this run started, and that `was_evaluated` then or not.
+  /// Reports an evaluation of a step that an earlier command took. `was_evaluated` says whether
+  /// that command evaluated it too.
   void report_evaluation(int64_t step, double loss, const std::string& files, bool was_evaluated);
 
  private:

@@ -46,7 +46,7 @@ void end_span(const at::RecordFunction& function, at::ObserverContext* context) 
   const auto& span = *static_cast<Span*>(context);
   open_ops -= span.is_op ? 1 : 0;
   if (span.start) {
-    // Viewers cut long names short, which would leave all of backward with the same.
+    // Drops this prefix, since viewers truncate long names, and all backward ops would look alike.
     constexpr std::string_view kBackward = "autograd::engine::evaluate_function: ";
     const std::string name = function.name();
     const std::scoped_lock lock(events_mutex);

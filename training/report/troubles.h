@@ -13,12 +13,12 @@ class Troubles {
  public:
   Troubles(const World& world, const TrainOptions& options);
 
-  /// No step can follow.
+  /// Notes a failure after which no further step can run.
   void stop(const std::string& cause);
   /// Runs `action`, which must not communicate. Its failure stops the run. Says if it succeeded.
   bool attempt(const std::function<void()>& action);
-  /// This stops the run too, unless stopping would cost the export. Then it is told at once.
-  /// Only the first failure of each `output` is kept.
+  /// Notes that an output has failed. That stops the run, unless it has an export to make: then the
+  /// user is warned at once, and it goes on. Only the first failure of each `output` is kept.
   void output_failed(const std::string& output, const std::string& cause);
   /// Runs `write` on every rank, and takes its failure as that of an output. Says if it succeeded.
   bool write_together(const std::string& output, const std::function<void()>& write);
@@ -30,7 +30,7 @@ class Troubles {
   /// The causes of all ranks, each once, a line each. Every rank must call it. A signal counts only
   /// if the run `was_cut_short`.
   std::string gather(bool was_cut_short) const;
-  /// There is nothing left to stop, so what fails from now on is told only at the end.
+  /// Marks the end of training. Failures from now on give no warning, and are reported by `gather`.
   void wind_up() { is_winding_up_ = true; }
 
  private:

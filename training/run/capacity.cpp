@@ -93,7 +93,8 @@ void check_fits_in_memory(const World& world, const TrainOptions& options,
                           const models::ModelConfig& config) {
   const int64_t local_ranks = Job::get().local_size;
   const auto& stages = options.stages;
-  // Unequal stages are there to give a small host less than the average.
+  // The estimate is an average over ranks. It is skipped for unequal stages on several hosts, whose
+  // purpose is to give a small host less than the average.
   const bool is_even = local_ranks == world.size() || (stages.tp.empty() && stages.blocks.empty());
   const double step =
       world.device().is_cpu() && is_even ? least_step_bytes(options, config, world.size()) : 0;

@@ -109,7 +109,8 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     const auto norm = clip_grad_norm(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
     result = {loss.item<double>() / scale, norm.item<double>()};
   } while (std::isfinite(result.loss) && scaler_.overflowed(result.norm));
-  // The steps before this one may yet be saved, and must not keep the scale that it has run down.
+  // This step has failed, so the loss scale that its retries lowered is restored: the last good
+  // step may still be saved.
   if (!std::isfinite(result.loss) || !std::isfinite(result.norm)) {
     for (const auto& [name, tensor] : scaler_state) {
       tensor.copy_(before.at(name));
@@ -127,7 +128,7 @@ void Learner::update(double learning_rate) {
 }
 
 void Learner::clip_logits() {
-  // Each pipeline has seen only its own rows of the batch.
+  // Each pipeline has seen only its own rows of the batch, so the largest logits are all-reduced.
   if (const auto& world = pipelined.pipeline.mesh().world(); options_.stages.tp.size() > 1) {
     const ScopedValue<std::string_view> op(Recording::op, "qk_clip");
     auto& blocks = clipped_->blocks;
@@ -159,7 +160,7 @@ double Learner::total_loss(const TokenBatch& batch) {
 StateDict Learner::state() {
   const auto& stage = pipelined.pipeline.stage();
   auto weights = state_dict(stage);
-  // Frozen weights are read from the source again.
+  // Frozen weights are not saved, since a resumed run reads them from the model's source again.
   for (const auto& parameter : stage.named_parameters()) {
     if (!is_trained(*parameter)) {
       weights.erase(parameter.key());

@@ -14,7 +14,8 @@ NamedTexts quoted_paths(const TrainOptions& options) {
 }
 
 NamedTexts flags_in(const NamedTexts& notes) {
-  // Version 1 has LibTorch's names of dtypes, and "any" for steps that the rate does not depend on.
+  // Checkpoints of format version 1 have LibTorch's names of dtypes, and "any" for --steps where
+  // the learning rate does not depend on it.
   const NamedTexts dtypes{{"Float", "fp32"}, {"BFloat16", "bf16"}, {"Half", "fp16"}};
   NamedTexts flags;
   for (const auto& [flag, unused] : settings({})) {

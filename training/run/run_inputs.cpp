@@ -46,7 +46,8 @@ int64_t steps_of_epochs(const TrainOptions& options) {
   auto [data, fingerprint] = open_data(options.data, options, /*is_whole=*/false);
   int64_t step = 0;
   int64_t position = 0;
-  // Earlier steps may have had another size.
+  // A resumed run counts on from its saved position, since earlier steps may have had another
+  // --batch.
   if (auto saved = newest_manifest(options.checkpoint)) {
     auto& notes = saved->info.notes;
     step = saved->info.step;

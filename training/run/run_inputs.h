@@ -8,8 +8,8 @@ namespace tessera::detail {
 /// A checkpoint's note of how many sequences the run has used.
 inline constexpr const char* kPositionNote = "position";
 
-/// The options with all filled in that depends on the model or the data: the rate, and if they are
-/// left open the length of a sequence and the steps.
+/// Fills in the options that depend on the model or the data: the default learning rate, a sequence
+/// length that fits the longest example, and the steps that `epochs` take.
 TrainOptions completed(TrainOptions options);
 
 struct OpenData {
@@ -29,7 +29,8 @@ struct RunInputs {
   std::optional<TokenData> eval_data;
   /// For the export. They are read now, since the source may be gone by then.
   Companions companions;
-  /// What the run is, whatever its files are named: "config", "weights", "data" and "eval-data".
+  /// Identifies the inputs by content, not by path. The keys are "config", "weights", "data" and
+  /// "eval-data".
   NamedTexts fingerprints;
 
  private:
@@ -41,8 +42,8 @@ struct RunInputs {
 void check_ranks_have_same_run(const World& world, const TrainOptions& options,
                                const RunInputs& inputs);
 
-/// How many sequences the step takes that starts at `position`. The last of an epoch may take
-/// fewer.
+/// How many sequences the step that starts at `position` takes. With `epochs`, the run's last step
+/// may take fewer than a batch.
 int64_t rows_at(int64_t position, const TokenData& data, const TrainOptions& options);
 
 /// How many sequences of the held-out data are evaluated.

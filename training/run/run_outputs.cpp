@@ -31,7 +31,7 @@ std::vector<Output> outputs_of(const TrainOptions& options) {
   return outputs;
 }
 
-/// By any spelling or link. Neither need exist.
+/// Whether two paths name one file or folder, by any spelling or link. Neither need exist.
 bool is_same_place(const Path& first, const Path& second) {
   std::error_code absent;
   return !first.empty() && !second.empty() &&
@@ -62,7 +62,8 @@ void check_spares_inputs(const Output& output, const TrainOptions& options) {
                 output.path.string());
 }
 
-/// Only a folder of its own inside a finished checkpoint does that checkpoint no harm.
+/// Throws if an output is, or is inside, a step's folder. A subfolder of a checkpoint that already
+/// exists is allowed, since it does that checkpoint no harm.
 void check_spares_checkpoints(const Output& output, const Path& checkpoints) {
   const auto path = weakly_canonical(absolute(output.path));
   for (auto step = path; step.has_relative_path(); step = step.parent_path()) {
@@ -74,7 +75,8 @@ void check_spares_checkpoints(const Output& output, const Path& checkpoints) {
   }
 }
 
-/// A file of the flag's own kind starts with `opening`, or with as much of it as was written.
+/// Throws if `path` holds something that `flag` did not write. The flag's own files start with
+/// `opening`, or with as much of it as was written.
 void check_is_own_kind(const char* flag, const Path& path, std::string_view opening) {
   if (!is_regular_file(path)) {
     return;
@@ -87,7 +89,7 @@ void check_is_own_kind(const char* flag, const Path& path, std::string_view open
                 path.string());
 }
 
-/// All that decides the numbers of a run's first steps.
+/// A checksum of all that decides the numbers of a run's first steps: model, data and flags.
 std::string recipe_of(const TrainOptions& options, const RunInputs& inputs) {
   auto notes = checkpoint_notes(options, inputs);
   notes.erase("steps");

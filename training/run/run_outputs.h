@@ -9,7 +9,7 @@
 
 namespace tessera::detail {
 
-/// A run's claim on the places that it writes to. Rank 0 makes it before the model is loaded.
+/// Checks and locks the places that a run writes to. Rank 0 makes it before the model is loaded.
 class RunOutputs {
  public:
   /// Throws if an output is an input or another output, if another job holds one, or if one would

@@ -12,8 +12,9 @@
 namespace tessera::detail {
 namespace {
 
-/// A folder that is moved keeps its inode, and one that is restored from a backup keeps its path.
-/// A copy has neither. The path is a checksum, since it need not be valid UTF-8.
+/// Tells a checkpoint folder from a copy of it. A moved folder keeps its inode, and one restored
+/// from a backup keeps its path, but a copy has neither. The path is stored as a checksum, since it
+/// need not be valid UTF-8.
 nlohmann::json identity_of(const Path& folder) {
   struct stat status{};
   stat(folder.c_str(), &status);

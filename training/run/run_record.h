@@ -6,8 +6,9 @@
 
 namespace tessera::detail {
 
-/// What the run in a checkpoint folder has written elsewhere, and so may replace. It is kept in
-/// that folder and names it, because a copy of the folder is a branch that owns nothing yet.
+/// What the run in a checkpoint folder has written elsewhere, and so may replace. The record is
+/// kept in that folder and identifies it, so that a run resumed from a copy of the folder cannot
+/// replace the original's outputs.
 struct RunRecord {
   static constexpr const char* kFile = ".outputs.json";
 
@@ -15,10 +16,11 @@ struct RunRecord {
   /// for the run's model, data and flags: where no step was saved, only the same recipe is the same
   /// run.
   static RunRecord of(const Path& folder, const std::string& recipe);
-  /// A failure is ignored, since a checkpoint folder on a full disk must not cost the export.
+  /// Writes the record to `folder`. A failure is ignored, since a checkpoint folder on a full disk
+  /// must not prevent the export.
   void keep_in(const Path& folder) const;
 
-  /// Every line of the run's metrics has it.
+  /// The run's random name, which every line of its metrics has.
   std::string name;
   std::string recipe;
   /// The fingerprints of the weights that it has exported.

@@ -68,7 +68,7 @@ class Trainer {
   }
 
  private:
-  /// What the ranks tell each other after a step: the largest of each.
+  /// What the ranks share after a step. Each field is the maximum over all ranks.
   struct Stock {
     int64_t host_bytes = 0;
     int64_t gpu_bytes = 0;
@@ -105,7 +105,7 @@ class Trainer {
   }
 
   void save_in(const Path& folder) {
-    // The ranks have the same flags, model and data, so only rounding can part their replicas.
+    // The ranks have the same flags, model and data, so replicas can differ only by rounding.
     checkpointer_.emplace(
         world_, folder,
         CheckpointOptions{.keep = options_.keep, .background = true, .allows_drift = true});
@@ -126,7 +126,8 @@ class Trainer {
     if (changes.has_new_data) {
       position_.zero_();
     }
-    // The flags govern from here on, as the note says.
+    // Loading restored the saved generator, but --seed applies from here on, even if it has
+    // changed.
     manual_seed(options_.seed);
     is_step_evaluated_ = info->notes.contains(kEvaluated);
   }
@@ -147,7 +148,8 @@ class Trainer {
     });
   }
 
-  /// It is read a step ahead, so that a fault on one rank is known to all before they need it.
+  /// Reads the next step's batch ahead, so that all ranks learn of a read error on one of them
+  /// before they start that step.
   void read_batch() {
     const auto position = position_.item<int64_t>();
     troubles_.attempt(
@@ -339,7 +341,7 @@ class Trainer {
     return saved_step_ == step_ ? folder : options_.checkpoint;
   }
 
-  /// The one way out, whether or not all went well. Each output is tried, whatever the others do.
+  /// Ends the run, whether or not all went well. Each output is written even if another fails.
   void finish() {
     const bool has_all_steps = step_ == options_.steps;
     const bool wants_export = !main_export(options_).empty();
@@ -373,12 +375,13 @@ class Trainer {
   const RunInputs& inputs_;
   std::optional<RunOutputs>& outputs_;
   Learner learner_;
-  /// After the learner, so that a signal ends the loading of a model at once.
+  /// Declared after `learner_`, since it defers signals, and a signal during the loading of a model
+  /// should end the process at once.
   Troubles troubles_;
   Reporter reporter_;
   std::optional<Checkpointer> checkpointer_;
   std::optional<Trace> trace_;
-  /// Of the next step, and of the one before.
+  /// The batch of the next step, and that of the last.
   TokenBatch batch_;
   TokenBatch last_batch_;
   /// How many sequences have been used.

@@ -12,7 +12,8 @@ using Room = GlooChannel::Room;
 
 /// What a rank sends another in one round. Buffers of this size stay in the cache.
 constexpr int64_t kRoundBytes = 1 << 20;
-/// An all-reduce that would send more than this reduces in lanes, which takes a second trade.
+/// An all-reduce that would send more than this runs as a reduce-scatter and an all-gather, which
+/// sends less but takes two exchanges.
 constexpr int64_t kMostBytesInOneTrade = 256 << 10;
 
 /// The next bytes of a message.
@@ -21,7 +22,8 @@ class Chunk {
   Chunk(GlooChannel& channel, MessageCursor& cursor, int64_t limit)
       : channel_(channel), cursor_(cursor), size_(std::min(cursor.remaining(), limit)) {}
 
-  /// Its own memory, if that is adjacent. It is then filled from outside, and `write` may follow.
+  /// The chunk's place in the message if that is contiguous, so that Gloo can receive straight into
+  /// it. Otherwise `data` is null. `write` may follow in either case.
   Room room() {
     if (own_ == nullptr && size_ > 0 && cursor_.adjacent() >= size_) {
       own_ = cursor_.take(size_);
@@ -29,7 +31,7 @@ class Chunk {
     return {own_, size_};
   }
 
-  /// That, or else a buffer.
+  /// The chunk's place in the message if that is contiguous, and otherwise a scratch buffer.
   Bytes space() {
     const auto [data, size] = room();
     return {data != nullptr ? data : channel_.borrow(size), static_cast<size_t>(size)};
@@ -76,7 +78,8 @@ struct Round {
     return sent;
   }
 
-  /// Where the parts are that the members send this rank, each as long as its own.
+  /// Sends each member its part, and returns the parts that they send this rank to reduce. Each is
+  /// as long as this rank's own.
   std::vector<const std::byte*> trade_parts(const std::vector<Bytes>& sent) const {
     const Room any{.size = std::ssize(sent[channel.members().index])};
     return channel.trade(unchecked, sent, std::vector(sent.size(), any));
@@ -102,7 +105,8 @@ void reduce_all(Round& round) {
   round.targets[0].write_reduced(round.call, round.trade_parts(round.read()));
 }
 
-/// Each member reduces one lane of the source, and shares it.
+/// An all-reduce in two steps: each member reduces one slice (lane) of the source, and then the
+/// slices are all-gathered.
 void reduce_in_lanes(Round& round) {
   const Bytes source = round.sources[0].read();
   std::byte* target = round.targets[0].space().data();

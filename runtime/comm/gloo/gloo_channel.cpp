@@ -9,7 +9,7 @@
 namespace tessera::detail {
 namespace {
 
-/// Room for a call, which keeps the data after it aligned.
+/// The bytes reserved for a `Call` at the start of a message. The data after it stays aligned.
 constexpr int64_t kHeaderBytes = 256;
 static_assert(sizeof(Call) <= kHeaderBytes);
 

@@ -6,7 +6,8 @@
 
 namespace tessera::detail {
 
-/// Gloo's connection to a member has failed. That is an effect, whose cause the job may know.
+/// Gloo's connection to a member has failed. That is usually a symptom of another failure, which
+/// the job's hub may know.
 struct LostConnection : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -21,7 +22,7 @@ class GlooChannel {
  public:
   using Bytes = std::span<std::byte>;
 
-  /// Where a member's bytes may go. Without `data`, the channel finds room.
+  /// Where to receive a member's bytes. If `data` is null, the channel provides a buffer.
   struct Room {
     std::byte* data = nullptr;
     int64_t size = 0;
@@ -38,7 +39,8 @@ class GlooChannel {
   /// stay there until the next call. Without `call`, the members must already have agreed.
   std::vector<const std::byte*> trade(const Call* call, const std::vector<Bytes>& sent,
                                       const std::vector<Room>& rooms);
-  /// Room that lasts until `release`, as does that which `trade` finds. It is kept for reuse.
+  /// A scratch buffer. It is valid until `release`, as are those that `trade` provides, and is then
+  /// reused.
   std::byte* borrow(int64_t bytes);
   void release() { borrowed_ = 0; }
   /// For any thread: the ranks that the channel is waiting for.
@@ -56,7 +58,7 @@ class GlooChannel {
 
   Membership members_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  /// The most data that travels with a call.
+  /// The most bytes of data that fit in the first message, behind the `Call`.
   int64_t capacity_;
   at::Tensor inboxes_;
   at::Tensor outboxes_;

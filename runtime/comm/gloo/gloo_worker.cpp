@@ -108,7 +108,7 @@ void GlooWorker::State::run() {
       error = last_error = std::current_exception();
       failed_epoch = task.epoch;
     }
-    // The tensors are let go first, so that their owner is the one to free them.
+    // Drops the task's tensors before it signals completion, so that the calling thread frees them.
     task.action = nullptr;
     lock.lock();
     is_busy = false;

@@ -20,7 +20,7 @@ class GlooWorker {
   explicit GlooWorker(const Membership& members);
   ~GlooWorker();
 
-  /// `call` is for errors. Without one, the action is the connecting itself.
+  /// Queues `action`. `call` names it in errors, and is empty for the action that connects.
   Completion start(std::optional<Call> call, Action action);
 
  private:
@@ -30,7 +30,7 @@ class GlooWorker {
     std::promise<void> done;
   };
 
-  /// Outlives the worker if its thread is stuck.
+  /// Shared with the thread, so that it outlives the worker if the thread is stuck inside Gloo.
   struct State {
     explicit State(const Membership& members) : channel(members) {}
     void run();

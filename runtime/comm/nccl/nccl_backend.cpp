@@ -15,7 +15,8 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl([[maybe_unused]] const Membership
 #ifdef USE_C10D_NCCL
   using Nccl = c10d::ProcessGroupNCCL;
   auto options = Nccl::Options::create();
-  // Its watchdog aborts whichever rank waited, so ours, which finds the cause, must fire first.
+  // c10d's watchdog aborts whichever rank waited, so our own timeout, which finds the rank at
+  // fault, must fire first.
   options->timeout = members.timeout + std::chrono::seconds(10);
   options->global_ranks_in_group.assign(members.ranks.begin(), members.ranks.end());
   // A connection of its own, since a store's client serves one thread at a time.

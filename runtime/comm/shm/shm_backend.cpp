@@ -29,7 +29,8 @@ class ShmBackend final : public Backend {
   Completion all_reduce(const Call& call, const Message& input, const Message& output) override {
     MessageCursor source(input);
     MessageCursor target(output);
-    // Each rank reduces all of a short message, which saves a meeting.
+    // For a short message, every rank reduces all of it. That takes one barrier, where a
+    // reduce-scatter and an all-gather take two.
     if (const int64_t most = size_ == 2 ? lane_bytes_ : std::min<int64_t>(lane_bytes_, 4096);
         source.remaining() <= most) {
       in_rounds(
@@ -59,7 +60,8 @@ class ShmBackend final : public Backend {
         call, source.remaining(), step, [&] { source.read(post(), step); },
         [&] {
           collect_posts(targets, step);
-          // A round ahead, so that the next post finds its bytes in the cache.
+          // This rank's own part is copied a round ahead, so that the next round's send finds those
+          // bytes in the cache.
           targets[self_].write(own, own.remaining() - source.remaining() + step);
         });
     return {};
@@ -106,7 +108,8 @@ class ShmBackend final : public Backend {
     return std::ranges::max_element(cursors, {}, &MessageCursor::remaining)->remaining();
   }
 
-  /// A part for each member, of whole elements.
+  /// Splits a message into one part for each member, at multiples of 64 bytes so that no element is
+  /// divided.
   Cursors in_shares(MessageCursor& whole) const {
     const int64_t share = (whole.remaining() + 64 * size_ - 1) / (64 * size_) * 64;
     Cursors shares;

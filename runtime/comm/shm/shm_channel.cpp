@@ -83,7 +83,7 @@ void ShmChannel::meet(const Call& call) {
 }
 
 void ShmChannel::spin(int64_t member) const {
-  // After this long, another thread may be what the member is waiting for.
+  // After this long the spin yields the core, since the awaited member may need it.
   constexpr auto kKeepsCoreFor = 500us;
   const auto start = Clock::now();
   for (auto now = start; !has_arrived(member) && now < start + spin_time_; now = Clock::now()) {

@@ -4,12 +4,14 @@
 
 namespace tessera::detail {
 
-/// Memory that a group's ranks share, used in rounds: each fills its own slot, all meet, and then
-/// each reads any slot. Rounds alternate between two slots a rank. One meeting a round is enough,
-/// since a rank that has reached round n + 1 has finished reading round n.
+/// Memory that a group's ranks share, used in rounds: each fills its own slot, all pass a barrier
+/// (`meet`), and then each reads any slot. Each rank has two slots and alternates between them. One
+/// barrier a round is enough, since a rank that has reached round n + 1 has finished reading round
+/// n.
 ///
-/// What has only one reader goes in a lane. Each pair of ranks has two, and trades them at every
-/// meeting. So a rank writes where it has just read, in lines that its core's cache already holds.
+/// Data for a single reader goes in a lane. Each pair of ranks has two lanes, and swaps them at
+/// every barrier. So a rank writes where it has just read, in lines that its core's cache already
+/// holds.
 class ShmChannel {
  public:
   static constexpr int64_t kSlotBytes = int64_t{256} << 10;
@@ -28,11 +30,12 @@ class ShmChannel {
   const Membership& members() const { return members_; }
   /// This rank's slot for the next round.
   Slot& outgoing();
-  /// Publishes that slot and waits until all members have published theirs.
+  /// The barrier: publishes this rank's slot, and waits until all members have published theirs.
   void meet(const Call& call);
   /// A member's slot of the round that `meet` has just ended.
   const Slot& incoming(int64_t member) const;
-  /// It holds what `member` has sent this rank, and takes what this rank sends it next.
+  /// The buffer that holds what `member` has just sent this rank. This rank then overwrites it with
+  /// what it sends `member` next.
   std::byte* lane(int64_t member) const;
   int64_t lane_bytes() const { return lane_bytes_; }
 

@@ -40,7 +40,8 @@ Descriptor create_segment(const std::string& name, size_t bytes) {
   return file;
 }
 
-/// In another container the path leads nowhere, or to a stranger's file, which its name gives away.
+/// Opens the first rank's file through /proc. In another container that path is missing, or leads
+/// to an unrelated file, so the file's name is checked first.
 Descriptor open_segment(const std::string& path, const std::string& name) {
   std::array<char, 128> target{};
   check_system_call(readlink(path.c_str(), target.data(), target.size() - 1) > 0,

@@ -11,9 +11,11 @@
 namespace tessera::detail {
 namespace {
 
-/// Fewer would pack the keys too often, and more would compute too much above the diagonal.
+/// Queries in a block. Fewer would pack the keys too often, and more would compute too many logits
+/// that a causal mask discards.
 constexpr int64_t kQueriesAtOnce = 48;
-/// The exponential makes a logit's error the weight's, and a long sum in fp32 loses digits.
+/// A logit is summed this many channels at a time. A long sum in fp32 loses digits, and exp turns a
+/// logit's absolute error into its weight's relative error.
 constexpr int64_t kChannelsAtOnce = 32;
 
 /// Some queries of one head, and the keys that any of them sees.
@@ -79,7 +81,8 @@ class QueryBlock {
   int64_t rows_;
 };
 
-/// In the order in memory that LibTorch's kernel gives its gradients.
+/// An empty tensor shaped as `like`, but stored as [batch, length, heads, size], as the gradients
+/// of LibTorch's kernel are.
 at::Tensor with_heads_inside(const at::Tensor& like) {
   return like.new_empty({like.size(0), like.size(2), like.size(1), like.size(3)}).transpose(1, 2);
 }
@@ -88,8 +91,8 @@ std::array<int64_t, 4> logit_sizes(const AttentionArguments& call) {
   return {call.query.size(0), call.query.size(1), call.query.size(2), call.key.size(2)};
 }
 
-/// All else is left to LibTorch, to compute or to refuse. In half precision it rounds the weights,
-/// so our kernel would not give a plain model's numbers there.
+/// Whether our kernel takes this call. Any other is left to LibTorch, to compute or to refuse. In
+/// half precision LibTorch rounds the attention weights, so ours would give other numbers.
 bool suits_own_attention(const AttentionArguments& call) {
   const auto& query = call.query;
   const auto& key = call.key;
@@ -173,7 +176,7 @@ Tensors CpuAttention::backward(const at::Tensor& gradient, const at::Tensor& out
   const auto all_shifts = logsumexp.unsqueeze(3);
   const int64_t kv_heads = key.size(1);
   const int64_t group = query.size(1) / kv_heads;
-  // A group's heads add to the same gradients, so they share a thread.
+  // The query heads of one KV head add to the same key and value gradients, so they share a thread.
   for_each_task(query.size(0) * kv_heads, [&](int64_t task) {
     std::array<std::vector<float>, 2> rooms;
     for (int64_t member = 0; member < group; ++member) {

@@ -6,8 +6,8 @@ namespace tessera::detail {
 
 enum class Instructions : uint8_t { Portable, Avx2, Avx512 };
 
-/// Those that this folder's kernels use. They are LibTorch's, so ATEN_CPU_CAPABILITY limits both.
-/// Tests lower them, to reach every version of a kernel.
+/// The instruction set that this folder's kernels use. It is LibTorch's, so ATEN_CPU_CAPABILITY
+/// limits both. Tests lower it, to reach every version of a kernel.
 Instructions& instructions();
 
 /// Which of LibTorch's CPU kernels are replaced. The choice follows the processor and not a timing,
@@ -15,10 +15,10 @@ Instructions& instructions();
 struct CpuKernels {
   static CpuKernels choose();
 
-  /// This folder's, for fp32 products, and for attention and cross entropy.
+  /// Whether our kernels run fp32 matrix products, and (`own_softmax`) attention and cross entropy.
   bool own_products = false;
   bool own_softmax = false;
-  /// For fp32 products of two matrices, and only when TESSERA_MATMUL asks for it.
+  /// Whether oneDNN runs fp32 products of two matrices. Only TESSERA_MATMUL turns it on.
   bool onednn_products = false;
   /// Whether products in these dtypes are computed as fp32 ones.
   bool widens_bf16 = false;

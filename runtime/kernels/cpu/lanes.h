@@ -8,7 +8,8 @@
 
 #include <tessera/runtime/kernels/cpu/choice.h>
 
-/// For all that `run` and `vectorised` run, which gets their instructions only by being inlined.
+/// Put it on every function and lambda that runs under `run` or `vectorised`. Such code is compiled
+/// for the chosen instruction set only if it is inlined.
 #define TESSERA_INLINED __attribute__((always_inline))
 
 namespace tessera::detail {
@@ -37,7 +38,7 @@ struct Avx2 {
   }
 };
 
-/// It has `Portable`'s shapes, so that any processor can test them.
+/// It has `Portable`'s vector width and register count, so any processor can test its tiling.
 struct Avx512 : Portable {
   template <typename Body>
   [[gnu::target("avx512f")]] static auto run(const Body& body) {

@@ -10,7 +10,8 @@
 namespace tessera::detail {
 namespace {
 
-/// Whether the shards make a product with elements, to which one row at most is added as it is.
+/// Whether our kernels can take these shards: a product that is not empty, with at most an unscaled
+/// bias vector added.
 bool is_linear_map(const ProductArguments& product) {
   const auto& [left, right, addend, beta, alpha] = product;
   return left.numel() > 0 && right.numel() > 0 && left.size(-1) == right.size(-2) &&
@@ -79,7 +80,8 @@ at::Tensor with_onednn(const ProductArguments& product) {
   return stack[0].toTensor();
 }
 
-/// For half precision, these are the same sums in fp32 and one rounding as in LibTorch's kernel.
+/// Runs `kKernel` on fp32 copies of half-precision operands. LibTorch's kernel also sums in fp32
+/// and rounds once.
 template <auto kKernel>
 at::Tensor in_fp32(const ProductArguments& product) {
   auto wide = product;

@@ -73,7 +73,7 @@ TESSERA_INLINED inline void transpose_square(float* target, int64_t target_strid
 }
 
 /// Copies as much as can be copied in whole vectors, and returns that part of `target`. The views
-/// are copies, or each store might have changed them.
+/// are passed by value, or the compiler would have to reload their fields after each store.
 template <typename Set>
 TESSERA_INLINED inline Matrix pack_vectors(Matrix target, Matrix source) {
   const int64_t columns = source.columns / kLanes<Set> * kLanes<Set>;

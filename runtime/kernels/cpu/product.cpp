@@ -5,9 +5,10 @@
 #include <tessera/runtime/kernels/cpu/product.h>
 #include <tessera/runtime/support/parallel.h>
 
-// A tile of the result stays in registers while a block of `left` and a panel of `right` pass. Both
-// are first copied into the order in which they are read. The next panel comes from memory while
-// this one is multiplied, so a weight that meets few tokens costs no more a token than for many.
+// A blocked matrix product. A tile of the result stays in registers while it sums over a block of
+// `left` and a panel of `right`. Both are first packed into the order in which they are read. The
+// next panel is prefetched while this one is multiplied, which hides the cost of reading a weight
+// even when there are few tokens.
 namespace tessera::detail {
 namespace {
 
@@ -31,19 +32,20 @@ struct PackedOperands {
           sizeof(float)) std::array<float, kMostDepth * kPanelColumns<Portable>> panel;
 };
 
-/// The size of the fewest even parts of `count` that are at most `most`.
+/// The part size that divides `count` evenly into the fewest parts of at most `most`, rounded up to
+/// a multiple of `unit`.
 int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   const int64_t parts = round_up(count, most) / most;
   return round_up(round_up(count, parts) / parts, unit);
 }
 
-/// Later terms add to what the earlier ones left.
+/// The options for the part of a sum that starts at `term`. All but the first add to the result.
 ProductOptions from_term(ProductOptions options, int64_t term) {
   options.adds |= term > 0;
   return options;
 }
 
-/// Asks for a matrix's memory, a few cache lines at a time.
+/// Prefetches a matrix, a few cache lines at a time.
 class Lookahead {
  public:
   explicit Lookahead(const Matrix& matrix) : left_(matrix.row_stride == 1 ? matrix.t() : matrix) {}
@@ -146,7 +148,7 @@ void multiply_panel(const Matrix& result, const PackedOperands& packed, int64_t 
                     const ProductOptions& options, const Matrix& next_panel) {
   Set::run([&, result, depth, options]() TESSERA_INLINED {
     Lookahead next(next_panel);
-    // A tile that the result's edge cuts is computed here.
+    // A partial tile at the result's edge is computed in this buffer, and then copied.
     std::array<float, kTileRows * kPanelColumns<Set>> room{};
     const Matrix spare{room.data(), kTileRows, kVectors * kLanes<Set>, kPanelColumns<Set>};
     for (int64_t row = 0; row < result.rows; row += kTileRows) {

@@ -30,9 +30,9 @@ TESSERA_INLINED inline void for_each_vector(std::span<const float> row, const Vi
 template <typename Set>
 TESSERA_INLINED inline void exp_in_place(typename Set::Lanes& values) {
   using Lanes = Set::Lanes;
-  // Adding it leaves n + 127, the exponent's bits, at the low end of the sum's.
+  // Adding this rounds to a whole n, and leaves the biased exponent n + 127 in the sum's low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  // The first part has so few bits that n times it is exact.
+  // ln 2 is split in two. The high part has so few bits that n times it is exact.
   constexpr float kLn2High = 0x1.62e4p-1F;
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   const Lanes rounded = values * std::numbers::log2e_v<float> + kRounder;

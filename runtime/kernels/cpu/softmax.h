@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-/// It passes over NaNs, and is the lowest finite value at least, so it can always be subtracted.
+/// The row's largest value, ignoring NaNs. It is never -inf, so it can always be subtracted.
 float softmax_shift(std::span<const float> row);
 
 /// The sum of `exp(row - shift)`. If there is a `result`, which may be the row itself, it gets each
