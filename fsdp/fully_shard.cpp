@@ -107,7 +107,7 @@ void replicate(torch::nn::Module& module, const DeviceMesh& mesh, const Replicat
       bucket = std::make_shared<Bucket>(mask_of(mesh));
       bytes = 0;
     }
-    // The global size, so that all ranks draw the same lines.
+    // Count the global size, not the shard's, so that all ranks form the same buckets.
     bytes += parameter.tensor.numel() * parameter.tensor.element_size();
     join(bucket, distribute_parameter(parameter, mesh, layout_on(parameter.tensor, mesh)));
   }

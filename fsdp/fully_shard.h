@@ -27,7 +27,8 @@ struct FullyShardOptions {
 /// The parameters of one call of `fully_shard`, which are gathered and reduced together.
 class ShardedUnit {
  public:
-  /// Gathers them now, and keeps them gathered until `reshard`. Every rank must call it.
+  /// All-gathers the parameters now, and keeps them gathered until `reshard`. Every rank must call
+  /// it.
   void unshard() const;
   /// Frees the gathered copies. Every rank must call it.
   void reshard() const;
@@ -55,8 +56,8 @@ struct ReplicateOptions {
   int64_t bucket_bytes = int64_t{25} << 20;
 };
 
-/// Plain data parallelism: every rank of `mesh` keeps the parameters that no earlier call has
-/// taken.
+/// Plain data parallelism: replicates over `mesh` the parameters of `module` that no earlier call
+/// of `fully_shard` or `replicate` has taken, and all-reduces their gradients in buckets.
 void replicate(torch::nn::Module& module, const DeviceMesh& mesh,
                const ReplicateOptions& options = {});
 

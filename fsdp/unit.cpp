@@ -7,12 +7,13 @@
 
 namespace tessera::detail {
 
-/// Which of a grid's units are gathered. It follows the order of ops alone, so every rank of the
-/// grid has the same.
+/// Tracks which of a grid's units are gathered, and prefetches the next. It depends only on the
+/// order of ops, so every rank of the grid starts the same all-gathers.
 struct Unit::GatherOrder {
-  /// The orders of one world's grids.
+  /// The GatherOrder of each grid of one world.
   struct OfWorld {
-    /// The world owns this, and a backward pass keeps alive the worlds that it reaches.
+    /// The callback may capture `this`: the world owns this object, and a backward pass keeps alive
+    /// the worlds that it reaches.
     explicit OfWorld(const World& world) {
       after_each_backward(world, [this](const IsInPass& is_in_pass) { end_pass(is_in_pass); });
     }
@@ -51,7 +52,7 @@ struct Unit::GatherOrder {
     previous = std::exchange(current, unit);
     const auto found = unit->successors_.find(previous);
     const auto next = found != unit->successors_.end() ? found->second.lock() : nullptr;
-    // With no guess, keep the last one: backward starts where forward ended.
+    // If the next unit is not known, keep the last one: backward starts where forward ended.
     const auto spare = next ? next : last;
     std::erase_if(gathered, [&](const std::weak_ptr<Unit>& entry) {
       const auto other = entry.lock();
@@ -132,7 +133,8 @@ at::Tensor Unit::gather(TensorState& state, at::ScalarType dtype) {
     may_be_stale = true;
   }
   order_->use(shared_from_this());
-  // For a change to any member, since a rank whose shard is empty may not have seen this one's.
+  // Gather again if any parameter of the unit has changed, not just this one: a rank whose shard of
+  // this one is empty may not have seen it change.
   start();
   finish();
   const auto held = member.gathered.scalar_type();
@@ -159,8 +161,8 @@ void Unit::reshard() {
   const std::scoped_lock lock(order_->mutex);
   is_held_ = false;
   release();
-  // A cast of a parameter is gathered from the original, and may have been written past its
-  // version.
+  // Count each parameter as written. Its casts are gathered from it, and a write through a raw
+  // pointer does not raise its version.
   for (const auto& member : members_) {
     if (const auto parameter = member.parameter.lock()) {
       parameter->writes.add_unseen();
@@ -181,7 +183,8 @@ bool Unit::is_current() {
       may_change |= parameter->writes.may_rise();
     }
   }
-  // Or each use of a parameter would look at all the others.
+  // Skip this scan while no write can go unnoticed, or each use of a parameter would check all the
+  // others.
   may_be_stale = may_change;
   return true;
 }

@@ -13,7 +13,7 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
  public:
   Unit(const DeviceMesh& mesh, bool reshards_after_forward);
 
-  /// Does nothing for a parameter that has no storage-only cut.
+  /// Does nothing for a parameter that `fully_shard` has not sharded, such as an ignored one.
   void add(TensorState& parameter, uint64_t identity);
   at::Tensor gather(TensorState& state, at::ScalarType dtype) override;
   void replace(const ParameterRecord& parameter, TensorState& next) override;
@@ -28,12 +28,13 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
     uint64_t identity;
     SpecPtr whole;
     MovePtr move;
-    /// Gathers are in the type that ops have asked for, unless any has asked for the stored one.
+    /// The dtype of the all-gather: the narrower one that ops have asked for, unless any op has
+    /// needed the stored precision.
     at::ScalarType dtype;
     bool needs_stored_dtype = false;
     uint64_t changes = 0;
-    /// A fingerprint of the shard that was gathered, once the program has seen its memory. Only
-    /// that shows a write through a raw pointer.
+    /// A fingerprint of the shard at the last all-gather, kept once the program has had access to
+    /// the shard's memory. Nothing else would reveal a write through a raw pointer.
     std::optional<uint64_t> exposed_values;
     bool is_requested = false;
     at::Tensor gathered;
@@ -53,8 +54,8 @@ class Unit final : public Gatherer, public std::enable_shared_from_this<Unit> {
   bool reshards_after_forward_;
   bool is_gathered_ = false;
   bool is_held_ = false;
-  /// The unit that came after this one, by the unit that came before it. That tells the forward
-  /// pass from the backward pass.
+  /// The unit that was used after this one, keyed by the unit that was used before it. The key
+  /// tells the forward pass from the backward pass.
   std::map<std::weak_ptr<Unit>, std::weak_ptr<Unit>, std::owner_less<>> successors_;
 };
 

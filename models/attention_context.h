@@ -10,16 +10,18 @@ namespace tessera::models {
 class AttentionImpl;
 
 /// The keys and values of the tokens so far, for each layer. They stay sharded as attention left
-/// them, and keep one shape, so that no token needs any op to be worked out anew.
+/// them. Their shape is fixed, so each new token reuses the cached sharding decisions.
 class KeyValueCache {
  public:
   /// `capacity` counts the tokens of a row, its prompt included.
   explicit KeyValueCache(int64_t capacity) : capacity_(capacity) {}
 
-  /// Keeps the layer's new keys and values. After the prompt, it replaces them by all that it has.
+  /// Stores the layer's new keys and values. After the prompt, it also sets `key` and `value` to
+  /// the layer's whole cache.
   void update(int64_t layer, at::Tensor& key, at::Tensor& value);
 
-  /// Undefined while the prompt passes. Then each pass takes one token, and this is its index, [1].
+  /// Undefined during the pass over the prompt. Each later pass takes one token, and this tensor of
+  /// shape [1] is its index in the cache.
   at::Tensor next_index;
 
  private:
@@ -36,7 +38,7 @@ struct AttentionContext {
   int64_t length = 0;
   /// [length] or [batch, length].
   at::Tensor positions;
-  /// A layer adds its own window.
+  /// The mask that all layers share. Each adds its own sliding window.
   AttentionMask mask;
   /// One for each kind of RoPE that the model has.
   std::vector<Rotation> rotations;

@@ -100,9 +100,10 @@ struct ModelOutline {
   bool has_tied_head = false;
   /// Set if the model cannot take longer sequences, as with a table of positions.
   std::optional<int64_t> longest_sequence;
-  /// Set if a sequence longer than this rotates its keys otherwise, so that a cache is stale.
+  /// Set if RoPE changes its frequencies above this length, as LongRoPE does. Keys that were cached
+  /// for a shorter sequence are then stale.
   std::optional<int64_t> longest_short_sequence;
-  /// Why `transformers` could not load an export, or nothing.
+  /// Why `transformers` could not load an export of this model. Empty if it could.
   std::string export_obstacle;
 };
 
@@ -147,7 +148,8 @@ std::string config_json(const ModelConfig& config, const std::filesystem::path& 
 
 namespace tessera::detail {
 
-/// A folder hides the preset of its name only if it has a config, so a run may save in one.
+/// Whether `source` names a preset. A folder of that name wins only if it has a config.json, so a
+/// run may save its outputs in one.
 bool is_preset(const std::filesystem::path& source);
 
 /// Whether `source` is a folder, whose weights `load` reads.

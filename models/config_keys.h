@@ -57,7 +57,7 @@ class ConfigKeys {
                              std::vector<std::string>*>;
 
   virtual void visit(const char* key, Field field) = 0;
-  /// Says whether the key is null. Writing makes it so if `is_none`.
+  /// Returns whether the key is null. When writing, the key is null if `is_none` is set.
   virtual bool visit_null(const char* key, bool is_none) = 0;
   [[noreturn]] virtual void refuse(const char* key) const = 0;
 };

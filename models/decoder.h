@@ -21,14 +21,15 @@ struct DecoderParts {
 
   /// Whether `shape.attention_bias` covers the output projection too.
   bool has_output_bias = true;
-  /// "qkv_proj" and "gate_up_proj" stand for five separate layers.
+  /// Uses "qkv_proj" and "gate_up_proj" in place of five separate projections.
   bool fuses_projections = false;
   HeadNorm head_norm = HeadNorm::None;
   /// By default 1 / sqrt(head size).
   std::optional<double> attention_scale;
-  /// The window of each layer, or zero. Empty if no layer has one.
+  /// The sliding window of each layer, or zero for full attention. It may be empty if no layer has
+  /// one.
   std::vector<int64_t> windows;
-  /// For the layers that have a window, if it is not `shape.rope`.
+  /// The RoPE of the layers that have a sliding window, if it is not `shape.rope`.
   std::optional<RopeConfig> window_rope;
 
   bool norms_inputs = true;
@@ -47,7 +48,8 @@ struct DecoderParts {
   /// `transformers` refuses the family's config unless the heads divide the width.
   bool exports_only_even_heads = false;
 
-  /// For sublayers of another class. This many consecutive heads must stay on one rank.
+  /// Factories for attention and MLP classes of the family's own. `heads_together` consecutive
+  /// heads must stay on one rank.
   Maker<AttentionImpl> make_attention;
   Maker<MlpImpl> make_mlp;
   int64_t heads_together = 1;
@@ -85,7 +87,8 @@ class AttentionImpl : public torch::nn::Module {
 
   /// The key head that each query head is multiplied with.
   virtual std::vector<int64_t> key_heads() const;
-  /// An observer that raises `qk_logits`. Normed heads need no clipping, and are left out.
+  /// An observer that keeps each head's largest attention logit in `qk_logits`, for QK-clip. Normed
+  /// heads need no clipping, and are left out.
   void note_largest_logits(const at::Tensor& query, const at::Tensor& key,
                            const AttentionMask& mask);
   /// Multiplies the weights and biases of each query head and of each key head.
@@ -97,7 +100,8 @@ class AttentionImpl : public torch::nn::Module {
   nn::Linear v_proj{nullptr};
   nn::Linear qkv_proj{nullptr};
   nn::Linear o_proj{nullptr};
-  /// [heads]: the largest since it was last reset. Under tensor parallelism it is Shard(0).
+  /// [heads]: each head's largest attention logit since this was last reset. Under tensor
+  /// parallelism it is Shard(0).
   at::Tensor qk_logits;
 
  protected:
@@ -155,7 +159,7 @@ class DecoderLayerImpl : public torch::nn::Module {
   at::Tensor add(const at::Tensor& residual, const at::Tensor& output, const RMSNorm& norm) const;
 
   Mlp mlp_;
-  /// Those that the family lacks are empty.
+  /// The norms that the family lacks are empty holders.
   RMSNorm before_attention_{nullptr};
   RMSNorm after_attention_{nullptr};
   RMSNorm before_mlp_{nullptr};

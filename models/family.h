@@ -11,7 +11,7 @@ struct StoredNames {
   std::string prefix = "model.";
   /// The weight that a tied head shares.
   std::string embedding = "model.embed_tokens.weight";
-  /// Tables and masks that some files hold, and that are computed here: the ends of their names.
+  /// Name suffixes of stored tensors that loading skips: tables and masks that the model computes.
   std::vector<std::string> derived{".rotary_emb.inv_freq"};
   /// Whether the matrices of the blocks are stored as [inputs, outputs].
   bool are_blocks_transposed = false;
@@ -21,7 +21,7 @@ struct StoredNames {
 /// member `vocab_size`.
 template <typename Config>
 struct ModelFamily {
-  /// The values of "model_type" that it reads, in any case. It writes the first.
+  /// The values of "model_type" that it reads, ignoring case. It writes the first.
   std::vector<std::string> model_types;
   /// The class in `transformers`.
   std::string architecture;

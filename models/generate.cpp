@@ -14,8 +14,8 @@ namespace {
 /// From a batch to the whole logits of its last position, [rows, 1, vocabulary].
 using LastLogits = std::function<at::Tensor(const Batch& batch)>;
 
-/// Gumbel-max, with noise that is indexed by the token's id. A search in summed chances would pick
-/// another token wherever another mesh rounds the logits otherwise.
+/// Samples by Gumbel-max, with noise that is indexed by the token's id. A search in the cumulative
+/// probabilities would be more sensitive to how each mesh rounds the logits.
 int64_t choose_token(const at::Tensor& logits, const GenerateOptions& options, uint64_t key) {
   TESSERA_CHECK(logits.max().isfinite().item<bool>(),
                 "generate: the model's logits are not finite.");
@@ -57,7 +57,7 @@ class GrowingRows {
   }
   void append(const TokenIds& tokens) { tokens_.select(1, length_++).copy_(at::tensor(tokens)); }
 
-  /// The tokens from `first` on, with a mask for the first `keys`.
+  /// The tokens from index `first` on, with a padding mask over the first `keys` positions.
   Batch batch(int64_t first, int64_t keys) const {
     Batch fields{{"inputs", tokens_.slice(1, first, length_).contiguous()},
                  {"position_ids", positions_.slice(1, first, length_).contiguous()}};

@@ -13,10 +13,10 @@ struct GenerateOptions {
   double temperature = 0;
   /// Samples among this many of the likeliest tokens. Zero is all.
   int64_t top_k = 0;
-  /// And among the fewest of those whose chances add up to this.
+  /// Nucleus sampling: keeps the fewest of the likeliest tokens whose probabilities add up to this.
   double top_p = 1;
   uint64_t seed = 0;
-  /// A row ends with any of these, which is kept.
+  /// A row ends at any of these tokens, which is included in the result.
   TokenIds end_tokens;
   /// Called on every rank as each token is chosen.
   std::function<void(size_t row, int64_t token)> on_token;
@@ -27,7 +27,7 @@ struct GenerateOptions {
 /// they stay sharded. Every rank must call it alike. It is fastest without sequence parallelism.
 std::vector<TokenIds> generate(LanguageModelImpl& model, const std::vector<TokenIds>& prompts,
                                const GenerateOptions& options = {});
-/// The same through stages, which must take each batch as one micro-batch.
+/// The same for a pipelined model. The pipeline must take each batch as one micro-batch.
 std::vector<TokenIds> generate(PipelinedModel& pipelined, const std::vector<TokenIds>& prompts,
                                const GenerateOptions& options = {});
 

@@ -10,7 +10,8 @@ namespace tessera::models {
 void load_weights(LanguageModelImpl& model, const std::filesystem::path& folder);
 
 struct ExportOptions {
-  /// By default a tensor's own, or fp32 if that is wider. A value that would overflow is an error.
+  /// The dtype of the stored weights. By default it is the wider of a tensor's own and fp32. A
+  /// value that would overflow is an error.
   std::optional<c10::ScalarType> dtype;
   /// Weights above this many bytes are split into several files, with an index.
   int64_t largest_file = 5'000'000'000;

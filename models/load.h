@@ -11,13 +11,13 @@ LanguageModel build(const ModelConfig& config);
 
 /// Which parameters of a loaded model are trained. By default all are.
 struct TuningOptions {
-  /// New adapters, in place of the model's own weights.
+  /// Adds new LoRA adapters, and trains those in place of the model's own weights.
   std::optional<LoraOptions> lora;
   /// The layers that get them, as `add_lora` takes names. By default, each Linear of the blocks.
   std::vector<std::string> lora_targets;
   /// A PEFT folder, whose adapters are used in place of new ones.
   std::filesystem::path adapter;
-  /// Patterns, as `freeze` takes them.
+  /// The parameters to freeze, as patterns for `freeze`.
   std::vector<std::string> frozen;
   /// A frozen matrix that the folder stores in bf16 stays so. The model then needs a bf16 Autocast.
   bool keeps_frozen_bf16 = false;
@@ -33,7 +33,7 @@ struct PipelinedModel {
   Pipeline pipeline;
 };
 
-/// The same in stages. A rank makes, or reads, only its own.
+/// The same for a pipeline. A rank initializes, or reads, only the weights of its own stages.
 PipelinedModel load(const std::filesystem::path& source, const World& world,
                     const PipelineLayouts& layouts, const PlanOptions& plan = {},
                     const PipelineOptions& options = {}, const TuningOptions& tuning = {});

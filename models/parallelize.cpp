@@ -28,7 +28,7 @@ void parallelize(LanguageModelImpl& model, const DeviceMesh& mesh, const PlanOpt
   }
   const FullyShardOptions sharding{.reshard_after_forward = options.reshard_after_forward,
                                    .offload = options.offload};
-  // Apart from the head, or each of the two would be gathered whenever the other is needed.
+  // The embedding is a unit apart from the head, or each would be gathered whenever the other is.
   fully_shard(*model.named_modules()[model.chain()[0].modules[0]], dp, sharding);
   for (const auto& layer : model.layers()) {
     fully_shard(*layer, dp, sharding);

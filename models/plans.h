@@ -16,7 +16,7 @@ enum class RecomputeMode : uint8_t {
 struct PlanOptions {
   bool sequence_parallel = true;
   RecomputeMode recompute = RecomputeMode::None;
-  /// As FullyShardOptions has them.
+  /// These two are passed on to FullyShardOptions.
   bool reshard_after_forward = true;
   bool offload = false;
 };

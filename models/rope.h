@@ -24,7 +24,7 @@ class Rope {
 
   /// `positions` is [length] or [batch, length]. Some kinds of scaling depend on the length of the
   /// sequence that a token is in, which `extents` gives in the same shape. Without it, that length
-  /// is the largest position and one.
+  /// is the largest position plus one.
   Rotation operator()(const at::Tensor& positions, const at::Tensor& extents = {});
 
  private:

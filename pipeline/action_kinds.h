@@ -6,19 +6,20 @@
 
 #include <tessera/pipeline/schedule.h>
 
-// All that checks, timelines and the order of sends know about a kind of action.
+// The properties of each kind of action, for checking a schedule, printing its timeline and
+// ordering its sends.
 namespace tessera::detail {
 
 struct KindTraits {
   std::string_view name;
-  /// For a timeline.
+  /// Stands for this kind in a timeline.
   char letter;
   /// In units of a forward pass.
   double usual_time;
   /// Its result goes to the same kind of action this many stages on. Zero if it sends nothing.
   int64_t direction;
   bool is_only_for_training;
-  /// What its own stage must have done with the micro-batch before.
+  /// The action that the same stage must have run on the micro-batch before this one.
   std::optional<Schedule::Action::Kind> follows;
 };
 

@@ -27,18 +27,19 @@ struct Activations {
   at::Tensor field(const std::string& name) const;
   /// The same, but undefined if it is missing.
   at::Tensor optional_field(const std::string& name) const;
-  /// The rows of all micro-batches of all pipelines, for a term that is a mean over them.
+  /// The number of rows in the whole batch, over all pipelines. Divide by it to make a mean.
   int64_t whole_batch_rows() const;
 
-  /// Adds one number to the loss. It is the micro-batch's part: those of all micro-batches are
-  /// added, as with the loss function.
+  /// Adds a 0-dim term to the loss. As with the loss function, the terms of all micro-batches are
+  /// summed, so pass this micro-batch's part alone.
   void add_loss(const at::Tensor& term);
   /// The sum of those terms, or undefined. It is an error in a pipeline, whose stages each see only
   /// their own.
   at::Tensor added_loss() const;
 
-  /// Any number, of any dtype. Some may be undefined, repeated, or never used again. The first
-  /// segment gets the field "inputs" here, or nothing if there is none.
+  /// The tensors for the next segment: any number, of any dtype. Some may be undefined, repeated,
+  /// or never used again. The first segment gets the field "inputs" here, or nothing if there is
+  /// none.
   std::vector<at::Tensor> tensors;
 
  private:

@@ -18,7 +18,7 @@ namespace {
 /// One rank's account of a captured tensor in one segment, as numbers that can be sent.
 struct Use {
   int64_t segment;
-  /// Counts the segment's captured tensors.
+  /// The tensor's index among those that the segment has captured.
   int64_t place;
   /// The tensor's index on that rank.
   int64_t tensor;
@@ -30,7 +30,7 @@ struct Use {
 
 constexpr size_t kNumbersInUse = sizeof(Use) / sizeof(int64_t);
 
-/// A segment, and a place in it.
+/// A segment, and the index of a tensor among those that it has captured.
 using Site = std::pair<int64_t, int64_t>;
 /// For each site, the ranks that have run it.
 using Uses = std::map<Site, std::map<int64_t, Use>>;
@@ -174,7 +174,7 @@ void CapturedParameters::sum_gradients(const DeviceMesh& mesh) {
         at::zeros({first.elements},
                   at::dtype(static_cast<at::ScalarType>(first.dtype)).device(world.device()));
     if (captured != nullptr && tensor.grad().defined()) {
-      // All ranks of a mesh have the mesh's part, and one of them adds it.
+      // Every rank of a mesh has that mesh's whole contribution, so only its first rank adds it.
       if (const auto gradient = full_tensor(tensor.grad()); mesh.local_rank() == 0) {
         part.copy_(gradient.flatten());
       }

@@ -16,7 +16,7 @@ namespace tessera::detail {
 /// gradients. They have no names, so meshes know them by where they are used and by their values.
 class CapturedParameters {
  public:
-  /// `is_known` tells the leaves whose gradients are taken care of elsewhere.
+  /// `is_known` is true of the leaves whose gradients are handled elsewhere.
   explicit CapturedParameters(std::function<bool(const at::Tensor&)> is_known)
       : is_known_(std::move(is_known)) {}
   /// If the step has failed, the gradients go back to what they were before it.
@@ -30,14 +30,15 @@ class CapturedParameters {
     /// These keep the nodes alive, or a new node could get the address of a dropped tensor's.
     std::vector<torch::autograd::Edge> roots;
   };
-  /// Finds those that a segment has used on its way to `output`, before their gradients come.
+  /// Searches the graph of `output` for tensors that `segment` has captured. Call it before
+  /// backward.
   void find(size_t segment, const at::Tensor& output, Visited& visited);
 
   bool is_empty() const;
   /// Whether a segment has used a result from before the step, such as the exp of a temperature.
   /// Each micro-batch then goes back through the graph of that result.
   bool has_earlier_graph() const { return has_earlier_graph_; }
-  /// Gives each its whole gradient on every mesh that uses it. Every rank must call it.
+  /// Sums each captured tensor's gradient over the meshes that use it. Every rank must call it.
   void sum_gradients(const DeviceMesh& mesh);
 
  private:

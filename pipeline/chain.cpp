@@ -6,8 +6,9 @@
 namespace tessera {
 namespace {
 
-/// Those of the running one-tensor segment. A segment that it wraps needs them for the fields, the
-/// loss and the other tensors, which the wrapper cannot pass on.
+/// The Activations of the one-tensor segment that is running. If that segment wraps another, the
+/// inner one gets the fields, the loss and the other tensors from here, since the wrapper's
+/// signature cannot pass them on.
 thread_local Activations* activations_of_wrapper = nullptr;
 
 const at::Tensor& first_tensor(const Activations& activations) {

@@ -70,8 +70,8 @@ Chain chain_of(const torch::nn::Sequential& model);
 
 namespace detail {
 
-/// Each segment has random values of its own, so they do not depend on where it runs. `key` is one
-/// for a pass through the whole chain. `rows` must be given even if they are the whole batch.
+/// Gives a segment a random stream of its own, so that its values do not depend on where it runs.
+/// All segments of one pass share `key`. `rows` must be given even if they are the whole batch.
 class SegmentStream {
  public:
   SegmentStream(uint64_t key, size_t segment, BatchPart rows);

@@ -21,7 +21,7 @@
 namespace tessera::detail {
 namespace {
 
-/// Activations have the labels from 0 up.
+/// The mailbox label of a parameter or buffer. It is negative, since activations use those from 0.
 int64_t label_of(size_t entry) {
   return -1 - static_cast<int64_t>(entry);
 }
@@ -52,7 +52,8 @@ std::map<std::string, Tensors> tensors_by_name(const torch::nn::Module& model) {
   return covered;
 }
 
-/// Equal on any meshes for equal values. Values that are not drawn yet follow from the seed.
+/// A fingerprint of the tensor's values that is the same on any mesh. It is 0 for a deferred
+/// tensor, whose values will follow from the seed.
 int64_t values_of(const at::Tensor& tensor) {
   const auto* state = state_of(tensor);
   return state != nullptr && state->initializer
@@ -60,7 +61,8 @@ int64_t values_of(const at::Tensor& tensor) {
              : static_cast<int64_t>(fingerprint(full_tensor(tensor)) | 1);
 }
 
-/// The root of a stage's tensors. The modules that compute are the model's.
+/// The root module of a stage's parameters and buffers. It computes nothing, so `train` is passed
+/// on to the model's own modules.
 class Stage final : public torch::nn::Module {
  public:
   explicit Stage(const torch::nn::Module& model)
@@ -77,7 +79,7 @@ class Stage final : public torch::nn::Module {
   }
 
  private:
-  /// Empty if the model is a plain variable.
+  /// Empty if no shared_ptr owns the model.
   std::weak_ptr<Module> model_;
   std::vector<std::shared_ptr<Module>> parts_;
 };
@@ -149,7 +151,7 @@ void Holdings::announce_stage() {
     if (entry.is_parameter) {
       set_stage_share(entry.tensor,
                       {world, is_first_holder(entry.tensor), true, entry.name, stage_});
-      // The holders have just compared their values, however each came by them.
+      // Reset the history of writes: the holders have just checked that their values are equal.
       if (const auto* state = state_of(entry.tensor); state != nullptr && state->parameter) {
         state->parameter->history = 0;
       }
@@ -259,11 +261,12 @@ void Holdings::release(const Entry& entry) const {
   const auto released = allocate(spec, entry.tensor.options());
   state_of(released)->parameter = std::make_shared<ParameterRecord>(entry.name, spec);
   entry.tensor.set_data(released);
-  // One from before the pipeline would never be cleared or clipped with the others.
+  // A gradient from before the pipeline would never be cleared or clipped with the others.
   entry.tensor.mutable_grad().reset();
 }
 
-/// One holder adds up each gradient, so that all get the same bits. They take turns at it.
+/// The mesh that sums a shared parameter's gradient. One holder does it, so that all get the same
+/// bits, and the role rotates from parameter to parameter.
 size_t Holdings::adder_of(size_t index) const {
   const auto& holders = entries_[index].holders;
   return *std::next(holders.begin(), static_cast<int64_t>(index % holders.size()));
@@ -317,7 +320,7 @@ void Holdings::summing_gradients(const std::function<void()>& backward) {
   const auto sum = [](const at::Tensor& left, const at::Tensor& right) {
     return left.defined() && right.defined() ? left + right : left.defined() ? left : right;
   };
-  // Those of earlier calls are summed already.
+  // Set aside the gradients of earlier calls, which have been summed over the holders already.
   std::map<size_t, at::Tensor> earlier;
   for (const auto index : shared) {
     earlier[index] = std::exchange(gradient_of(index), {});
@@ -392,7 +395,7 @@ at::Tensor Holdings::gather(const std::string& name) {
   if (mailbox_.mesh().world().rank() != 0) {
     return {};
   }
-  // A plain buffer of this mesh has come without a copy.
+  // `whole` may be this mesh's plain buffer itself, so return a copy.
   return is_distributed_tensor(entry->tensor) ? whole : whole.clone();
 }
 

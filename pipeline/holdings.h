@@ -18,7 +18,7 @@ class Holdings {
     at::Tensor tensor;
     bool is_parameter;
     std::set<size_t> holders;
-    /// Those of the other holders, by mesh.
+    /// The tensor's layout on each mesh that shares it, by the index of the mesh.
     std::map<size_t, Layout> layouts;
   };
 
@@ -64,7 +64,7 @@ class Holdings {
   std::shared_ptr<torch::nn::Module> stage_;
   /// Tell the rest of the library that this mesh is one stage of several.
   std::vector<std::shared_ptr<void>> stage_marks_;
-  /// The modules under it, by dotted name.
+  /// The modules under `stage_`, by dotted name.
   std::map<std::string, std::shared_ptr<torch::nn::Module>> stage_parts_;
 };
 

@@ -56,7 +56,7 @@ bool Interpreter::is_input(const at::Tensor& leaf) const {
          std::ranges::any_of(request_.batch, is_leaf, &Batch::value_type::second);
 }
 
-/// That of the tensors that `action` takes.
+/// The mailbox label of the tensors that `action` receives.
 int64_t Interpreter::label_of(const Action& action) const {
   return index_of(action, std::ssize(micro_batches_));
 }
@@ -72,8 +72,9 @@ std::shared_ptr<MicroBatch> Interpreter::micro_batch_of(BatchPart rows) const {
       });
 }
 
-/// Plain random ops get a seed of their own too, or their values would depend on what else this
-/// stage has run, and all pipelines would draw the same.
+/// Runs `compute` in the segment's random stream. LibTorch's generators are seeded too, or random
+/// ops on plain tensors would depend on what else this stage has run, and all pipelines would draw
+/// the same values.
 void Interpreter::in_stream_of(size_t segment, BatchPart rows, c10::function_ref<void()> compute) {
   const auto device = mailbox_.mesh().world().device();
   const SegmentStream stream(random_key_, segment, rows);
@@ -281,7 +282,8 @@ void Interpreter::run(const Rehearsal* rehearsed) {
 }
 
 StepResult Interpreter::finish() {
-  // A rank's report has these, then a flag for each field, and then its changes of state.
+  // Each rank shares these numbers, then for each field whether it has a gradient, and then the
+  // report of StateChanges.
   enum Place : uint8_t { kHasDrawn, kRandomKey, kHasCaptured, kFields };
   const size_t first_change = kFields + request_.batch.size();
   const ScopedValue<std::string_view> op(Recording::op, "Pipeline");

@@ -26,17 +26,17 @@ struct StagedModel {
 struct StepRequest {
   const Batch& batch;
   int64_t rows;
-  /// Without one, the step keeps the last segment's tensors.
+  /// If this is null, the step returns the last segment's tensors.
   const BatchLossFunction* loss = nullptr;
   bool trains = false;
 };
 
 struct StepResult {
-  /// This mesh's part.
+  /// This mesh's part of the loss.
   at::Tensor loss;
-  /// Of a step without a loss, on the last stage: the tensors of each micro-batch.
+  /// The tensors of each micro-batch. Set only on the last stage, in a step without a loss.
   std::vector<Tensors> outputs;
-  /// On any mesh.
+  /// The fields of the batch that have got a gradient on any mesh.
   std::vector<std::string> fields_with_gradient;
 };
 
@@ -49,13 +49,14 @@ class Interpreter {
   Interpreter(const StagedModel& model, const Stages& stages, const Holdings& holdings,
               Mailbox& mailbox, const StepRequest& request);
 
-  /// It needs the parameters of all stages.
+  /// Runs all stages but the last on this rank, to learn what each would be sent in a dry run. It
+  /// needs the parameters of those stages.
   Rehearsal rehearse();
   void run(const Rehearsal* rehearsed);
   /// Whether `run` got past the checks, which all ranks make alike.
   bool has_begun() const { return has_begun_; }
-  /// Settles with the other meshes what the step did besides the model's gradients: to random
-  /// values, buffers and captured tensors.
+  /// Reconciles the step's side effects with the other meshes: the generator's state, writes to
+  /// buffers, and the gradients of captured tensors.
   StepResult finish();
 
  private:
@@ -93,7 +94,8 @@ class Interpreter {
   Mailbox& mailbox_;
   const StepRequest& request_;
   std::vector<BatchPart> micro_batches_;
-  /// It is used up only if a stage draws, so a model that draws nothing leaves the generator alone.
+  /// The step's random key. It is consumed only if a stage draws random values, so a model that
+  /// draws none leaves the generator alone.
   uint64_t random_key_;
   bool has_drawn_ = false;
   StateChanges changes_;

@@ -30,7 +30,7 @@ struct PipelineLayout {
   std::vector<std::string> split_points;
   /// Its share of the rows of a batch, against those of the other pipelines.
   int64_t batch_share = 1;
-  /// It has fewer when it gets fewer rows than this.
+  /// The number of micro-batches. A pipeline that gets fewer rows than this runs one for each row.
   int64_t micro_batches = 1;
   /// The ranks of each mesh. By default they follow each other, pipeline after pipeline.
   std::vector<std::vector<int64_t>> ranks;

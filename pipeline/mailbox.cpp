@@ -41,7 +41,8 @@ Layout carried_over(const Layout& layout, const Grid& source, const DeviceMesh& 
   return result;
 }
 
-/// The order in memory decides what `view` allows and what `contiguous` copies.
+/// A spec with the sender's stride order, which decides what `view` allows and what `contiguous`
+/// copies.
 SpecPtr in_senders_order(const DeviceMesh& mesh, const Layout& layout, at::IntArrayRef strides) {
   return make_spec(mesh, layout, {}, at::infer_dense_strides(layout.sizes, strides));
 }
@@ -246,7 +247,7 @@ void Mailbox::exchange(size_t peer, Counts counts) {
   const ScopedValue<std::string_view> op(Recording::op, "pipeline");
   const at::AutoDispatchBelowADInplaceOrView guard;
   auto& gpus = connected_gpus(peer);
-  // An exchange holds what it has sent, so only one with each mesh is left running.
+  // A running exchange keeps its sent tensors alive, so finish the last one with this mesh first.
   finish_exchange(peer);
   auto& state = peers_[peer];
   PeerMessages sent;

@@ -13,7 +13,7 @@
 
 namespace tessera::detail {
 
-/// A layout without Partial as numbers, and back. `decode` consumes what it reads.
+/// Serialize a layout that has no Partial axis, and read one back. `decode` consumes what it reads.
 void encode(const Layout& layout, Sizes& numbers);
 Layout decode(std::span<const int64_t>& numbers);
 
@@ -21,11 +21,12 @@ Layout decode(std::span<const int64_t>& numbers);
 struct Parcel {
   /// It may be undefined.
   at::Tensor tensor;
-  /// How it is to lie on the receiver's mesh, or how it lay on the sender's. If the sender gives
-  /// none, the same axes cut the same dims on both.
+  /// Its layout at the other end: on the receiver's mesh when sending, and on the sender's once
+  /// received. If the sender gives none, the same axes shard the same dims on both.
   std::optional<Layout> far_layout;
   bool wants_gradient = false;
-  /// In place of a tensor: the index of an earlier parcel, which has the very same one.
+  /// If the tensor repeats that of an earlier parcel, the index of that parcel, and `tensor` is
+  /// undefined. Otherwise -1.
   int64_t same_as = -1;
   /// Whether it shared memory with another tensor of the shipment before it was sent.
   bool shares_memory = false;
@@ -43,7 +44,7 @@ using Parcels = std::vector<Parcel>;
 /// are launched only by `exchange`, which all meshes must call in one agreed order.
 class Mailbox {
  public:
-  /// Of shipments.
+  /// Numbers of shipments.
   struct Counts {
     int64_t sends = 0;
     int64_t receives = 0;
@@ -64,7 +65,8 @@ class Mailbox {
   /// Launches the oldest shipments to and from `peer` as one NCCL group. `peer` makes the mirrored
   /// call. Without NCCL it does nothing.
   void exchange(size_t peer, Counts counts);
-  /// Shipments with other labels that come first are kept. In a dry run, one like `expected` comes.
+  /// Waits for the shipment with this label, and keeps any others that arrive first. A dry run
+  /// returns new tensors like those of `expected`.
   Parcels receive(size_t from, int64_t label, const Parcels& expected = {});
   /// Waits for all that was sent.
   void flush();

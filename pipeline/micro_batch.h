@@ -7,8 +7,8 @@
 
 namespace tessera::detail {
 
-/// Some rows of a batch, during one forward pass of one stage. A field's rows are cut out when they
-/// are first read, so a stage pays only for the fields that it uses.
+/// Some rows of a batch, during one forward pass of one stage. A field is sliced when it is first
+/// read, so a stage pays only for the fields that it uses.
 class MicroBatch {
  public:
   /// Takes a whole field to the micro-batch's rows, on the stage's mesh.

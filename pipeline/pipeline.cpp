@@ -147,7 +147,8 @@ struct Pipeline::State {
     return placed;
   }
 
-  /// The other stages are still in that step, so this ends the job even if the caller catches it.
+  /// Throws if an earlier step failed on this rank. The other stages are still in that step, so
+  /// this ends the job even if the caller catches the error.
   void refuse_after_unfinished_step() const {
     try {
       TESSERA_CHECK(!unfinished_step, "Pipeline: no step can follow one that a stage has left: {}",
@@ -167,7 +168,8 @@ struct Pipeline::State {
         refuse_batch_norm(fmt::format("\"{}\"", name));
       }
     }
-    // The ranks of one mesh compare their micro-batches, in their own collectives.
+    // Check that all meshes have the same batch. With one mesh, the collectives of the step compare
+    // the micro-batches anyway.
     if (mailbox.meshes().size() > 1) {
       const ScopedValue<std::string_view> op(Recording::op, "Pipeline");
       uint64_t names = 0;
@@ -220,7 +222,8 @@ struct Pipeline::State {
     return interpreter.finish();
   }
 
-  /// A batch that needs a gradient gets all of it on every rank, in one pass through its graph.
+  /// Runs a training step. A field that requires a gradient gets all of it on every rank, in one
+  /// backward pass through the graph that made the field.
   at::Tensor train(const Batch& batch, const BatchLossFunction& loss) {
     const int64_t rows = check_batch(batch);
     Batch leaves;
@@ -250,14 +253,14 @@ struct Pipeline::State {
   Mailbox mailbox;
   StagedModel staged;
   std::vector<Stages> pipelines;
-  /// The one of those that this rank is part of.
+  /// The pipeline that this rank is part of.
   const Stages& own;
   Holdings holdings;
   DeviceMesh whole_world;
   bool splits_batch;
   std::vector<BatchNorm> batch_norms;
   std::optional<Rehearsal> rehearsed;
-  /// The message of the exception that ended it on this rank.
+  /// If an exception has ended a step early on this rank, its message.
   std::optional<std::string> unfinished_step;
 };
 

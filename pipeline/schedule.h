@@ -7,8 +7,8 @@
 
 namespace tessera {
 
-/// What the ranks of each mesh of one pipeline do in a step, in order. An action waits only
-/// for its input, so any order that respects those is valid.
+/// The actions that each mesh of one pipeline runs in a step, in order. An action waits only for
+/// its inputs, so any order that respects these dependencies is valid.
 struct Schedule {
   struct Action {
     enum class Kind : uint8_t { Forward, Backward };

@@ -17,7 +17,7 @@ class ScheduleClock {
   size_t place_of(const Schedule::Action& action) const;
   void check_kinds() const;
   void check_complete() const;
-  /// When its inputs are there, or nothing if they have not been made yet.
+  /// The time at which the action's inputs are ready, or nothing if they have not been made yet.
   std::optional<double> input_time(const Schedule::Action& action) const;
   bool advance(size_t mesh);
 

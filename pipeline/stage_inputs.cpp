@@ -47,7 +47,8 @@ void StageInputs::refuse_lost_writes(const std::string& segment) const {
   }
 }
 
-/// Views that only pass through this stage still stand for one tensor in the next.
+/// Two views arrive as separate copies. If this stage passes them on, they must still count as
+/// sharing memory in the next.
 bool StageInputs::shares_memory(const at::Tensor& left, const at::Tensor& right) const {
   const auto came_as_view = [&](const at::Tensor& tensor) {
     return std::ranges::any_of(
@@ -71,7 +72,8 @@ Parcels StageInputs::pack(const Tensors& outputs) const {
       continue;
     }
     parcel.tensor = output;
-    // A pass that records no graph cannot tell which tensors its repetition will differentiate.
+    // Under recompute the first pass records no graph, so assume that any floating or complex
+    // tensor will need a gradient.
     parcel.wants_gradient = at::GradMode::is_enabled()
                                 ? output.requires_grad()
                                 : output.is_floating_point() || output.is_complex();

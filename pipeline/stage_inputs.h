@@ -8,7 +8,7 @@ namespace tessera::detail {
 /// The tensors of a shipment, with each repeated one in all its places.
 Tensors tensors_in(const Parcels& parcels);
 
-/// Keeps the aliases among a stage's tensors true to one process. A tensor that is listed twice
+/// Makes aliases among a stage's tensors behave as in one process. A tensor that is listed twice
 /// stays one tensor. Two views of one tensor arrive as two copies, so neither may be written.
 class StageInputs {
  public:

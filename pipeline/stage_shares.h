@@ -5,15 +5,15 @@
 #include <tessera/runtime/support/tensors.h>
 #include <tessera/runtime/world.h>
 
-// A sum over all of a pipelined model's gradients, such as their norm, spans the stages. These let
-// code that is given only the parameters take it.
+// A sum over all of a pipelined model's gradients, such as their norm, spans the stages. These
+// records let code that is given only the parameters, such as `clip_grad_norm`, compute that sum.
 namespace tessera::detail {
 
 struct StageShare {
   World world;
   /// Whether this rank adds the parameter to the sum. Several meshes may hold it.
   bool is_counted;
-  /// Every rank knows the model's parameters, but a captured tensor only where it is used.
+  /// False for a captured tensor, which only the ranks that use it know of.
   bool is_in_model = true;
   std::string name;
   /// All the parameters of this rank's mesh.

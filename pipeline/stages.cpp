@@ -6,8 +6,8 @@
 namespace tessera::detail {
 namespace {
 
-/// A layout may ask for any number of micro-batches, to get one for each row. The schedule that
-/// only shows the placement has at most this many for each mesh.
+/// A layout may ask for a huge number of micro-batches, to get one for each row. The schedule that
+/// is built only to learn the placement is capped at this many for each mesh.
 constexpr int64_t kMostMicroBatchesToPlace = 256;
 
 std::vector<size_t> stage_starts(const Chain& chain, const PipelineLayout& layout) {

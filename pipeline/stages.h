@@ -17,7 +17,7 @@ struct Stages {
   bool has(size_t mesh) const { return mesh >= first_mesh && mesh < first_mesh + meshes; }
   /// The other meshes that run a stage next to one of `mesh`.
   std::set<size_t> neighbours_of(size_t mesh) const;
-  /// For a batch of so many rows. None is empty.
+  /// This pipeline's micro-batches, when the whole batch has `rows` rows. None is empty.
   std::vector<BatchPart> micro_batches_of(int64_t rows) const;
   /// Calls `scheduler` for a step, and throws unless its schedule is one for these stages.
   Schedule schedule_for(const Scheduler& scheduler, int64_t micro_batches, bool trains) const;
@@ -29,12 +29,12 @@ struct Stages {
   size_t first_mesh;
   int64_t meshes;
   int64_t most_micro_batches;
-  /// Its part of `all_shares`.
+  /// This pipeline's share of the batch, as a range out of `all_shares`.
   Interval share;
   int64_t all_shares;
 };
 
-/// Those of each layout. Throws if the chain cannot be split so.
+/// The stages of each layout. Throws if the chain cannot be split as a layout asks.
 std::vector<Stages> place_stages(const Chain& chain, const PipelineLayouts& layouts,
                                  const Scheduler& scheduler);
 /// For each segment, the meshes that run it.

@@ -109,7 +109,8 @@ void StateChanges::check(const std::vector<std::span<const int64_t>>& reports,
         "once in a step. Use one micro-batch, or update the buffer outside the model.",
         entries[report[0]].name);
   }
-  // Batch norm writes its statistics without raising their versions, but counts its calls beside.
+  // Batch norm writes its statistics without raising their versions. So a write to its
+  // "num_batches_tracked" counts as a write to all buffers of that module.
   std::set<std::string_view> writing_modules;
   for (size_t index = 0, history = first_history(holdings_); index < entries.size(); ++index) {
     const auto& entry = entries[index];

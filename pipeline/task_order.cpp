@@ -17,7 +17,7 @@ struct ClockEvent {
 
   double time;
   int64_t mesh;
-  /// For the action itself, this is `mesh`.
+  /// The mesh that a send goes to. It equals `mesh` if the event is the start of an action.
   int64_t receiver;
   Schedule::Action action;
 };
@@ -57,7 +57,7 @@ std::vector<Task> tasks_of(const Schedule& schedule, int64_t mesh, bool trains) 
       tasks[sender].emplace_back(action);
       continue;
     }
-    // Sends that cross share an exchange, so that both directions of the link work at once.
+    // Sends in opposite directions share an exchange, so that both run at once.
     if (!ends_in_exchange(sender, receiver) || !ends_in_exchange(receiver, sender)) {
       tasks[sender].emplace_back(Exchange{receiver});
       tasks[receiver].emplace_back(Exchange{sender});

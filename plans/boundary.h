@@ -8,8 +8,9 @@ namespace tessera {
 /// it is if there is none, and in backward brings the gradient to where `tensor` was. It does so
 /// even when the forward moves nothing: that is where a column layer's input gradient is summed.
 ///
-/// A write to the result reaches `tensor`, as it would in one process.
-/// Other axes are left alone. A Shard of a dim that this axis cuts already keeps its boundaries.
+/// A write to the result reaches `tensor`, as it would in one process. Other axes are left alone.
+/// If this axis already shards the dim that a Shard without options names, each rank keeps the
+/// indices that it has.
 at::Tensor pin_layout(const at::Tensor& tensor, const DeviceMesh& mesh,
                       const std::optional<Placement>& placement = std::nullopt);
 
@@ -17,7 +18,7 @@ namespace detail {
 
 /// `pin_layout` to Replicate, except that layers that are given the same tensor share one boundary.
 at::Tensor pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, const void* layer);
-/// Lets go of the tensor that is kept for them.
+/// Frees the replicated input that `pin_shared` keeps for the next layer.
 void forget_shared_boundary();
 
 /// Acts as `pin_layout` to Replicate, but keeps only the shard, which is gathered again at each

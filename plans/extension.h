@@ -2,7 +2,7 @@
 
 #include <torch/nn/module.h>
 
-// All that models, optimizers and reports may use of the insides of plans.
+// The internals of plans/ that models, optimizers and reports may use.
 namespace tessera::detail {
 
 struct NamedParameter {

@@ -8,9 +8,9 @@ struct LoraOptions {
   int64_t rank = 8;
   /// The adapter's output is multiplied by alpha / rank. By default that is 2.
   std::optional<double> alpha;
-  /// Divides alpha by the root of the rank instead.
+  /// Rank-stabilized LoRA: the factor is alpha / sqrt(rank) instead.
   bool use_rslora = false;
-  /// Of the adapter's input, in training.
+  /// The dropout probability of the adapter's input, in training.
   double dropout = 0;
 
   bool operator==(const LoraOptions&) const = default;

@@ -22,7 +22,7 @@ at::Tensor tensor_in(const Value& value) {
   }
 }
 
-/// `tensor` in place of a value that is one, and any other value as it is.
+/// Returns `tensor` if `value` is a tensor or an optional one, and otherwise `value` itself.
 template <typename Value>
 decltype(auto) substitute(Value&& value, at::Tensor& tensor) {
   if constexpr (std::is_base_of_v<at::Tensor, std::decay_t<Value>>) {

@@ -11,7 +11,7 @@ struct ModulePlan {
   [[noreturn]] void reject(std::string_view reason) const;
 
   torch::nn::Module& module;
-  /// Has one axis.
+  /// The mesh to shard over. It has one axis.
   DeviceMesh mesh;
   std::string name;
   std::string style;

@@ -11,7 +11,7 @@ using StateDict = std::map<std::string, at::Tensor>;
 /// The parameters and buffers themselves, by name. One that is shared appears once.
 StateDict state_dict(const torch::nn::Module& module);
 
-/// Whole, plain copies of them on every rank.
+/// Unsharded, plain copies of the parameters and buffers, on every rank.
 StateDict full_state_dict(const torch::nn::Module& module);
 
 /// Copies whole tensors into the module, each rank keeping its part. Missing, surplus and misshapen

@@ -25,9 +25,9 @@ struct LayerOptions {
 template <typename Style>
 class BoundaryStyle : public ParallelStyle {
  public:
-  /// A plain tensor that comes to the boundary is this rank's part.
+  /// Treats a plain input as this rank's shard, and not as a replicated tensor.
   Style& use_local_input(bool enabled = true) { return set(options_.local_input, enabled); }
-  /// What leaves the boundary is this rank's plain part.
+  /// Passes on this rank's shard as a plain tensor, in place of the distributed one.
   Style& use_local_output(bool enabled = true) { return set(options_.local_output, enabled); }
 
  protected:
@@ -48,7 +48,7 @@ class LayerStyle : public BoundaryStyle<Style> {
  public:
   Style& input_layouts(Placement placement) { return this->set(this->options_.input, placement); }
   Style& output_layouts(Placement placement) { return this->set(this->options_.output, placement); }
-  /// Where the weight may be cut, for fused projections and to keep heads whole.
+  /// Where the weight may be split into shards, for fused projections and to keep heads whole.
   Style& shard_options(ShardOptions options) { return this->set(this->options_.cut, options); }
 
  private:
@@ -84,7 +84,7 @@ class SequenceParallel final : public detail::BoundaryStyle<SequenceParallel> {
   void apply(ModulePlan& plan) const override;
 };
 
-/// Moves a module's arguments. Lists may name more arguments than a call passes.
+/// Redistributes a module's arguments. The lists may name more arguments than a call passes.
 class PrepareModuleInput final : public detail::BoundaryStyle<PrepareModuleInput> {
  public:
   PrepareModuleInput(OptionalPlacements input_layouts, OptionalPlacements desired_input_layouts);
@@ -100,7 +100,7 @@ class PrepareModuleInput final : public detail::BoundaryStyle<PrepareModuleInput
   bool recomputes_ = false;
 };
 
-/// Moves a module's results.
+/// Redistributes a module's results.
 class PrepareModuleOutput final : public detail::BoundaryStyle<PrepareModuleOutput> {
  public:
   PrepareModuleOutput(OptionalPlacements output_layouts, OptionalPlacements desired_output_layouts);

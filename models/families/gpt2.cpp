@@ -123,7 +123,7 @@ class Gpt2Impl final : public LanguageModelImpl {
   }
 
   at::Tensor embed(const at::Tensor& tokens) override {
-    // A frozen table may be stored in a narrower dtype than the rest.
+    // A frozen embedding may be stored in a narrower dtype than the rest of the model.
     return wte_(tokens).to(ln_f_->weight.scalar_type());
   }
 
@@ -182,7 +182,7 @@ void gpt2_own_keys(Gpt2Config& config, ConfigKeys& keys) {
 void gpt2_keys(Gpt2Config& config, ConfigKeys& keys) {
   keys.refuse_unless("add_cross_attention", false);
   gpt2_own_keys(config, keys);
-  // `transformers` takes these for GPT-2's own keys, and prefers them.
+  // `transformers` accepts these aliases of GPT-2's own keys, and prefers them.
   for (const auto& [alias, size] :
        {std::pair("hidden_size", &config.n_embd), std::pair("num_hidden_layers", &config.n_layer),
         std::pair("num_attention_heads", &config.n_head),
@@ -241,7 +241,8 @@ ParallelPlan gpt2_plan(const Gpt2Config& config, const PlanOptions& options) {
   const ShardOptions fused{.blocks = 3, .unit = heads.unit, .balanced = true};
 
   ParallelPlan plan{
-      // Words and positions are summed in one collective, at the first block.
+      // Token and position embeddings stay Partial, so that one collective at the first block
+      // reduces their sum.
       {"transformer.wte", RowwiseParallel().output_layouts(Partial())},
       {"transformer.h.0", PrepareModuleInput({Partial()}, {between})},
       {"transformer.h.*.attn", gather},

@@ -13,7 +13,7 @@ void shape_keys(LlamaConfig& config, ConfigKeys& keys) {
     keys(key, *size);
     TESSERA_CHECK(keys.has(key), "{} is missing.", key);
   }
-  // Families differ in what they take for these two if they are absent, so they are always written.
+  // Families have different defaults for these two keys, so they are always written.
   if (!keys.is_reading()) {
     config.num_key_value_heads = config.kv_heads();
     config.head_dim = config.head_size();

@@ -73,7 +73,7 @@ int64_t bytes_in(const ExportedTensor& tensor) {
   return product(tensor.entry.sizes) * static_cast<int64_t>(c10::elementSize(tensor.entry.dtype));
 }
 
-/// By the names of the files.
+/// Splits the tensors into files, by file name. Only a file of one tensor exceeds `largest` bytes.
 std::map<std::string, ExportedFile> split_into_files(const ExportedFile& tensors, int64_t largest) {
   std::vector<ExportedFile> files;
   int64_t bytes = 0;
@@ -146,7 +146,8 @@ void write_folder(const LanguageModelImpl& model, const World& world, const Expo
     attempt([&](UnfinishedExport& folder) {
       folder.publish(files.size() > 1 ? index_json(files) : "");
     });
-    // Once the others have heard of a failure, this process may be ended at any time.
+    // Clean up first: once the other ranks hear of a failure, this process may be ended at any
+    // time.
     unfinished.reset();
     TESSERA_CHECK(failure.empty(), "the model was not exported: {}", failure);
   });

@@ -34,7 +34,8 @@ bool is_for_text(const std::string& name) {
                                 "generation_config."});
 }
 
-/// With the code of a model that `transformers` itself lacks.
+/// Whether an export copies this file from its source: the tokenizer's files, and the Python code
+/// of a model that `transformers` itself lacks.
 bool is_carried_over(const std::string& name) {
   return is_for_text(name) || name.starts_with("tokenizer") || name.ends_with(".py");
 }
@@ -154,7 +155,7 @@ void check_spares_source(const Path& folder, const Path& source) {
 UnfinishedExport::UnfinishedExport(const ExportPlan& plan)
     : plan_(plan), hidden_(plan.folder / kFolder) {
   make_folder(hidden_);
-  // The files that these replace may be private.
+  // Keep other users out, since the files that this export replaces may be private.
   permissions(hidden_, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove);
   for (const char* part : {"new", "old"}) {
     remove_all(hidden_ / part);
@@ -189,7 +190,8 @@ void UnfinishedExport::publish(const std::string& index) {
   if (plan_.before_publishing) {
     plan_.before_publishing(weights_);
   }
-  // Moved, since deleting a large file takes seconds in which the folder would have no model.
+  // Move the old weights aside: deleting a large file takes seconds, in which the folder would have
+  // no model.
   for (const auto& name : plan_.is_adapter ? std::vector<Path>() : entries_in(folder, is_weights)) {
     rename(folder / name, hidden_ / "old" / name.filename());
   }

@@ -15,7 +15,8 @@ inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 
 /// model.safetensors, or the files that its index lists.
 std::vector<Path> weight_files(const Path& folder);
-/// Every file that is read from a source: none of a preset, a config, or a folder's model.
+/// The files that are read from `source`: none for a preset, the file itself for a config, and the
+/// model's files for a folder.
 std::vector<Path> source_files(const Path& source);
 /// Whether the folder, or that of a config.json, has a tokenizer's files.
 bool has_tokenizer(const Path& source);
@@ -38,14 +39,14 @@ struct ExportPlan {
   Companions companions;
   /// Removes an earlier model's tokenizer and code too, and not only its weights.
   bool clears_earlier_model = false;
-  /// Gets the finished files of weights just before anything is replaced.
+  /// Called with the finished weight files, just before anything is replaced.
   std::function<void(const std::vector<Path>&)> before_publishing;
-  /// It holds adapters alone, and leaves the weights of a model in the folder as they are.
+  /// Whether the export is of adapters alone. It then leaves any model's weights in the folder.
   bool is_adapter = false;
 };
 
-/// A hidden folder inside the export's, so that the export's may be a mount point or hold other
-/// files. Whatever it has at the end is removed.
+/// The hidden folder in which an export is written before it is moved into place. It is inside the
+/// destination, so that may be a mount point or hold other files. The destructor removes it.
 class UnfinishedExport {
  public:
   static constexpr const char* kFolder = ".unfinished-export";

@@ -21,7 +21,7 @@ class PeftFolder {
 
   /// Gives the model new adapters on the layers that the folder has one for.
   void add_adapters(models::LanguageModelImpl& model) const;
-  /// Fills those. Each rank reads only its part.
+  /// Reads the folder's values into those adapters. Each rank reads only its part.
   void load_adapters(models::LanguageModelImpl& model) const;
 
  private:

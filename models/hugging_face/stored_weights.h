@@ -20,7 +20,7 @@ class StoredWeights {
  public:
   StoredWeights(const models::LanguageModelImpl& model, const Path& folder);
 
-  /// Stops counting the tensor's bytes as this process's memory.
+  /// Releases the tensor's mapped pages, so that they no longer count as this process's memory.
   void drop_pages(const StoredTensor& tensor) const;
 
   std::map<std::string, StoredTensor> tensors;

@@ -132,7 +132,7 @@ DecoderImpl::DecoderImpl(std::string name, ModelConfig config, DecoderParts part
 }
 
 at::Tensor DecoderImpl::embed(const at::Tensor& tokens) {
-  // A frozen table may be stored in a narrower dtype than the rest.
+  // A frozen embedding may be stored in a narrower dtype than the rest of the model.
   return scaled(embed_tokens_(tokens).to(norm_->weight.scalar_type()), parts_.embedding_scale);
 }
 

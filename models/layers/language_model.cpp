@@ -6,7 +6,8 @@
 namespace tessera::models {
 namespace {
 
-/// A plain parameter gets the values that a deferred one would.
+/// Fills a parameter from a normal distribution, with the same values whether it is plain or built
+/// under DeferredInit.
 void draw(const std::string& name, const at::Tensor& parameter, double deviation) {
   const RandomStream stream(name);
   detail::draw_normal(parameter, 0, deviation);
@@ -48,7 +49,7 @@ AttentionContext LanguageModelImpl::describe(const at::Tensor& input, const Extr
   if (position_ids.defined()) {
     context.positions = position_ids.dim() == 1 ? position_ids.unsqueeze(0) : position_ids;
   }
-  // The rows of a batch that is being generated must not depend on each other.
+  // In generation, RoPE scales by each row's own length, so that rows do not affect each other.
   if (cache) {
     extents = context.positions.amax(-1, /*keepdim=*/true) + 1;
   }

@@ -84,7 +84,7 @@ at::Tensor Rope::frequencies() const {
     return kept * base + (1 - kept) * base / factor;
   }
   if (kind == "yarn") {
-    // The pair that turns this many times within the original context.
+    // The index of the channel pair that makes `turns` full rotations over the original context.
     const auto pair_with = [&](double turns) {
       return channels * std::log(context / (2 * std::numbers::pi * turns)) / (2 * std::log(theta));
     };

@@ -8,7 +8,8 @@ constexpr const char* kSumIsPending =
     "this is a view of a gradient whose sum over the ranks is still to come, as under "
     "NoGradientSync. Use the parameter's grad() itself, or wait for that sum.";
 
-/// The memory that a parameter's gradient has left while it is not in the parameter's layout.
+/// The memory that a gradient had before it left its parameter's layout. Views may still point
+/// there, so the gradient is copied back once it has that layout again.
 struct DisplacedMemory {
   StatePtr state;
 };
@@ -23,7 +24,8 @@ bool is_laid_out_as(const Spec& spec, const Spec& home) {
          spec.marks.is_offloaded == home.marks.is_offloaded;
 }
 
-/// Ranks may answer differently, so no collective depends on it.
+/// The memory that the gradient must go back to because other tensors view it, or null. The result
+/// may differ between ranks, so no collective may depend on it.
 StatePtr memory_to_return_to(const at::Tensor& gradient, const Spec& home) {
   auto* state = state_of(gradient);
   if (state == nullptr) {

@@ -4,8 +4,9 @@
 
 namespace tessera::detail {
 
-/// Makes `gradient` stand for `moved`, which has its values in another layout. If it is laid out as
-/// `home` is, and other tensors see its memory, it returns to that memory with that layout.
+/// Gives `gradient` the data of `moved`, which has the same values in another layout. `home` is the
+/// parameter's spec. If other tensors view the gradient's memory in that layout, the values are
+/// copied back there once the gradient has that layout again, so the views stay valid.
 void relocate_gradient(const at::Tensor& gradient, const at::Tensor& moved, const Spec& home);
 
 }  // namespace tessera::detail

@@ -21,13 +21,15 @@ using Slots = std::vector<std::shared_ptr<ParameterSlot>>;
 
 constexpr std::string_view kOperation = "gradient sync";
 
-/// Not by version where that can be helped, since gradients in one flat buffer share theirs.
+/// A number that changes when the gradient is written. A distributed gradient does not use its
+/// version, since gradients in one flat buffer share a version counter.
 uint64_t count_writes(const at::Tensor& gradient) {
   auto* state = state_of(gradient);
   return state != nullptr ? state->owner().writes.by_ops() : version_of(gradient);
 }
 
-/// One collective move of many gradients towards their parameters' layouts.
+/// Reduces a set of gradients together along `axes`, towards their parameters' layouts. The
+/// constructor starts the collectives, and `finish` installs the results.
 class Reduction {
  public:
   Reduction(const Slots& slots, AxisMask axes) {
@@ -64,7 +66,8 @@ class Reduction {
     auto shards = transfer_.value().finish();
     for (size_t index = 0; index < shards.size(); ++index) {
       const auto& [gradient, writes, spec, home] = targets_[index];
-      // A hook has written to it since. It is still queued, so the end of the pass reduces it.
+      // A hook has written to the gradient since the reduction began, so this result is stale. The
+      // gradient is still queued, and is reduced when the pass ends.
       if (count_writes(gradient) != writes) {
         continue;
       }
@@ -75,7 +78,7 @@ class Reduction {
     }
   }
 
-  /// Leaves the gradients as they are.
+  /// Waits for the collectives and drops their results, leaving the gradients as they are.
   void abandon() { transfer_.value().finish(); }
 
  private:
@@ -83,7 +86,8 @@ class Reduction {
     at::Tensor gradient;
     uint64_t writes;
     SpecPtr spec;
-    /// Null for a new gradient, which may lie in backward's temporaries.
+    /// The parameter's spec. Null for a new gradient, whose memory may be a temporary of backward
+    /// and need not be preserved.
     SpecPtr home;
   };
 
@@ -114,7 +118,8 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
   void before_accumulation(const std::shared_ptr<ParameterSlot>& slot, const at::Tensor& incoming) {
     const std::scoped_lock lock(mutex_);
     if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
-      // Only an exception or a nested pass leaves one behind. Its gradients may have been zeroed.
+      // A reduction is still running only after an exception or in a nested pass. Drop its result,
+      // since its gradients may have been zeroed meanwhile.
       if (auto reduction = std::exchange(running_, std::nullopt)) {
         reduction->abandon();
       }
@@ -172,7 +177,7 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
           members.push_back(std::move(alive));
         }
       }
-      // It runs while backward computes the next bucket.
+      // This bucket's reduction overlaps with the backward computation of the next bucket.
       const ScopedValue op(Recording::op, kOperation);
       finish_running();
       running_.emplace(members, bucket.axes);
@@ -238,7 +243,7 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
   std::mutex mutex_;
   std::vector<AfterBackward> callbacks_;
   int pass_ = -1;
-  /// Those whose gradients may not be in their final layout.
+  /// The parameters whose gradients may not be in their final layout.
   Slots queued_;
   /// The grids of this pass's parameters, by id.
   std::map<uint64_t, std::shared_ptr<const Grid>> reached_;

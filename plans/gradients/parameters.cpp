@@ -104,7 +104,7 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   if (tensor.grad().defined()) {
     tensor.mutable_grad() = placed_on_device(tensor.grad(), spec);
   }
-  // It would go on serving casts of the old data.
+  // Autocast's cache would otherwise keep returning casts of the parameter's old data.
   at::autocast::clear_cache();
   auto slot = slot_of(tensor);
   slot = slot ? slot : make_slot(tensor);

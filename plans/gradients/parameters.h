@@ -25,12 +25,12 @@ struct ParameterSlot {
 
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
   uint64_t identity = 0;
-  /// That of the parameter's world.
+  /// Reduces the gradients of the parameter's world.
   std::weak_ptr<GradientSync> sync;
   /// Set once `fully_shard` or `replicate` has taken the parameter.
   std::shared_ptr<Bucket> bucket;
   bool is_queued = false;
-  /// The last pass made its gradient, so no other tensor sees that yet.
+  /// Whether the last backward pass created the gradient, so that no other tensor views it yet.
   bool has_new_gradient = false;
 };
 
@@ -54,7 +54,8 @@ void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh);
 std::shared_ptr<GradientSync> gradient_sync_of(const World& world);
 void install_gradient_hooks(const at::Tensor& parameter,
                             const std::shared_ptr<ParameterSlot>& slot);
-/// Whether all of a grid's ranks have run a backward pass. Other grids must be left as they are.
+/// Tells whether all ranks of a grid took part in the backward pass that has just ended. No
+/// collective may be started on any other grid.
 using IsInPass = std::function<bool(const Grid& grid)>;
 using AfterBackward = std::function<void(const IsInPass& is_in_pass)>;
 /// Has `callback` run at the end of each backward pass that reaches a parameter of this world.

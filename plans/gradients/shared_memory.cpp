@@ -14,7 +14,7 @@ struct Extent {
   const NamedParameter* owner;
   /// Whether it is a parameter that every rank sees whole, with no gaps.
   bool is_simple;
-  /// Defined if it does not take all the bytes between.
+  /// The tensor itself if it is not dense, so that it may skip bytes of the range. Else undefined.
   at::Tensor spaced;
 };
 
@@ -23,7 +23,8 @@ void add_extents(std::vector<Extent>& extents, const std::vector<NamedParameter>
   for (const auto& named : tensors) {
     auto* state = state_of(named.tensor);
     if (state != nullptr) {
-      // This holds even where the shard is empty, or deferred.
+      // Use the state's address as an extent too, which finds sharing even where the shard is empty
+      // or has no memory yet.
       const auto address = reinterpret_cast<uintptr_t>(state);
       extents.push_back({address, address + 1, &named, are_parameters});
     }

@@ -12,7 +12,7 @@ namespace detail {
 
 namespace {
 
-/// LibTorch's modules have no room for hooks, so they are kept beside them.
+/// LibTorch's modules have no member for hooks, so this table holds them by the module's address.
 struct HookTable {
   static HookTable& get() {
     static auto* const table = new HookTable;

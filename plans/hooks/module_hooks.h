@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-/// What is kept beside a module.
+/// A module's hooks and names, which are stored outside the module.
 struct ModuleHooks {
   /// Tells this module from a later one at the same address.
   std::weak_ptr<const torch::nn::Module> module;
@@ -23,7 +23,7 @@ struct ModuleHooks {
   bool is_watched = false;
 };
 
-/// The same as `hooks_of`, but made if need be.
+/// Like `hooks_of`, but creates the entry if the module has none.
 std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module);
 
 /// From now on, a gradient for one of the module's parameters is an error if a hook of the

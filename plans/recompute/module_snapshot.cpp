@@ -16,7 +16,7 @@ namespace {
 /// without raising a version. That of a larger one is kept only if the pass is seen to write it.
 constexpr int64_t kMostAlwaysCopied = 1 << 16;
 
-/// For the tensors that have been put to the test, whether they are caches.
+/// Whether each tensor that `repeat` has tested is a cache, as ModuleSnapshot defines one.
 WeakTensorMap<bool>& known_caches() {
   static auto* const caches = new WeakTensorMap<bool>;
   return *caches;
@@ -26,7 +26,7 @@ bool is_cache(const at::Tensor& tensor) {
   return known_caches().find(tensor).value_or(false);
 }
 
-/// Changes with a write in place, and with `set_data`.
+/// A hash that changes when the tensor is written in place or given new data by `set_data`.
 uint64_t mark_of(const at::Tensor& tensor) {
   const void* state = state_of(tensor);
   const void* data = state != nullptr ? state : tensor.storage().unsafeGetStorageImpl();
@@ -42,7 +42,8 @@ at::Tensor copy_of(const at::Tensor& tensor) {
   return tensor.clone();
 }
 
-/// Some modules keep their state in frozen parameters. Those of FSDP are weights for certain.
+/// Some modules keep mutable state in small frozen parameters. A parameter that FSDP has sharded is
+/// always taken for a weight.
 bool may_be_state(const at::Tensor& parameter) {
   const auto* state = state_of(parameter);
   return !parameter.requires_grad() && parameter.numel() <= kMostAlwaysCopied &&
@@ -104,8 +105,9 @@ void ModuleSnapshot::note_writes() {
       copy.reset();
     }
   }
-  // Other parameters are too large to copy ahead. What modules do to them, as `max_norm` does, can
-  // as a rule be done twice, and otherwise the second pass is found to give other values.
+  // The other parameters are too large to copy before the pass, so copy those that it wrote now.
+  // Such writes, like that of `max_norm`, usually change nothing when repeated. If they do, the
+  // check of the second pass's values reports it.
   for (size_t index = 0; index < parameters_.size(); ++index) {
     if (const auto& parameter = parameters_[index];
         version_of(parameter) != parameter_versions_[index] && !restores(parameter)) {
@@ -178,7 +180,8 @@ Tensors ModuleSnapshot::run_on_copies(const std::function<void()>& pass) const {
 
 void ModuleSnapshot::repeat_and_differentiate(const std::function<void()>& pass,
                                               const std::function<void()>& backward) const {
-  // A graph that has saved a tensor itself must find in it what the pass left there.
+  // If the pass's graph has saved one of these tensors, backward must see the values that the pass
+  // left in it, and not the restored ones.
   std::map<size_t, at::Tensor> saved;
   std::vector<size_t> owners;
   for (const auto& state : states_) {

@@ -9,13 +9,14 @@ namespace tessera::detail {
 /// A module's modes and the tensors that it may write, as a forward pass finds them.
 ///
 /// A second pass runs on copies of those tensors, so it reads what the first one read, and its
-/// writes are dropped. A cache is the exception: a buffer that the module fills only when a C++
-/// member says so. Members cannot be put back, so a cache stays as it is, in step with its member.
+/// writes are dropped. The exception is a cache: a buffer that the module refills only when a C++
+/// member, such as a flag, says so. Such members cannot be restored, so a cache is not either, and
+/// the two stay consistent.
 class ModuleSnapshot {
  public:
   explicit ModuleSnapshot(torch::nn::Module& root);
 
-  /// Must follow the first pass.
+  /// Records which tensors the first pass has written. Call it right after that pass.
   void note_writes();
   bool has_writes() const;
   /// Whether a second pass gets a copy of this tensor, whatever has happened to it since.
@@ -24,7 +25,7 @@ class ModuleSnapshot {
   /// Runs `pass` with the module as it was, and then leaves the module as it is now. To find caches
   /// it may run `pass` again, and the last run is the one that counts.
   void repeat(const std::function<void()>& pass) const;
-  /// The same, for a pass whose own graph `backward` then runs.
+  /// Like `repeat`, and then calls `backward`, which differentiates the graph that `pass` built.
   void repeat_and_differentiate(const std::function<void()>& pass,
                                 const std::function<void()>& backward) const;
 
@@ -38,7 +39,7 @@ class ModuleSnapshot {
     at::Tensor tensor;
     /// Undefined if the second pass is to use the tensor itself.
     at::Tensor copy;
-    /// Tells later writes. It is taken before the first pass, and again after it.
+    /// A hash that changes when the tensor is written, taken before the first pass and again after.
     uint64_t mark;
     bool was_written = false;
   };

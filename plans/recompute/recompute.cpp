@@ -78,7 +78,8 @@ uint64_t shape_hash(const at::Tensor& tensor) {
   return detail::mix_all(static_cast<uint64_t>(tensor.scalar_type()), tensor.sizes());
 }
 
-/// Ends a replay at the last tensor that it saves, which spares a row layer's product and its sum.
+/// Thrown to end the second forward pass once it has saved its last tensor. That skips a final
+/// row-parallel layer's matrix product and its reduction.
 struct AllSaved {};
 
 /// One call of a module, with all that is needed to repeat it.
@@ -99,7 +100,8 @@ class Frame : public std::enable_shared_from_this<Frame> {
     }
   }
 
-  /// Activations, with their places among the saved tensors. They hold the frame, so it cannot.
+  /// The last activations that were saved, with their indices among the saved tensors. Their graph
+  /// owns the frame, so storing them in the frame would make a reference cycle.
   using Latest = std::deque<std::pair<size_t, at::Tensor>>;
 
   size_t add_saved(const at::Tensor& tensor, Latest& latest) {
@@ -132,7 +134,8 @@ class Frame : public std::enable_shared_from_this<Frame> {
     std::erase_if(sources_, [&](const Watched& source) { return module_.restores(source.tensor); });
   }
 
-  /// Each tensor is handed over, so that it is freed as backward proceeds.
+  /// Returns a saved tensor, running the forward pass again if need be. The frame drops its
+  /// reference, so that activations are freed as backward proceeds.
   at::Tensor take(size_t index) {
     if (index >= saved_.size() || !saved_[index].tensor.defined()) {
       const EarlierData data(data_);

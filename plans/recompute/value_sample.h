@@ -4,10 +4,11 @@
 
 namespace tessera::detail {
 
-/// A few of this rank's values of a tensor, to tell whether a second pass computes it again.
+/// A sample of this rank's values of a tensor, to check that a second pass gives the same.
 class ValueSample {
  public:
-  /// Other tensors, such as a kernel's workspace, may hold memory that was never written.
+  /// Whether the tensor can be compared, which takes a floating or complex dtype. Others, such as a
+  /// kernel's workspace, may hold uninitialized memory.
   static bool suits(const at::Tensor& tensor);
 
   explicit ValueSample(const at::Tensor& tensor);

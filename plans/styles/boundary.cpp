@@ -15,12 +15,13 @@ using namespace detail;
 
 namespace {
 
-/// The last input of a column layer, for its siblings.
+/// The last input of a column-parallel layer, and its replicated form. Layers with the same input,
+/// such as Q, K and V, reuse that, and so share one collective each way.
 struct SharedBoundary {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> input;
   uint64_t signature;
-  /// Emptied once its gradient has come. An optimizer may then write the input past its version,
-  /// and the graph must not keep a dropped model alive.
+  /// The replicated input, dropped once its gradient has arrived. An optimizer may then write the
+  /// input without raising its version, and the graph must not keep a dropped model alive.
   std::shared_ptr<c10::Synchronized<at::Tensor>> output;
   std::vector<const void*> layers;
 };
@@ -80,7 +81,8 @@ bool is_cut_as(const Spec& spec, const DeviceMesh& mesh, const Placement& placem
   });
 }
 
-/// The order in memory decides what `view` allows and whether `contiguous` copies.
+/// Gives `spec` the tensor's stride order, which decides what `view` allows and whether
+/// `contiguous` copies.
 SpecPtr in_order_of(const at::Tensor& tensor, const SpecPtr& spec) {
   return tensor.is_contiguous() || !tensor.is_non_overlapping_and_dense()
              ? spec
@@ -134,7 +136,8 @@ at::Tensor detail::pin_shared(const at::Tensor& tensor, const DeviceMesh& mesh, 
   const void* values = state != nullptr ? state : tensor.const_data_ptr();
   signature = mix(signature, reinterpret_cast<uintptr_t>(values));
   signature = mix(signature, MovedArguments::needs_view(tensor) ? 1 : 0);
-  // A layer that comes again is in another pass, before which raw memory may have been written.
+  // A layer that is seen twice is in a new pass. It must not reuse the kept tensor, since the input
+  // may have been written through a raw pointer in between.
   if (last_shared && last_shared->input._unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
       last_shared->signature == signature && std::ranges::count(last_shared->layers, layer) == 0) {
     last_shared->layers.push_back(layer);

@@ -107,7 +107,7 @@ ForwardHook preparing(ModulePlan& plan, const OptionalPlacements& given,
   };
 }
 
-/// Names a layer's cut by the dim of its weight, whether that is a Linear's or an Embedding's.
+/// Picks the column or row style that shards a given dim of a Linear's or an Embedding's weight.
 class WeightDimParallel final : public ParallelStyle {
  public:
   WeightDimParallel(int64_t dim, ShardOptions options) : dim_(dim), options_(options) {}
@@ -182,7 +182,7 @@ void RowwiseParallel::apply(ModulePlan& plan) const {
   for (const auto& adapter : adapters_of(plan.module)) {
     plan.parameters.emplace_back(adapter.a, Shard(1, options_.cut));
   }
-  // The product itself cuts the input to fit the weight, so only the gradient needs a boundary.
+  // The matrix product shards its input to fit the weight, so only the gradient needs a boundary.
   const auto pinning = on_first([mesh = plan.mesh, options = options_](const at::Tensor& input) {
     forget_shared_boundary();
     return pin_layout(enter(input, mesh, options.local_input, options.input.value_or(Shard(-1))),
