@@ -94,6 +94,14 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
   if (is_only_causal && dropout == 0 && value.size(3) == key.size(3)) {
     return attend_fused(query, key, value, std::nullopt, factor);
   }
+  // On a GPU, computing the logits again for each part of the values is cheaper than writing them.
+  if (is_only_causal && dropout == 0 && !query.is_cpu() && value.size(3) % key.size(3) == 0) {
+    auto parts = value.split(key.size(3), 3);
+    for (auto& part : parts) {
+      part = attend_fused(query, key, part, std::nullopt, factor);
+    }
+    return at::cat(parts, 3);
+  }
   const auto dtype = product_dtype(query);
   return detail::attend_blockwise(query.to(dtype), for_each_query(key.to(dtype), query),
                                   for_each_query(value.to(dtype), query), mask, dropout, factor);

@@ -14,7 +14,9 @@ const c10::Storage& family_storage(TensorState& root, c10::Device device) {
     root.family = c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, device));
     root.family.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
         "a distributed tensor has no memory of its own to read, print or serialise. Use "
-        "tessera::full_tensor(tensor) or DistributedTensor(tensor).to_local().");
+        "tessera::full_tensor(tensor) or DistributedTensor(tensor).to_local(). In backward, "
+        "autograd also asks for it when a gradient passes between CUDA streams: run the whole "
+        "forward pass and its backward on one stream.");
   }
   return root.family;
 }

@@ -139,6 +139,11 @@ void Adam::update(const std::vector<Slot*>& slots) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
     const auto shard = local_values(slot->parameter);
+    // CUDA's kernel demands equal strides even of empty tensors, which have nothing to update.
+    if (shard.numel() == 0) {
+      slot->state["step"].add_(1);
+      continue;
+    }
     // The kernel walks all its tensors' memory in step, and knows no gaps.
     const auto pattern = shard.is_non_overlapping_and_dense() ? shard : at::empty_like(shard);
     const auto in_step = [&](const at::Tensor& tensor, bool is_written) {

@@ -35,18 +35,44 @@ Tensors with_a_kv_head_each(OpCall& call, Rule::Reduce /*reduced*/) {
   return {};
 }
 
+bool starts_aligned(const at::Tensor& tensor) {
+  return tensor.storage_offset() * tensor.element_size() % 16 == 0;
+}
+
 /// LibTorch has padded the mask's rows for CUDA's efficient kernel. A stand-in or a moved shard has
 /// lost that.
-void with_aligned_mask(OpCall& call) {
+void align_mask(OpCall& call) {
   constexpr int64_t kAlignment = 8;
   const auto mask = call.tensor("attn_bias");
   const auto is_aligned = [](int64_t stride) { return stride % kAlignment == 0; };
-  if (mask.stride(-1) != 1 ||
+  if (mask.stride(-1) != 1 || !starts_aligned(mask) ||
       !std::ranges::all_of(mask.strides().slice(0, mask.dim() - 1), is_aligned)) {
     const int64_t length = mask.size(-1);
     call.set("attn_bias", at::constant_pad_nd(mask, {0, kAlignment - length % kAlignment})
                               .contiguous()
                               .narrow(-1, 0, length));
+  }
+}
+
+/// CUDA's kernels assume things about memory that LibTorch has checked only on the global tensors.
+void with_memory_as_cuda_expects(OpCall& call) {
+  const bool is_efficient = call.schema().name().find("efficient") != std::string::npos;
+  if (is_efficient && call.tensor("attn_bias").defined()) {
+    align_mask(call);
+  }
+  // The kernels load 16 bytes at a time, and a distributed tensor does not show its shard's offset.
+  for (const char* name : {"query", "key", "value"}) {
+    if (const auto shard = call.tensor(name); !starts_aligned(shard)) {
+      call.set(name, shard.clone());
+    }
+  }
+  if (call.has("logsumexp")) {
+    // cuDNN's sums have four dims, so they were given the queries' order in memory.
+    call.set("logsumexp", call.tensor("logsumexp").contiguous());
+    // The efficient kernel ignores the strides of `out`, and reads [batch, length, heads, size].
+    if (is_efficient) {
+      call.set("out", call.tensor("out").transpose(1, 2).contiguous().transpose(1, 2));
+    }
   }
   call.run();
 }
@@ -70,20 +96,11 @@ Rule attention(const OpCall& call) {
     rule.input(
         mask, broadcast_labels(call.tensor(mask), {queries[0], queries[1], {}, {}}, query.sizes()));
   }
-  const bool aligns = call.schema().name().find("efficient") != std::string::npos &&
-                      call.tensor("attn_bias").defined();
-  if (aligns) {
-    rule.locally(with_aligned_mask);
+  if (!query.is_cpu()) {
+    rule.locally(with_memory_as_cuda_expects);
   }
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
-  }
-  // cuDNN's sums have four dims, so they were given the queries' order in memory.
-  if (call.tensor("logsumexp").dim() == 4) {
-    rule.locally([](OpCall& local) {
-      local.set("logsumexp", local.tensor("logsumexp").contiguous());
-      local.run();
-    });
   }
   return rule.output(queries).output(keys).output(keys).output(queries);
 }
