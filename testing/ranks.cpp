@@ -1,7 +1,5 @@
 #include <filesystem>
 
-#include <ATen/Context.h>
-
 #include <tessera/runtime/job/job.h>
 #include <tessera/runtime/job/rank_variables.h>
 #include <tessera/runtime/launch/launcher.h>
@@ -88,14 +86,11 @@ void run_as_rank(void (*body)(const World& world)) {
   try {
     const bool uses_gloo = detail::environment_variable("TESSERA_TEST_BACKEND") == "gloo";
     const bool uses_gpu = detail::environment_variable("TESSERA_TEST_DEVICE") == "cuda";
-    // NCCL needs a GPU for each rank. Through Gloo, ranks share them.
-    const bool shares_gpus =
-        uses_gpu && std::cmp_less(at::getNumGPUs(), detail::read_rank_variables().size);
-    const auto world = World::from_environment(
-        {.backend = uses_gloo || shares_gpus ? BackendKind::Gloo : BackendKind::Auto,
-         .device = uses_gpu ? c10::kCUDA : c10::kCPU,
-         .timeout = std::chrono::seconds(60),
-         .threads = 1});
+    const auto world =
+        World::from_environment({.backend = uses_gloo ? BackendKind::Gloo : BackendKind::Auto,
+                                 .device = uses_gpu ? c10::kCUDA : c10::kCPU,
+                                 .timeout = std::chrono::seconds(60),
+                                 .threads = 1});
     manual_seed(0);
     body(world);
     world.barrier();

@@ -22,7 +22,12 @@ foreach(folder runtime dtensor plans testing fsdp pipeline models training cli p
   list(FILTER sources EXCLUDE REGEX "/tests/runtime/programs/")
   tessera_program(${folder}_tests SOURCES ${sources} USES test_support)
   tessera_leave_unoptimised(${folder}_tests)
-  doctest_discover_tests(${folder}_tests TEST_PREFIX "${folder}: ")
+  # The programs that the cli tests start would take a GPU, and the tests expect a CPU's results.
+  set(properties)
+  if(folder STREQUAL "cli")
+    set(properties PROPERTIES ENVIRONMENT "CUDA_VISIBLE_DEVICES=")
+  endif()
+  doctest_discover_tests(${folder}_tests TEST_PREFIX "${folder}: " ${properties})
 endforeach()
 
 add_subdirectory(runtime)

@@ -1,9 +1,11 @@
 #include <iterator>
+#include <numeric>
 #include <sstream>
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <c10/util/env.h>
 
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
@@ -19,6 +21,19 @@ using namespace detail;
 
 namespace {
 
+/// How many ranks use the GPUs that this rank sees, and its place among them.
+std::pair<int64_t, int64_t> users_of_gpus(const Job& job, int64_t gpus) {
+  // Too few may be all that a launcher has given to this rank alone.
+  return job.local_size <= gpus ? std::pair(job.local_size, job.local_rank)
+                                : std::pair(job.share.gpu_users, job.share.gpu_user);
+}
+
+Ranks ranks_of(const Job& job) {
+  Ranks ranks(job.size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
 c10::Device choose_device(const WorldOptions& options, const Job& job) {
   const auto gpus = at::hasCUDA() ? static_cast<int64_t>(at::getNumGPUs()) : 0;
   const bool wants_host = options.backend == BackendKind::SharedMemory;
@@ -31,13 +46,10 @@ c10::Device choose_device(const WorldOptions& options, const Job& job) {
   TESSERA_CHECK(type == at::kCUDA, "World: the device must be cpu or cuda.");
   TESSERA_CHECK(gpus > 0, "World: the cuda device was asked for, but LibTorch finds no GPU.");
   TESSERA_CHECK(!wants_host, "World: the shm backend is for the cpu device. Use nccl or gloo.");
-  // Too few may be all that a launcher has given to this rank alone.
-  const auto [users, user] = job.local_size <= gpus
-                                 ? std::pair(job.local_size, job.local_rank)
-                                 : std::pair(job.share.gpu_users, job.share.gpu_user);
-  TESSERA_CHECK(users <= gpus || options.backend == BackendKind::Gloo,
-                "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the gloo "
-                "backend, or the cpu device.",
+  const auto [users, user] = users_of_gpus(job, gpus);
+  TESSERA_CHECK(users <= gpus || options.backend != BackendKind::Nccl,
+                "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the auto or "
+                "gloo backend, or the cpu device.",
                 users, gpus);
   const auto index = static_cast<c10::DeviceIndex>(user % gpus);
   at::accelerator::setDeviceIndex(index);
@@ -58,7 +70,7 @@ void set_threads(const WorldOptions& options, const Job& job) {
 void check_same_options(Job& job, const World& world, const WorldOptions& options) {
   constexpr std::array kBackends{"auto", "shm", "gloo", "nccl"};
   const auto all = job.exchange(
-      fmt::format("world{}/options", WorldState::of(world).id), everyone_in(world).ranks(),
+      fmt::format("world{}/options", WorldState::of(world).id), ranks_of(job),
       fmt::format("backend {} and device {}", kBackends.at(static_cast<size_t>(options.backend)),
                   c10::DeviceTypeName(world.device().type(), /*lower_case=*/true)),
       options.timeout, "make a World");
@@ -67,6 +79,33 @@ void check_same_options(Job& job, const World& world, const WorldOptions& option
       activity.blame(fmt::format("{}: asks for {}, but {} for {}.", activity.name({rank}),
                                  all[rank], activity.name({0}), all[0]));
     }
+  }
+}
+
+/// NCCL refuses two ranks on one GPU. If any host has such ranks, the whole job takes Gloo, since
+/// the ranks of a group must use one backend. It must come before the world's first group is made.
+void avoid_nccl_on_shared_gpus(Job& job, const World& world) {
+  auto& state = WorldState::of(world);
+  if (state.options.backend != BackendKind::Auto || !world.device().is_cuda()) {
+    return;
+  }
+  const auto gpus = static_cast<int64_t>(at::getNumGPUs());
+  const auto all = job.exchange(fmt::format("world{}/gpus", state.id), ranks_of(job),
+                                users_of_gpus(job, gpus).first > gpus ? "shared" : "own",
+                                state.options.timeout, "make a World");
+  if (std::ranges::count(all, "shared") > 0) {
+    state.options.backend = BackendKind::Gloo;
+    if (job.rank == 0) {
+      fmt::print(stderr, "Note: ranks share a GPU, so they use Gloo, which is slower than NCCL.\n");
+    }
+  }
+}
+
+/// After a timeout, NCCL's watchdog sleeps for four times this long before it aborts, which by
+/// default keeps a failed job alive for another minute.
+void shorten_nccl_watchdog_sleep() {
+  if (at::hasCUDA()) {
+    c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000", /*overwrite=*/false);
   }
 }
 
@@ -95,6 +134,8 @@ void share_generators(Job& job, const World& world, const WorldOptions& options)
 World World::from_environment(const WorldOptions& options) {
   static int64_t worlds = 0;
   TESSERA_CHECK(options.timeout.count() > 0, "World: the timeout must be positive.");
+  // Before the job starts threads, which may read the environment.
+  shorten_nccl_watchdog_sleep();
   start_openmp();
   auto& job = Job::get(options.timeout);
   World world(std::make_shared<WorldState>(job.rank, job.size, job.local_rank, options,
@@ -105,6 +146,7 @@ World World::from_environment(const WorldOptions& options) {
     keep_freed_memory();
   }
   check_same_options(job, world, options);
+  avoid_nccl_on_shared_gpus(job, world);
   share_generators(job, world, options);
   return world;
 }

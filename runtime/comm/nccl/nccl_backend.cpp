@@ -14,7 +14,9 @@ namespace {
 c10::intrusive_ptr<c10d::Backend> connect_nccl([[maybe_unused]] const Membership& members) {
 #ifdef USE_C10D_NCCL
   using Nccl = c10d::ProcessGroupNCCL;
-  auto options = Nccl::Options::create();
+  // At normal priority a collective's blocks queue behind those of a large product, and all the
+  // other ranks wait for them.
+  auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
   // Its watchdog aborts whichever rank waited, so ours, which finds the cause, must fire first.
   options->timeout = members.timeout + std::chrono::seconds(10);
   options->global_ranks_in_group.assign(members.ranks.begin(), members.ranks.end());

@@ -216,6 +216,28 @@ TEST_CASE_RANKS("Gloo's threads do not preempt others, and the program's are lef
   world.barrier();
 }
 
+TEST_CASE_RANKS("between hosts, a repeated NCCL call is launched while it is compared", 2) {
+  const auto host = make_gloo_backend(membership(world, "hosts"));
+  const auto members = membership(world, "gpus");
+  const auto adapted = adapt_c10d(connect_gloo(members), members, at::kCPU, *host);
+  const auto sum = torch::empty({4});
+  const auto start = [&](int64_t tag) {
+    return adapted->all_reduce({.dtype = at::kFloat, .tag = static_cast<uint64_t>(tag)},
+                               {counting({4})}, {sum});
+  };
+  // A new call is compared first, so the communicator survives a disagreement.
+  assert_throws([&] { start(world.rank()); }, {"ranks disagree"});
+  start(0)();
+  start(1)();
+  // Rank 1 does not begin until rank 0's launch has returned.
+  const auto early = world.rank() == 0 ? start(0) : nullptr;
+  world.barrier();
+  (early ? early : start(0))();
+  assert_close(sum, 2 * counting({4}), kExact);
+  assert_throws(start(world.rank()), {"ranks disagree"});
+  assert_throws([&] { start(0); }, {"ranks disagree"});
+}
+
 TEST_SUITE("backends, on any device") {
   TEST_CASE_RANKS("NCCL's adapter is exact on the world's device, on one rank too", 1, 2) {
     device_under_test = world.device();
