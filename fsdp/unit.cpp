@@ -1,8 +1,11 @@
+#include <ATen/ATen.h>
+
 #include <tessera/dtensor/tensor/access.h>
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/fsdp/unit.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/support/batched_copy.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 namespace tessera::detail {
@@ -197,9 +200,15 @@ void Unit::start() {
   const ScopedValue<std::string_view> op(Recording::op, "fully_shard");
   const at::AutoDispatchBelowADInplaceOrView guard;
   std::vector<Transfer::Item> items;
+  BatchedCopy casts;
   for (auto& member : members_) {
     if (const auto parameter = member.parameter.lock()) {
-      items.push_back({shard_on_device(*parameter).to(member.dtype), member.move, member.identity});
+      auto shard = shard_on_device(*parameter);
+      if (shard.scalar_type() != member.dtype) {
+        const auto stored = std::exchange(shard, at::empty_like(shard, member.dtype));
+        casts.add(shard, stored);
+      }
+      items.push_back({std::move(shard), member.move, member.identity});
       member.changes = parameter->changes();
       if (member.exposed_values) {
         member.exposed_values = fingerprint(parameter->local);
@@ -207,6 +216,7 @@ void Unit::start() {
       member.is_requested = true;
     }
   }
+  casts.finish();
   transfer_.emplace(std::move(items));
   is_gathered_ = true;
 }

@@ -5,6 +5,7 @@
 #include <c10/util/strides.h>
 
 #include <tessera/runtime/comm/flat_buffer.h>
+#include <tessera/runtime/support/batched_copy.h>
 
 namespace tessera::detail {
 namespace {
@@ -57,8 +58,39 @@ at::Tensor stacked(const std::vector<Message>& messages, size_t index) {
   return first.as_strided(sizes, strides);
 }
 
+bool are_alike(const std::vector<Message>& messages, const std::vector<int64_t>& sizes) {
+  const auto is_like_first = [&](const Message& message) {
+    return message.size() == messages[0].size();
+  };
+  return std::ranges::all_of(messages, is_like_first) &&
+         std::ranges::count(sizes, sizes[0]) == std::ssize(sizes);
+}
+
+/// Where each tensor is cut into equal, adjacent parts, one for each message, as FSDP's are, the
+/// buffer is those tensors side by side. Returns the bytes of each, with a row for each message, or
+/// none if the messages are not like that.
+Tensors as_columns(const std::vector<Message>& messages, const std::vector<int64_t>& sizes,
+                   const at::Tensor& bytes) {
+  if (messages[0].size() < 2 || !are_alike(messages, sizes)) {
+    return {};
+  }
+  Tensors columns;
+  for (size_t index = 0; index < messages[0].size(); ++index) {
+    if (std::ranges::all_of(messages, [&](const auto& one) { return one[index].numel() == 0; })) {
+      continue;
+    }
+    const auto all = messages.size() > 1 ? stacked(messages, index) : messages[0][index];
+    if (!all.defined() || !all.is_contiguous() || all.is_alias_of(bytes)) {
+      return {};
+    }
+    columns.push_back(
+        all.as_strided({all.numel()}, {1}).view(at::kByte).view({std::ssize(messages), -1}));
+  }
+  return columns;
+}
+
 /// Calls `visit` with each piece and the part of `bytes` that stands for it. Pieces are stacked
-/// where they can be, since a GPU would otherwise launch a kernel for each tensor and each rank.
+/// if any has gaps, since a GPU would then launch a kernel for each tensor and each rank.
 template <typename Visit>
 void for_each_piece(const std::vector<Message>& messages, const std::vector<int64_t>& sizes,
                     const at::Tensor& bytes, Visit visit) {
@@ -71,11 +103,11 @@ void for_each_piece(const std::vector<Message>& messages, const std::vector<int6
   std::vector<int64_t> offsets(sizes.size());
   std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), int64_t{0});
   size_t index = 0;
-  const auto is_like_first = [&](const Message& message) {
-    return message.size() == messages[0].size();
+  const auto has_gaps = [](const Message& message) {
+    return !std::ranges::all_of(message, [](const auto& piece) { return piece.is_contiguous(); });
   };
-  if (messages.size() > 1 && std::ranges::all_of(messages, is_like_first) &&
-      std::ranges::count(sizes, sizes[0]) == std::ssize(sizes)) {
+  if (messages.size() > 1 && are_alike(messages, sizes) &&
+      std::ranges::any_of(messages, has_gaps)) {
     for (at::Tensor all; index < messages[0].size() && (all = stacked(messages, index)).defined();
          ++index) {
       auto strides = c10::contiguous_strides(all.sizes());
@@ -114,24 +146,54 @@ void FlatBuffer::pack() const {
 }
 
 void FlatBuffer::pack(const std::vector<Message>& sources) const {
-  for_each_piece(sources, sizes_, bytes_, [](const auto& piece, const auto& flat) {
+  const int64_t rows = std::ssize(sources);
+  if (auto columns = as_columns(sources, sizes_, bytes_); !columns.empty()) {
+    if (const int64_t spare = sizes_[0] - byte_size(sources[0]); spare > 0) {
+      columns.push_back(bytes_.new_zeros({rows, spare}));
+    }
+    auto table = bytes_.view({rows, -1});
+    at::_chunk_cat_out(table, columns, 0, rows);
+    return;
+  }
+  BatchedCopy copies;
+  for_each_piece(sources, sizes_, bytes_, [&](const auto& piece, const auto& flat) {
     if (piece.const_data_ptr() != flat.const_data_ptr()) {
-      flat.copy_(piece);
+      copies.add(flat, piece);
     }
   });
+  copies.finish();
+  Tensors spare;
   int64_t offset = 0;
   for (size_t index = 0; index < sources.size(); offset += sizes_[index++]) {
     if (const int64_t used = byte_size(sources[index]); used < sizes_[index]) {
-      bytes_.slice(0, offset + used, offset + sizes_[index]).zero_();
+      spare.push_back(bytes_.slice(0, offset + used, offset + sizes_[index]));
     }
+  }
+  if (!spare.empty()) {
+    at::_foreach_zero_(spare);
   }
 }
 
 void FlatBuffer::unpack() const {
-  if (!is_in_place_) {
-    for_each_piece(messages_, sizes_, bytes_,
-                   [](const auto& piece, const auto& flat) { piece.copy_(flat); });
+  if (is_in_place_) {
+    return;
   }
+  const int64_t rows = std::ssize(messages_);
+  if (auto columns = as_columns(messages_, sizes_, bytes_); !columns.empty()) {
+    if (const int64_t spare = sizes_[0] - byte_size(messages_[0]); spare > 0) {
+      columns.push_back(bytes_.new_empty({rows, spare}));
+    }
+    std::vector<int64_t> widths;
+    for (const auto& column : columns) {
+      widths.push_back(column.size(1));
+    }
+    at::split_with_sizes_copy_out(columns, bytes_.view({rows, -1}), widths, 1);
+    return;
+  }
+  BatchedCopy copies;
+  for_each_piece(messages_, sizes_, bytes_,
+                 [&](const auto& piece, const auto& flat) { copies.add(piece, flat); });
+  copies.finish();
 }
 
 int64_t padded_size(const Message& message) {
