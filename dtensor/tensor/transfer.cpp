@@ -86,7 +86,7 @@ Transfer::Transfer(std::vector<Item> items) : items_(std::move(items)) {
 
 void Transfer::advance() {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  c10::SmallVector<Item*, 16> batch;
+  c10::SmallVector<Item*, 16> ready;
   for (auto& item : items_) {
     for (; !is_done(item) && !hop_of(item).communicates(); ++item.next_hop) {
       item.shard = run_locally(item.shard, hop_of(item), *item.move->grid);
@@ -94,18 +94,31 @@ void Transfer::advance() {
     if (is_done(item)) {
       continue;
     }
-    if (!batch.empty() && batch_key(item) < batch_key(*batch[0])) {
-      batch.clear();
+    // Later kinds of hop wait, so that the items which come to them later can share a collective.
+    if (!ready.empty() && hop_of(item).kind < hop_of(*ready[0]).kind) {
+      ready.clear();
     }
-    if (batch.empty() || batch_key(item) == batch_key(*batch[0])) {
-      batch.push_back(&item);
+    if (ready.empty() || hop_of(item).kind == hop_of(*ready[0]).kind) {
+      ready.push_back(&item);
     }
   }
-  if (!batch.empty()) {
-    // Wide elements first, so that every piece is aligned in a packed buffer.
-    std::ranges::sort(batch, {},
-                      [](auto* item) { return std::pair(-item->shard.element_size(), item); });
-    start(batch);
+  // Within a batch wide elements come first, so that every piece is aligned in a packed buffer.
+  std::ranges::sort(ready, {}, [](auto* item) {
+    return std::tuple(batch_key(*item), -item->shard.element_size(), item);
+  });
+  // The batches do not depend on each other, so none waits for another to end.
+  for (auto* first = ready.begin(); first != ready.end();) {
+    auto* const last = std::find_if(first, ready.end(), [key = batch_key(**first)](auto* item) {
+      return batch_key(*item) != key;
+    });
+    auto earlier = std::exchange(pending_, nullptr);
+    start({std::exchange(first, last), last});
+    if (earlier) {
+      pending_ = [earlier = std::move(earlier), later = std::move(pending_)] {
+        earlier();
+        later();
+      };
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <tessera/dtensor/tensor/agreement.h>
 #include <tessera/dtensor/tensor/transfer.h>
 #include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/gradients/accumulation.h>
 #include <tessera/plans/gradients/gradient_memory.h>
 #include <tessera/plans/gradients/parameters.h>
 #include <tessera/plans/hooks/gradient_hook.h>
@@ -91,6 +92,19 @@ class Reduction {
   std::optional<Transfer> transfer_;
 };
 
+/// A bucket's reduce-scatter, and what is to be summed along `axes` once it has ended.
+struct Scatter {
+  Reduction reduction;
+  Slots to_sum;
+  AxisMask axes;
+};
+
+AxisMask sharding_axes(const ParameterSlot& slot) {
+  const auto parameter = slot.tensor();
+  const auto* state = parameter.defined() ? state_of(parameter) : nullptr;
+  return state != nullptr ? state->spec->layout.axes_where(&AxisState::is_cut) : 0;
+}
+
 /// A frozen or unused parameter, for which its bucket must not wait.
 bool is_outside_this_pass(const std::weak_ptr<ParameterSlot>& member) {
   const auto slot = member.lock();
@@ -115,8 +129,11 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
     const std::scoped_lock lock(mutex_);
     if (const int pass = torch::autograd::get_current_graph_task_id(); pass != pass_) {
       // Only an exception or a nested pass leaves one behind. Its gradients may have been zeroed.
-      if (auto reduction = std::exchange(running_, std::nullopt)) {
-        reduction->abandon();
+      if (auto scatter = std::exchange(scattering_, std::nullopt)) {
+        scatter->reduction.abandon();
+      }
+      if (auto sum = std::exchange(summing_, std::nullopt)) {
+        sum->abandon();
       }
       reset_buckets();
       reached_.clear();
@@ -139,7 +156,7 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
     const auto& existing = parameter.grad();
     slot->has_new_gradient = !existing.defined();
     if (!existing.defined() || existing.requires_grad() || !incoming.defined() ||
-        state_of(incoming) == nullptr) {
+        state_of(incoming) == nullptr || accumulate_without_padding(parameter, incoming)) {
       return;
     }
     const auto& wanted = *state_of(incoming)->spec;
@@ -172,10 +189,8 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
           members.push_back(std::move(alive));
         }
       }
-      // It runs while backward computes the next bucket.
       const ScopedValue op(Recording::op, kOperation);
-      finish_running();
-      running_.emplace(members, bucket.axes);
+      start_bucket(members, bucket.axes);
     }
   }
 
@@ -195,7 +210,8 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
     const std::scoped_lock lock(mutex_);
     const ScopedValue op(Recording::op, kOperation);
     pass_ = -1;
-    finish_running();
+    finish_scatter();
+    finish_sum();
     reset_buckets();
     const IsInPass is_in_pass = [reached = std::exchange(reached_, {})](const Grid& grid) {
       return reached.contains(grid.id) || std::ranges::any_of(reached, [&](const auto& entry) {
@@ -221,9 +237,43 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
     Reduction(slots, ~AxisMask{0}).finish();
   }
 
-  void finish_running() {
-    if (auto reduction = std::exchange(running_, std::nullopt)) {
-      reduction->finish();
+  /// A bucket is reduce-scattered while backward computes the next one, and then summed over its
+  /// replicas, which are often on other hosts, while backward computes the one after that.
+  void start_bucket(const Slots& members, AxisMask axes) {
+    finish_scatter();
+    Slots sharded;
+    AxisMask sharding = 0;
+    for (const auto& slot : members) {
+      if (const AxisMask own = sharding_axes(*slot) & axes; own != 0) {
+        sharded.push_back(slot);
+        sharding |= own;
+      }
+    }
+    if (sharded.empty()) {
+      start_sum(members, axes);
+    } else {
+      const bool needs_sum = sharding != axes || sharded.size() < members.size();
+      scattering_ = Scatter{Reduction(sharded, sharding), needs_sum ? members : Slots(), axes};
+    }
+  }
+
+  void finish_scatter() {
+    if (auto scatter = std::exchange(scattering_, std::nullopt)) {
+      scatter->reduction.finish();
+      if (!scatter->to_sum.empty()) {
+        start_sum(scatter->to_sum, scatter->axes);
+      }
+    }
+  }
+
+  void start_sum(const Slots& members, AxisMask axes) {
+    finish_sum();
+    summing_.emplace(members, axes);
+  }
+
+  void finish_sum() {
+    if (auto sum = std::exchange(summing_, std::nullopt)) {
+      sum->finish();
     }
   }
 
@@ -242,7 +292,8 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
   Slots queued_;
   /// The grids of this pass's parameters, by id.
   std::map<uint64_t, std::shared_ptr<const Grid>> reached_;
-  std::optional<Reduction> running_;
+  std::optional<Scatter> scattering_;
+  std::optional<Reduction> summing_;
 };
 
 namespace {
