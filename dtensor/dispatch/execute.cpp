@@ -10,6 +10,7 @@
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/generators.h>
+#include <tessera/runtime/support/rounded_lookups.h>
 
 namespace tessera::detail {
 namespace {
@@ -245,6 +246,14 @@ void run_as_decided(const OpEntry& entry, Decision& decision, Stack& stack) {
   }
 }
 
+/// The rows go back to the table's dtype, in which backward then sums their gradients.
+void look_up_in_rounded_table(const OpEntry& entry, Stack& stack, at::ScalarType dtype) {
+  const auto table = stack[0].toTensor();
+  stack[0] = gather_storage(*state_of(table), dtype);
+  run_by_rule(entry, stack);
+  stack[0] = stack[0].toTensor().to(table.scalar_type());
+}
+
 }  // namespace
 
 void run_by_rule(const OpEntry& entry, Stack& stack) {
@@ -263,6 +272,9 @@ void run_by_rule(const OpEntry& entry, Stack& stack) {
     run_composite(entry, *decision, stack);
   } else if (decision->mode == Mode::View || decision->mode == Mode::Local) {
     run_as_decided(entry, *decision, stack);
+  } else if (decision->mode == Mode::GatherStorage && rounded_lookup_dtype &&
+             entry.name == "embedding" && decision->inputs[0].replacement) {
+    look_up_in_rounded_table(entry, stack, *rounded_lookup_dtype);
   } else {
     transform_operands(stack, [&](size_t index, const at::Tensor& tensor) {
       const auto& spec = decision->inputs[index].replacement;

@@ -1,5 +1,6 @@
 #include <tessera/models/families.h>
 #include <tessera/models/family.h>
+#include <tessera/models/layers/hidden_states.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/styles.h>
 #include <tessera/runtime/support/error.h>
@@ -124,7 +125,7 @@ class Gpt2Impl final : public LanguageModelImpl {
 
   at::Tensor embed(const at::Tensor& tokens) override {
     // A frozen table may be stored in a narrower dtype than the rest.
-    return wte_(tokens).to(ln_f_->weight.scalar_type());
+    return detail::look_up(wte_, tokens, ln_f_->weight.scalar_type());
   }
 
  private:

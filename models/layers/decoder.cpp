@@ -1,5 +1,6 @@
 #include <tessera/models/config_keys.h>
 #include <tessera/models/decoder.h>
+#include <tessera/models/layers/hidden_states.h>
 #include <tessera/plans/extension.h>
 #include <tessera/runtime/support/error.h>
 
@@ -133,7 +134,8 @@ DecoderImpl::DecoderImpl(std::string name, ModelConfig config, DecoderParts part
 
 at::Tensor DecoderImpl::embed(const at::Tensor& tokens) {
   // A frozen table may be stored in a narrower dtype than the rest.
-  return scaled(embed_tokens_(tokens).to(norm_->weight.scalar_type()), parts_.embedding_scale);
+  return scaled(detail::look_up(embed_tokens_, tokens, norm_->weight.scalar_type()),
+                parts_.embedding_scale);
 }
 
 at::Tensor DecoderImpl::enter(const at::Tensor& embeddings, const AttentionContext& /*context*/) {

@@ -1,5 +1,6 @@
 #include <tessera/dtensor/extension.h>
 #include <tessera/models/language_model.h>
+#include <tessera/models/layers/hidden_states.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 
@@ -60,10 +61,11 @@ AttentionContext LanguageModelImpl::describe(const at::Tensor& input, const Extr
 
 at::Tensor LanguageModelImpl::run_segment(size_t index, const at::Tensor& hidden,
                                           const AttentionContext& context) {
-  if (index == 0) {
-    return enter(hidden, context);
+  if (index > layers_.size()) {
+    return leave(hidden, context);
   }
-  return index <= layers_.size() ? block(index - 1, hidden, context) : leave(hidden, context);
+  const auto next = index == 0 ? enter(hidden, context) : block(index - 1, hidden, context);
+  return next.to(detail::hidden_dtype(next.device(), next.scalar_type()));
 }
 
 at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,

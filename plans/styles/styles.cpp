@@ -6,6 +6,7 @@
 #include <tessera/plans/lora.h>
 #include <tessera/plans/styles.h>
 #include <tessera/runtime/support/error.h>
+#include <tessera/runtime/support/rounded_lookups.h>
 
 namespace tessera {
 
@@ -84,6 +85,16 @@ ForwardHook placing_output(const DeviceMesh& mesh, const LayerOptions& options,
                            Placement fallback) {
   return [mesh, options, placement = options.output.value_or(fallback)](Tensors& outputs) {
     outputs.at(0) = leave(pin_layout(outputs.at(0), mesh, placement), mesh, options.local_output);
+  };
+}
+
+/// Only one rank has each row, so rounding the parts gives the same as rounding their sum.
+ForwardHook sending_rounded_rows(ForwardHook placing) {
+  return [placing = std::move(placing)](Tensors& outputs) {
+    const auto dtype = outputs.at(0).scalar_type();
+    outputs[0] = outputs[0].to(rounded_lookup_dtype.value_or(dtype));
+    placing(outputs);
+    outputs[0] = outputs[0].to(dtype);
   };
 }
 
@@ -189,7 +200,8 @@ void RowwiseParallel::apply(ModulePlan& plan) const {
                       mesh);
   });
   plan.input_hooks.push_back(layer.is_embedding ? replicating_input(plan, options_) : pinning);
-  plan.output_hooks.push_back(placing_output(plan.mesh, options_, Replicate()));
+  const auto placing = placing_output(plan.mesh, options_, Replicate());
+  plan.output_hooks.push_back(layer.is_embedding ? sending_rounded_rows(placing) : placing);
 }
 
 std::string SequenceParallel::describe() const {

@@ -210,6 +210,22 @@ TEST_CASE_RANKS("micro-batches in bf16 differ from one process only by their rou
   auto options = job(configs.llama, {.pp = 2});
   options.dtype = at::kBFloat16;
   assert_equals_one_process(world, options, 0x1p-7);
+  const auto largest_send = [&](at::ScalarType dtype) {
+    options.dtype = dtype;
+    detail::Learner learner(world, options);
+    const CollectiveRecorder recorder;
+    learner.total_loss(batch_of_step(1));
+    int64_t bytes = 0;
+    for (const auto& record : recorder.collectives()) {
+      bytes = std::max(bytes, record.kind == Collective::Send ? record.bytes : 0);
+    }
+    return bytes;
+  };
+  if (const int64_t narrow = largest_send(at::kBFloat16), wide = largest_send(at::kFloat);
+      world.rank() == 0) {
+    CHECK(narrow > 0);
+    CHECK(2 * narrow == wide);
+  }
 }
 
 TEST_CASE_RANKS("a rank builds only its stage, and gets only its shard of an activation", 4) {
