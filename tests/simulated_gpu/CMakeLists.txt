@@ -22,3 +22,11 @@ add_test(NAME "training: on simulated GPUs" COMMAND training_tests "--test-suite
 set_tests_properties(
   "runtime: on simulated GPUs" "pipeline: on simulated GPUs" "training: on simulated GPUs"
   PROPERTIES ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")
+
+add_test(NAME "fsdp: on simulated GPUs" COMMAND fsdp_tests "--test-suite=the work of a GPU*")
+set_tests_properties("fsdp: on simulated GPUs"
+  PROPERTIES ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")
+add_test(NAME "training: on one simulated GPU"
+  COMMAND training_tests "--test-case=the trainer evaluates*")
+set_tests_properties("training: on one simulated GPU" PROPERTIES
+  ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda;CUDA_VISIBLE_DEVICES=0")

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <tessera/runtime/comm/c10d_backend.h>
@@ -28,6 +29,15 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
 void check_launching_thread() {
   static const auto first = std::this_thread::get_id();
   TORCH_CHECK(std::this_thread::get_id() == first, "NCCL was launched from a second thread.");
+}
+
+void refuse_shared_gpus(const detail::Membership& members) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const auto gpus = detail::Job::get().exchange(
+      members.key + "/gpus", members.ranks,
+      c10::str(visible != nullptr ? visible : "", " ", int{at::accelerator::getDeviceIndex()}),
+      members.timeout);
+  TORCH_CHECK(std::set(gpus.begin(), gpus.end()).size() == gpus.size(), "Duplicate GPU detected.");
 }
 
 /// A group of sends and receives.
@@ -187,6 +197,7 @@ void install_collectives() {
     // The host's own Gloo backend may have the group's key already.
     auto apart = members;
     apart.key += "/simulated";
+    refuse_shared_gpus(apart);
     return c10::make_intrusive<SimulatedNccl>(detail::connect_gloo(apart));
   };
 }

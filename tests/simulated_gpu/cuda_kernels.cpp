@@ -17,13 +17,19 @@ namespace {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
+/// The fused attention kernels load 16 bytes at a time.
+bool starts_aligned(const at::Tensor& tensor) {
+  return tensor.storage_offset() * tensor.element_size() % 16 == 0;
+}
+
 /// A choice that reaches each of CUDA's kernels, where CUDA could take it.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const OptionalTensor& mask, double dropout, bool /*is_causal*/,
                          std::optional<double> /*scale*/, bool /*enable_gqa*/) {
   const auto is_usual = [&](const at::Tensor& tensor) {
     return tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1 &&
-           tensor.size(0) == query.size(0) && tensor.size(3) == query.size(3);
+           tensor.size(0) == query.size(0) && tensor.size(3) == query.size(3) &&
+           starts_aligned(tensor);
   };
   auto choice = at::SDPBackend::math;
   if (is_usual(query) && is_usual(key) && is_usual(value) && dropout == 0 &&
@@ -57,6 +63,7 @@ struct Attention {
     for (const char* name : {"query", "key", "value"}) {
       TORCH_CHECK(tensor(name).numel() > 0 && tensor(name).stride(3) == 1, name,
                   " is empty, or its last dim has gaps.");
+      TORCH_CHECK(starts_aligned(tensor(name)), name, " is not correctly aligned.");
     }
   }
 
@@ -82,7 +89,8 @@ void attend(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const int64_t length = query.size(2);
     const bool keeps_sums = call.arguments.at("compute_log_sumexp").toBool();
     const auto padded = at::constant_pad_nd(sums, {0, (32 - length % 32) % 32});
-    torch::jit::push(*stack, output, padded.slice(2, 0, keeps_sums ? INT64_MAX : 0).clone(),
+    torch::jit::push(*stack, output.transpose(1, 2).contiguous().transpose(1, 2),
+                     padded.slice(2, 0, keeps_sums ? INT64_MAX : 0).clone(),
                      at::empty({}, at::kLong), at::empty({}, at::kLong));
   } else if (call.is_cudnn) {
     torch::jit::push(*stack, output, sums.unsqueeze(3).contiguous(), none, none, query.size(2),
@@ -98,6 +106,9 @@ void attend_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Attention call(op, *stack);
   const auto query = call.tensor("query");
   TORCH_CHECK(call.tensor("logsumexp").is_contiguous(), "logsumexp must be contiguous.");
+  // CUDA does not check this, and gives wrong gradients.
+  TORCH_CHECK(!call.is_efficient || call.tensor("out").transpose(1, 2).is_contiguous(),
+              "out must lie in memory as [batch, length, heads, size].");
   // The CPU's kernel has the positions outside the heads in memory.
   const auto sums = call.tensor("logsumexp").flatten(2).narrow(2, 0, query.size(2));
   const auto [of_query, of_key, of_value] =

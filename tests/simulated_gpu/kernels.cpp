@@ -1,6 +1,7 @@
 // Runs each op that has a CPU kernel on the device's memory, after CUDA's checks.
 
 #include <ATen/ATen.h>
+#include <ATen/native/ForeachUtils.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <tessera/dtensor/rules/operands.h>
@@ -51,6 +52,13 @@ void check_operands(const c10::OperatorHandle& op, const Stack& arguments, c10::
   });
 }
 
+/// The parameters, gradients and both moments must be alike, even where they are empty.
+void check_fused_adam(const Stack& arguments) {
+  const auto list = [&](size_t index) { return arguments[index].toTensorVector(); };
+  TORCH_CHECK(at::native::check_fast_path_restrictions({list(0), list(1), list(2), list(3)}),
+              "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout");
+}
+
 bool tells_the_host(const c10::OperatorHandle& op, const Stack& arguments) {
   const auto& name = op.schema().name();
   if (name == "aten::repeat_interleave") {
@@ -77,6 +85,9 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
   const auto device = device_of_call(arguments);
   check_operands(op, arguments, device);
+  if (schema.name().starts_with("aten::_fused_adam")) {
+    check_fused_adam(arguments);
+  }
   if (tells_the_host(op, arguments)) {
     note_stall(schema.name());
   }

@@ -14,6 +14,7 @@ std::atomic<bool> stalls_are_forbidden = false;
   }
   install_device();
   install_cuda_kernels();
+  install_batched_copies();
   install_kernels();
   install_collectives();
   return true;

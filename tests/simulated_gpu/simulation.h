@@ -5,11 +5,12 @@
 //
 // - The host cannot read device memory, and an op cannot mix devices.
 // - Backward runs on a thread for the device, unless the caller has turned that off.
-// - Attention and RMS norm go through the ops that only CUDA has.
+// - There are fewer GPUs if CUDA_VISIBLE_DEVICES lists fewer, and NCCL refuses two ranks on one.
+// - Attention and RMS norm go through the ops that only CUDA has. Those, and the fused Adam, make
+//   CUDA's demands on strides and alignment.
 // - A collective's results appear only when it is waited for, and its inputs must last until then.
 // - One thread must launch all of NCCL's work. Sends and receives must be grouped, and a group
-// holds
-//   up its rank until the peers have launched theirs, so ranks that disagree on the order fail.
+//   holds up its rank until the peers have launched theirs, so ranks that differ in order fail.
 // - Whatever would make the host wait can be made an error.
 //
 // It says nothing about CUDA's kernels, NCCL itself, or speed.
@@ -28,6 +29,7 @@ void note_stall(std::string_view cause);
 void install_device();
 void install_kernels();
 void install_cuda_kernels();
+void install_batched_copies();
 void install_collectives();
 
 }  // namespace tessera::simulated_gpu
