@@ -158,6 +158,12 @@ class Decider {
     } else {
       decision_->order = memory_order(entry_.op, signature, call);
     }
+    // cuDNN's attention takes its sums back as it gave them, so another order would cost two
+    // copies.
+    if (const auto& results = entry_.op.schema().returns();
+        decision_->outputs.size() > 1 && results.size() > 1) {
+      decision_->outputs[1].is_row_major = results[1].name() == "logsumexp";
+    }
   }
 
   bool decide_base_copy(const Tensors& views, Solution& solution) {

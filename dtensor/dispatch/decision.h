@@ -31,6 +31,8 @@ struct Decision {
     Sizes emptied;
     /// This rank has nothing to add to the reduction.
     bool is_identity = false;
+    /// Whether it stays contiguous, whatever `order` the other results have.
+    bool is_row_major = false;
     /// Dims that no axis cuts get their sizes from the first result, so the spec is made then.
     SpecPtr spec;
     /// Reduces a 0-dim result.

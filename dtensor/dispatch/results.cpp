@@ -51,7 +51,8 @@ void complete_output(const Decision& decision, Decision::Output& output, const a
     layout = layout.reduced();
   }
   std::optional<Sizes> strides;
-  if (decision.is_fallback || (decision.order && decision.order->size() == layout.sizes.size())) {
+  if (decision.is_fallback ||
+      (decision.order && !output.is_row_major && decision.order->size() == layout.sizes.size())) {
     strides = at::infer_dense_strides(layout.sizes,
                                       decision.is_fallback ? shard.strides() : *decision.order);
   }

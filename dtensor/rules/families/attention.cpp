@@ -78,7 +78,7 @@ Rule attention(const OpCall& call) {
   if (!call.has("logsumexp")) {
     return rule.output(queries).output(queries);
   }
-  // cuDNN's sums have four dims, so they were given the queries' order in memory.
+  // cuDNN's backward reads its sums as contiguous, whatever their strides.
   if (call.tensor("logsumexp").dim() == 4) {
     rule.locally([](OpCall& local) {
       local.set("logsumexp", local.tensor("logsumexp").contiguous());
