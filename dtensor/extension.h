@@ -65,6 +65,29 @@ Tensors map_on_owners(const Tensors& models, const Tensors& shards,
 /// Their next collective throws if that is false.
 void claim_setting(const Tensors& parameters, double number);
 
+/// Copies of fp32 parameters on a GPU in Autocast's dtype. An optimizer writes them while it has
+/// the new values at hand, which saves the next forward pass its casts. It is for a loop that
+/// writes parameters only in ways that `version_of` counts, and that never writes to a cast of one.
+class WeightCopies {
+ public:
+  struct State;
+
+  explicit WeightCopies(at::ScalarType dtype);
+
+  /// While the result lives, this thread's cast of one of the parameters, or of a view of one,
+  /// gives a view of its copy, unless the parameter has been written since the copy was.
+  [[nodiscard]] std::shared_ptr<void> lend(const Tensors& parameters);
+
+  /// The copy that an update must fill, with the strides of the parameter's shard. Undefined unless
+  /// the parameter has been cast under `lend`.
+  at::Tensor start_writing(const at::Tensor& parameter);
+  /// Says that those copies equal their parameters. It must follow `mark_written`.
+  void finish_writing();
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
 /// While the result lives, this thread's ops on large CPU tensors allocate their results and
 /// compute nothing. A MemoryMeter must live too, whose memory costs nothing until it is written.
 [[nodiscard]] std::shared_ptr<void> skip_values();

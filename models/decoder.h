@@ -67,10 +67,18 @@ class RMSNormImpl : public torch::nn::Module {
  public:
   RMSNormImpl(int64_t width, double epsilon, bool offsets_gains = false);
   at::Tensor forward(const at::Tensor& input);
+  /// `residual + branch`, and its norm. It runs no hooks.
+  std::pair<at::Tensor, at::Tensor> add_and_norm(const at::Tensor& residual,
+                                                 const at::Tensor& branch);
 
   at::Tensor weight;
+  /// Whether only matrix products read the output. Under Autocast it is then made in their dtype.
+  bool feeds_products = false;
 
  private:
+  at::Tensor gains() const { return offsets_gains_ ? weight + 1 : weight; }
+  at::ScalarType output_dtype() const;
+
   double epsilon_;
   bool offsets_gains_;
 };
@@ -152,7 +160,10 @@ class DecoderLayerImpl : public torch::nn::Module {
   Attention self_attn;
 
  private:
-  at::Tensor add(const at::Tensor& residual, const at::Tensor& output, const RMSNorm& norm) const;
+  /// What a sublayer's output adds to the residual sum, before it is scaled.
+  at::Tensor branch(const at::Tensor& output, const RMSNorm& norm) const;
+  /// The residual sum after attention, and the MLP's input.
+  std::pair<at::Tensor, at::Tensor> join(const at::Tensor& input, const at::Tensor& attended);
 
   Mlp mlp_;
   /// Those that the family lacks are empty.

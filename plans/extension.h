@@ -19,4 +19,8 @@ std::string with_wildcards(const std::string& name);
 /// A second name, besides the one it is registered under, by which plans can find a module.
 void add_plan_alias(torch::nn::Module& module, std::string alias);
 
+/// Whether a call through a holder would run more than `forward`. If not, a parent may do the
+/// module's work as part of a fused op.
+bool has_forward_hooks(const torch::nn::Module& module);
+
 }  // namespace tessera::detail

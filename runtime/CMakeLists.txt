@@ -1,6 +1,10 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 tessera_library(runtime SOURCES ${sources} USES $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_include_directories(tessera_runtime SYSTEM PRIVATE "${UTFCPP_INCLUDE_DIR}")
+if(LibTorch_CUDA_LIBRARY AND CUDAToolkit_FOUND)
+  include(TesseraCuda)
+  tessera_add_cuda_source(tessera_runtime kernels/cuda/launch.cu)
+endif()
 
 file(CONFIGURE OUTPUT "${TESSERA_INCLUDE_DIR}/tessera/version.h" CONTENT [[
 #pragma once

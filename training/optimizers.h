@@ -2,6 +2,19 @@
 
 #include <tessera/plans/state_dict.h>
 
+namespace tessera::detail {
+
+class WeightCopies;
+
+/// Work that the trainer leaves to the update, which reads every gradient and weight anyway.
+struct StepExtras {
+  /// If defined, a plain 0-dim tensor by which the gradients count. They may or may not be written.
+  at::Tensor gradient_factor;
+  WeightCopies* copies = nullptr;
+};
+
+}  // namespace tessera::detail
+
 // These work on each rank's shards with no communication, and name their state, so that it can be
 // saved on one mesh and loaded on another. LibTorch's own optimizers work too, but more slowly.
 namespace tessera::optim {
@@ -26,6 +39,7 @@ class Optimizer {
 
   /// Updates the parameters that have a gradient.
   void step();
+  void step_with(const detail::StepExtras& extras);
   void zero_grad();
   /// The state tensors themselves, as "<parameter>.<kind>", laid out as their parameters are.
   /// Reading it changes no later step, and writing to it restores the optimizer. Frozen
@@ -53,6 +67,8 @@ class Optimizer {
   /// The kinds of state that a parameter has. "step" is a plain count, and the rest start as zeros.
   virtual std::vector<std::string> state_kinds(const Slot& slot) const = 0;
   virtual void update(const std::vector<Slot*>& slots) = 0;
+  /// By default it scales the gradients, calls `update`, and writes no copy.
+  virtual void update_with(const std::vector<Slot*>& slots, const detail::StepExtras& extras);
 
  private:
   void prepare(Slot& slot) const;
@@ -82,6 +98,7 @@ class Adam : public Optimizer {
  private:
   std::vector<std::string> state_kinds(const Slot& slot) const override;
   void update(const std::vector<Slot*>& slots) override;
+  void update_with(const std::vector<Slot*>& slots, const detail::StepExtras& extras) override;
 
   AdamOptions options_;
   bool decouples_decay_;

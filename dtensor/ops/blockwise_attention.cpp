@@ -89,9 +89,7 @@ class BlockDropout {
     const Region region{intervals_of(block.of_rows(rows_)), heads_, {block.queries}, {block.keys}};
     auto values = at::empty_like(weights, at::MemoryFormat::Contiguous);
     fill_random(values, region, {region[0].back().end, draw_[1].item<int64_t>(), length, length},
-                draw_[0].item<int64_t>(), 0, Quantile::of([kept = kept_](const auto& level) {
-                  return (level < kept) * (kept > 0 ? 1 / kept : 0);
-                }));
+                draw_[0].item<int64_t>(), 0, bernoulli_quantile(kept_, kept_ > 0 ? 1 / kept_ : 0));
     return values;
   }
 

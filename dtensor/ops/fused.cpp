@@ -6,6 +6,7 @@
 #include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/library.h>
+#include <tessera/runtime/support/values.h>
 
 namespace tessera::fused {
 namespace {
@@ -40,36 +41,82 @@ auto define(const std::string& name, const char* arguments, Kernel* kernel, cons
   };
 }
 
+/// The gradients of the input and the weight.
+detail::TensorPair norm_gradients(Input gradient, Input input, Input weight, double epsilon) {
+  static const auto call =
+      define("rms_norm_backward",
+             "(Tensor grad, Tensor input, Tensor weight, float eps) -> (Tensor, Tensor)",
+             kFromTable<&KernelTable::rms_norm_backward, Input, Input, double>,
+             Rule("*_,*_,_->*_,_").linear_in("grad"));
+  // A kernel has no gradient of its own, so a second derivative needs LibTorch's ops.
+  return at::GradMode::is_enabled()
+             ? detail::rms_norm_backward_by_ops(gradient, input, weight, epsilon)
+             : call(gradient, input, weight, epsilon);
+}
+
 struct RmsNorm : torch::autograd::Function<RmsNorm> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const at::Tensor& weight, double epsilon) {
+                            const at::Tensor& weight, double epsilon, at::ScalarType dtype) {
     static const auto call =
-        define("rms_norm", "(Tensor input, Tensor weight, float eps) -> Tensor",
-               kFromTable<&KernelTable::rms_norm, Input, double>, Rule("*_,_->*_"));
+        define("rms_norm", "(Tensor input, Tensor weight, float eps, ScalarType dtype) -> Tensor",
+               kFromTable<&KernelTable::rms_norm, Input, double, at::ScalarType>, Rule("*_,_->*_"));
     context->set_materialize_grads(false);
     context->save_for_backward({input, weight});
     context->saved_data["epsilon"] = epsilon;
-    return call(input, weight, epsilon);
+    return call(input, weight, epsilon, dtype);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    static const auto call =
-        define("rms_norm_backward",
-               "(Tensor grad, Tensor input, Tensor weight, float eps) -> (Tensor, Tensor)",
-               kFromTable<&KernelTable::rms_norm_backward, Input, Input, double>,
-               Rule("*_,*_,_->*_,_").linear_in("grad"));
     if (!gradients[0].defined()) {
-      return variable_list(3);
+      return variable_list(4);
     }
     const auto saved = context->get_saved_variables();
-    const auto& [gradient, input, weight] = std::tie(gradients[0], saved[0], saved[1]);
-    const double epsilon = context->saved_data["epsilon"].toDouble();
-    // A kernel has no gradient of its own, so a second derivative needs LibTorch's ops.
     const auto [of_input, of_weight] =
-        at::GradMode::is_enabled()
-            ? detail::rms_norm_backward_by_ops(gradient, input, weight, epsilon)
-            : call(gradient, input, weight, epsilon);
-    return {of_input, of_weight, {}};
+        norm_gradients(gradients[0], saved[0], saved[1], context->saved_data["epsilon"].toDouble());
+    return {of_input, of_weight, {}, {}};
+  }
+};
+
+struct AddRmsNorm : torch::autograd::Function<AddRmsNorm> {
+  static variable_list forward(AutogradContext* context, const at::Tensor& residual,
+                               const at::Tensor& branch, const at::Tensor& weight, double epsilon,
+                               at::ScalarType dtype) {
+    static const auto call =
+        define("add_rms_norm",
+               "(Tensor residual, Tensor branch, Tensor weight, float eps, ScalarType dtype) -> "
+               "(Tensor, Tensor)",
+               kFromTable<&KernelTable::add_rms_norm, Input, Input, double, at::ScalarType>,
+               Rule("*_,*_,_->*_,*_"));
+    const auto [sum, normed] = call(residual, branch, weight, epsilon, dtype);
+    context->set_materialize_grads(false);
+    context->save_for_backward({sum, weight});
+    context->saved_data["epsilon"] = epsilon;
+    context->saved_data["branch_dtype"] = branch.scalar_type();
+    return {sum, normed};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    static const auto call = define("add_rms_norm_backward",
+                                    "(Tensor grad, Tensor of_sum, Tensor sum, Tensor weight, float "
+                                    "eps, ScalarType branch_dtype) -> (Tensor, Tensor, Tensor)",
+                                    kFromTable<&KernelTable::add_rms_norm_backward, Input, Input,
+                                               Input, double, at::ScalarType>,
+                                    Rule("*_,*_,*_,_->*_,_,*_"));
+    const auto& [of_sum, of_normed] = std::tie(gradients[0], gradients[1]);
+    if (!of_normed.defined()) {
+      return {of_sum, of_sum, {}, {}, {}};
+    }
+    const auto saved = context->get_saved_variables();
+    const double epsilon = context->saved_data["epsilon"].toDouble();
+    if (!of_sum.defined() || at::GradMode::is_enabled()) {
+      const auto [through_norm, of_weight] = norm_gradients(of_normed, saved[0], saved[1], epsilon);
+      const auto total = of_sum.defined() ? through_norm + of_sum : through_norm;
+      return {total, total, of_weight, {}, {}};
+    }
+    const auto [total, of_weight, narrow] =
+        call(of_normed, of_sum, saved[0], saved[1], epsilon,
+             context->saved_data["branch_dtype"].toScalarType());
+    return {total, narrow.defined() ? narrow : total, of_weight, {}, {}};
   }
 };
 
@@ -102,21 +149,27 @@ struct SwiGlu : torch::autograd::Function<SwiGlu> {
 
 struct Rotate : torch::autograd::Function<Rotate> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& heads,
-                            const at::Tensor& cosines, const at::Tensor& sines) {
-    static const auto call = define(
-        "rotate", "(Tensor heads, Tensor cosines, Tensor sines) -> Tensor",
-        kFromTable<&KernelTable::rotate, Input, Input>, Rule("*h_,*_,*_->*h_").linear_in("heads"));
+                            const at::Tensor& cosines, const at::Tensor& sines, bool is_inverse) {
+    static const auto call =
+        define("rotate", "(Tensor heads, Tensor cosines, Tensor sines, bool inverse) -> Tensor",
+               kFromTable<&KernelTable::rotate, Input, Input, bool>,
+               Rule("*h_,*_,*_->*h_").linear_in("heads"));
     context->set_materialize_grads(false);
     context->save_for_backward({cosines, sines});
-    return call(heads, cosines, sines);
+    context->saved_data["is_inverse"] = is_inverse;
+    return call(heads, cosines, sines, is_inverse);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     if (!gradients[0].defined()) {
-      return variable_list(3);
+      return variable_list(4);
     }
     const auto saved = context->get_saved_variables();
-    return {Rotate::apply(gradients[0], saved[0], -saved[1]), {}, {}};
+    return {Rotate::apply(gradients[0], saved[0], saved[1],
+                          !context->saved_data["is_inverse"].toBool()),
+            {},
+            {},
+            {}};
   }
 };
 
@@ -127,17 +180,48 @@ bool has_whole_rows(const at::Tensor& tensor) {
                                  .empty();
 }
 
+/// Over a sharded width, LibTorch's own ops are better, since they exchange only the statistics.
+bool suits_fused_norm(Input input, Input weight) {
+  return weight.device() == input.device() && input.dim() > 0 && weight.dim() == 1 &&
+         weight.size(0) == input.size(-1) && input.scalar_type() == weight.scalar_type() &&
+         has_whole_rows(input) && has_whole_rows(weight);
+}
+
 }  // namespace
 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
-  // Over a sharded width, LibTorch's own ops exchange only the statistics.
+  return detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
+                 suits_fused_norm(input, weight)
+             ? RmsNorm::apply(input, weight, epsilon, input.scalar_type())
+             : at::rms_norm(input, weight.sizes(), weight, epsilon);
+}
+
+at::Tensor rms_norm_as(const at::Tensor& input, const at::Tensor& weight, double epsilon,
+                       at::ScalarType dtype) {
+  // A kernel's backward would round a gradient that is wider than its input.
   const bool fuses = detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
-                     weight.device() == input.device() && input.dim() > 0 && weight.dim() == 1 &&
-                     weight.size(0) == input.size(-1) &&
-                     input.scalar_type() == weight.scalar_type() && has_whole_rows(input) &&
-                     has_whole_rows(weight);
-  return fuses ? RmsNorm::apply(input, weight, epsilon)
-               : at::rms_norm(input, weight.sizes(), weight, epsilon);
+                     input.scalar_type() == at::kFloat && detail::is_half_precision(dtype) &&
+                     suits_fused_norm(input, weight);
+  return fuses ? RmsNorm::apply(input, weight, epsilon, dtype)
+               : rms_norm(input, weight, epsilon).to(dtype);
+}
+
+std::pair<at::Tensor, at::Tensor> add_rms_norm(const at::Tensor& residual, const at::Tensor& branch,
+                                               const at::Tensor& weight, double epsilon,
+                                               at::ScalarType dtype) {
+  const auto fits_float = [](at::ScalarType type) {
+    return type == at::kFloat || detail::is_half_precision(type);
+  };
+  if (detail::kernel_table().add_rms_norm.has_kernel_for(residual.device()) &&
+      residual.scalar_type() == at::kFloat && fits_float(branch.scalar_type()) &&
+      fits_float(dtype) && branch.sizes() == residual.sizes() &&
+      branch.device() == residual.device() && suits_fused_norm(residual, weight) &&
+      has_whole_rows(branch)) {
+    const auto results = AddRmsNorm::apply(residual, branch, weight, epsilon, dtype);
+    return {results[0], results[1]};
+  }
+  const auto sum = residual + branch;
+  return {sum, rms_norm_as(sum, weight, epsilon, dtype)};
 }
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
@@ -156,7 +240,7 @@ at::Tensor rotate(const at::Tensor& heads, const at::Tensor& cosines, const at::
           2 * cosines.size(-1) <= heads.size(3),
       "rotate: angles of shapes {} and {} do not fit heads of shape {}.", cosines.sizes().vec(),
       sines.sizes().vec(), heads.sizes().vec());
-  return Rotate::apply(heads, cosines, sines);
+  return Rotate::apply(heads, cosines, sines, /*is_inverse=*/false);
 }
 
 }  // namespace tessera::fused

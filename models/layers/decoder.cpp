@@ -85,6 +85,8 @@ DecoderLayerImpl::DecoderLayerImpl(const DecoderParts& parts, int64_t layer)
     before_attention_ = norm("input_layernorm");
     before_mlp_ =
         norm(parts.norms_outputs ? "pre_feedforward_layernorm" : "post_attention_layernorm");
+    before_attention_->feeds_products = true;
+    before_mlp_->feeds_products = true;
   }
   if (parts.norms_outputs) {
     after_attention_ = norm("post_attention_layernorm");
@@ -92,16 +94,24 @@ DecoderLayerImpl::DecoderLayerImpl(const DecoderParts& parts, int64_t layer)
   }
 }
 
-at::Tensor DecoderLayerImpl::add(const at::Tensor& residual, const at::Tensor& output,
-                                 const RMSNorm& norm) const {
-  return residual.add(at::dropout(normed(norm, output), residual_dropout_, is_training()),
-                      residual_scale_);
+at::Tensor DecoderLayerImpl::branch(const at::Tensor& output, const RMSNorm& norm) const {
+  return at::dropout(normed(norm, output), residual_dropout_, is_training());
+}
+
+std::pair<at::Tensor, at::Tensor> DecoderLayerImpl::join(const at::Tensor& input,
+                                                         const at::Tensor& attended) {
+  // A hook on the norm must see the sum as its input.
+  if (before_mlp_ && residual_scale_ == 1 && !detail::has_forward_hooks(*before_mlp_)) {
+    return before_mlp_->add_and_norm(input, attended);
+  }
+  const auto sum = input.add(attended, residual_scale_);
+  return {sum, normed(before_mlp_, sum)};
 }
 
 at::Tensor DecoderLayerImpl::forward(const at::Tensor& input, const AttentionContext& context) {
-  const auto hidden =
-      add(input, self_attn(normed(before_attention_, input), context), after_attention_);
-  return add(hidden, mlp_(normed(before_mlp_, hidden)), after_mlp_);
+  const auto [hidden, for_mlp] =
+      join(input, branch(self_attn(normed(before_attention_, input), context), after_attention_));
+  return hidden.add(branch(mlp_(for_mlp), after_mlp_), residual_scale_);
 }
 
 DecoderImpl::DecoderImpl(std::string name, ModelConfig config, DecoderParts parts)
@@ -124,6 +134,7 @@ DecoderImpl::DecoderImpl(std::string name, ModelConfig config, DecoderParts part
   }
   norm_ = body->register_module(
       "norm", RMSNorm(shape.hidden_size, shape.rms_norm_eps, parts_.offsets_gains));
+  norm_->feeds_products = true;
   lm_head_ = register_head(embed_tokens_, shape.tie_word_embeddings);
   if (!parts_.head_alias.empty()) {
     detail::add_plan_alias(*lm_head_, parts_.head_alias);

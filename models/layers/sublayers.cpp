@@ -1,5 +1,6 @@
 #include <tessera/dtensor/fused.h>
 #include <tessera/models/decoder.h>
+#include <tessera/plans/autocast.h>
 
 namespace tessera::models {
 namespace {
@@ -16,8 +17,21 @@ RMSNormImpl::RMSNormImpl(int64_t width, double epsilon, bool offsets_gains)
       offsets_gains_(offsets_gains) {}
 
 at::Tensor RMSNormImpl::forward(const at::Tensor& input) {
-  return fused::rms_norm(input.to(weight.scalar_type()), offsets_gains_ ? weight + 1 : weight,
-                         epsilon_);
+  return fused::rms_norm_as(input.to(weight.scalar_type()), gains(), epsilon_, output_dtype());
+}
+
+std::pair<at::Tensor, at::Tensor> RMSNormImpl::add_and_norm(const at::Tensor& residual,
+                                                            const at::Tensor& branch) {
+  if (residual.scalar_type() != weight.scalar_type() || weight.scalar_type() != at::kFloat) {
+    const auto sum = residual + branch;
+    return {sum, forward(sum)};
+  }
+  return fused::add_rms_norm(residual, branch, gains(), epsilon_, output_dtype());
+}
+
+at::ScalarType RMSNormImpl::output_dtype() const {
+  return feeds_products && weight.scalar_type() == at::kFloat ? Autocast::current(weight.device())
+                                                              : weight.scalar_type();
 }
 
 AttentionImpl::AttentionImpl(const DecoderParts& parts, int64_t layer)

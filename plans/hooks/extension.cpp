@@ -30,6 +30,11 @@ std::string with_wildcards(const std::string& name) {
   return fmt::format("{}", fmt::join(parts, "."));
 }
 
+bool has_forward_hooks(const torch::nn::Module& module) {
+  const auto hooks = hooks_of(module);
+  return hooks && hooks->before.size() + hooks->after.size() + hooks->wrappers.size() > 0;
+}
+
 void add_plan_alias(torch::nn::Module& module, std::string alias) {
   entry_for(module)->aliases.push_back(std::move(alias));
 }

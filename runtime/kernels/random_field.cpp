@@ -52,7 +52,14 @@ std::vector<at::Tensor> offsets_by_dim(const Region& region, const Sizes& sizes,
 
 Quantile normal_quantile(double mean, double deviation) {
   return {[=](double level) { return mean + deviation * calc_ndtri(level); },
-          [=](const at::Tensor& levels) { return mean + deviation * at::special_ndtri(levels); }};
+          [=](const at::Tensor& levels) { return mean + deviation * at::special_ndtri(levels); },
+          Formula{.kind = Formula::Kind::Normal, .shift = mean, .scale = deviation}};
+}
+
+Quantile bernoulli_quantile(double chance, double value) {
+  auto quantile = Quantile::of([=](const auto& level) { return (level < chance) * value; });
+  quantile.formula = {.kind = Formula::Kind::Bernoulli, .scale = value, .chance = chance};
+  return quantile;
 }
 
 void fill_random(const at::Tensor& shard, const Region& region, const Sizes& sizes, uint64_t key,
@@ -80,6 +87,13 @@ void fill_random_by_ops(const at::Tensor& shard, const Region& region, const Siz
     part.copy_(quantile.of_tensor(levels_at(indices, key)));
   }
   shard.copy_(values);
+}
+
+TensorPair dropout_by_ops(const at::Tensor& shard, const Region& region, const Sizes& sizes,
+                          uint64_t key, int64_t offset, double keep) {
+  const auto mask = at::empty_like(shard, at::kBool);
+  fill_random(mask, region, sizes, key, offset, bernoulli_quantile(keep));
+  return {shard * mask * (keep > 0 ? 1 / keep : 0), mask};
 }
 
 }  // namespace tessera::detail

@@ -1,4 +1,5 @@
 #include <tessera/runtime/kernels/cpu/kernels.h>
+#include <tessera/runtime/kernels/cuda/kernels.h>
 #include <tessera/runtime/kernels/table.h>
 
 namespace tessera::detail {
@@ -12,6 +13,7 @@ KernelTable& kernel_table() {
     add_cpu_fused_ops(*kernels);
     add_cpu_cross_entropy(*kernels);
     add_cpu_random_values(*kernels);
+    gpu::add_kernels_if_built(*kernels);
     return kernels;
   }();
   return *table;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/runtime/kernels/adam.h>
 #include <tessera/runtime/kernels/cross_entropy.h>
 #include <tessera/runtime/kernels/fused.h>
 #include <tessera/runtime/kernels/random_field.h>
@@ -46,12 +47,17 @@ struct KernelTable {
 
   KernelRow<decltype(rms_norm_by_ops)> rms_norm{rms_norm_by_ops};
   KernelRow<decltype(rms_norm_backward_by_ops)> rms_norm_backward{rms_norm_backward_by_ops};
+  KernelRow<decltype(add_rms_norm_by_ops)> add_rms_norm{add_rms_norm_by_ops};
+  KernelRow<decltype(add_rms_norm_backward_by_ops)> add_rms_norm_backward{
+      add_rms_norm_backward_by_ops};
   KernelRow<decltype(swiglu_by_ops)> swiglu{swiglu_by_ops};
   KernelRow<decltype(swiglu_backward_by_ops)> swiglu_backward{swiglu_backward_by_ops};
   KernelRow<decltype(rotate_by_ops)> rotate{rotate_by_ops};
   KernelRow<decltype(logit_statistics_by_ops)> logit_statistics{logit_statistics_by_ops};
   KernelRow<decltype(logit_gradient_by_ops)> logit_gradient{logit_gradient_by_ops};
   KernelRow<decltype(fill_random_by_ops)> fill_random{fill_random_by_ops};
+  KernelRow<decltype(dropout_by_ops)> dropout{dropout_by_ops};
+  KernelRow<decltype(adam_by_ops)> adam{adam_by_ops};
 };
 
 /// The process's table, which starts with the kernels of each device that is built in.

@@ -64,6 +64,7 @@ struct Attention {
   bool is_causal() const { return arguments.at("is_causal").toBool(); }
   std::optional<double> scale() const { return arguments.at("scale").toOptional<double>(); }
 
+  DeviceOp counted;
   std::map<std::string, c10::IValue> arguments;
   OptionalTensor mask;
   bool is_efficient;

@@ -72,6 +72,15 @@ std::optional<at::ScalarType> widen_softmax(const c10::FunctionSchema& schema, S
   return std::nullopt;
 }
 
+/// Whether the op only makes a view, allocates, or reads a tensor's description.
+bool launches_nothing(const c10::FunctionSchema& schema) {
+  const auto& results = schema.returns();
+  const bool is_view =
+      !results.empty() && results[0].alias_info() != nullptr && !schema.is_mutable();
+  return is_view || schema.name().starts_with("aten::empty") || schema.name() == "aten::resize_" ||
+         schema.name() == "aten::set_" || schema.name() == "aten::is_set_to";
+}
+
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
@@ -79,6 +88,10 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   check_operands(op, arguments, device);
   if (tells_the_host(op, arguments)) {
     note_stall(schema.name());
+  }
+  std::optional<DeviceOp> counted;
+  if (!launches_nothing(schema)) {
+    counted.emplace();
   }
   Loan loan(device);
   Stack lent;
@@ -117,6 +130,7 @@ at::Tensor& copy_anywhere(at::Tensor& target, const at::Tensor& source, bool non
   }
   TORCH_CHECK(target.is_cpu() || source.is_cpu() || target.device() == source.device(),
               "a rank has one GPU, but copies from ", source.device(), " to ", target.device());
+  const DeviceOp counted;
   Loan loan(target.device());
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   loan.to_host(target).copy_(loan.to_host(source));

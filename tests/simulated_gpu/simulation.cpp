@@ -15,6 +15,7 @@ std::atomic<bool> stalls_are_forbidden = false;
   install_device();
   install_cuda_kernels();
   install_kernels();
+  install_own_kernels();
   install_collectives();
   return true;
 }();

@@ -10,9 +10,10 @@
 // - One thread must launch all of NCCL's work. Sends and receives must be grouped, and a group
 // holds
 //   up its rank until the peers have launched theirs, so ranks that disagree on the order fail.
+// - Tessera's own kernels run as their host twins, which share all their arithmetic and indexing.
 // - Whatever would make the host wait can be made an error.
 //
-// It says nothing about CUDA's kernels, NCCL itself, or speed.
+// It says nothing about LibTorch's CUDA kernels, races, NCCL itself, or speed.
 
 #include <ATen/core/Tensor.h>
 
@@ -20,11 +21,24 @@ namespace tessera::simulated_gpu {
 
 void forbid_stalls(bool forbids);
 
+/// How many ops the process has given its GPU. Views and allocations are none.
+int64_t count_device_ops();
+
 // The rest is shared by the simulation's own files.
 
 /// Throws if stalls are forbidden.
 void note_stall(std::string_view cause);
 
+/// Counts as one op, together with all that this thread runs while it lives.
+class DeviceOp {
+ public:
+  DeviceOp();
+  ~DeviceOp();
+  DeviceOp(const DeviceOp&) = delete;
+  DeviceOp& operator=(const DeviceOp&) = delete;
+};
+
+void install_own_kernels();
 void install_device();
 void install_kernels();
 void install_cuda_kernels();

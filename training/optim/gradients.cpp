@@ -8,6 +8,7 @@
 #include <tessera/runtime/support/hash.h>
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/training/gradients.h>
+#include <tessera/training/optim/clipping.h>
 
 namespace tessera {
 
@@ -67,26 +68,6 @@ at::Tensor sum_of_squares(const Tensors& tensors) {
   return total;
 }
 
-void multiply(const Tensors& gradients, const at::Tensor& factor) {
-  if (factor.is_cpu() && factor.item<double>() == 1) {
-    return;
-  }
-  Tensors shards;
-  std::ranges::transform(gradients, std::back_inserter(shards), local_values);
-  for (const auto& [dtype, list] : lists_on_gpu(shards)) {
-    at::_foreach_mul_(list, dtype == at::kFloat ? factor.to(dtype) : factor);
-  }
-  if (std::ranges::any_of(shards, &at::Tensor::is_cpu)) {
-    const auto number = factor.item<double>();
-    for (const auto& shard : shards) {
-      if (shard.is_cpu() && number != 1) {
-        shard.mul_(number);
-      }
-    }
-  }
-  std::ranges::for_each(gradients, mark_written);
-}
-
 /// The values whose squares this rank adds to the sum over the gradient's grid.
 at::Tensor share_of(const at::Tensor& gradient) {
   // Replicas have equal values, so each reads only its share of the rows.
@@ -139,16 +120,21 @@ at::Tensor all_squares(const Tensors& parameters, const std::optional<World>& st
   return total;
 }
 
-at::Tensor clip(const Tensors& parameters, double max_norm, const std::optional<World>& stages,
-                const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
+Clipping measure(const Tensors& parameters, double max_norm, const std::optional<World>& stages,
+                 const std::function<std::optional<bool>(const at::Tensor&)>& is_counted) {
   TESSERA_CHECK(max_norm > 0, "clip_grad_norm: max_norm must be positive, not {}.", max_norm);
   const at::NoGradGuard no_grad;
   const ScopedValue<std::string_view> op(Recording::op, "clip_grad_norm");
   claim_setting(parameters, max_norm);
   const auto norm = all_squares(parameters, stages, is_counted).sqrt();
-  multiply(distinct_gradients(parameters),
-           at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0));
-  return norm.to(at::kFloat);
+  return {norm.to(at::kFloat),
+          at::where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_max(1), 1.0)};
+}
+
+at::Tensor clip(const Tensors& parameters, const Clipping& clipping) {
+  const at::NoGradGuard no_grad;
+  scale_gradients(distinct_gradients(parameters), clipping.factor);
+  return clipping.norm;
 }
 
 /// The lists of all ranks are clipped as one, so they must be one list, or else whole stages.
@@ -176,20 +162,44 @@ void check_lists_go_together(const World& world, const Tensors& parameters) {
 
 }  // namespace
 
+void detail::scale_gradients(const Tensors& gradients, const at::Tensor& factor) {
+  if (factor.is_cpu() && factor.item<double>() == 1) {
+    return;
+  }
+  Tensors shards;
+  std::ranges::transform(gradients, std::back_inserter(shards), local_values);
+  for (const auto& [dtype, list] : lists_on_gpu(shards)) {
+    at::_foreach_mul_(list, dtype == at::kFloat ? factor.to(dtype) : factor);
+  }
+  if (std::ranges::any_of(shards, &at::Tensor::is_cpu)) {
+    const auto number = factor.item<double>();
+    for (const auto& shard : shards) {
+      if (shard.is_cpu() && number != 1) {
+        shard.mul_(number);
+      }
+    }
+  }
+  std::ranges::for_each(gradients, mark_written);
+}
+
+Clipping detail::measure_clipping(const Pipeline& pipeline, double max_norm) {
+  return measure(pipeline.stage().parameters(), max_norm, pipeline.mesh().world(),
+                 [&](const at::Tensor& parameter) { return pipeline.is_first_holder(parameter); });
+}
+
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   const auto stages = world_of_stages(parameters);
   if (stages) {
     check_lists_go_together(*stages, parameters);
   }
-  return clip(parameters, max_norm, stages, [](const at::Tensor& parameter) {
-    const auto share = stage_share_of(parameter);
-    return share ? std::optional(share->is_counted) : std::nullopt;
-  });
+  return clip(parameters, measure(parameters, max_norm, stages, [](const at::Tensor& parameter) {
+                const auto share = stage_share_of(parameter);
+                return share ? std::optional(share->is_counted) : std::nullopt;
+              }));
 }
 
 at::Tensor clip_grad_norm(const Pipeline& pipeline, double max_norm) {
-  return clip(pipeline.stage().parameters(), max_norm, pipeline.mesh().world(),
-              [&](const at::Tensor& parameter) { return pipeline.is_first_holder(parameter); });
+  return clip(pipeline.stage().parameters(), measure_clipping(pipeline, max_norm));
 }
 
 LossScaler::LossScaler(bool enabled)
@@ -198,7 +208,7 @@ LossScaler::LossScaler(bool enabled)
       good_steps_(at::zeros({}, at::kLong)) {}
 
 void LossScaler::unscale(const std::vector<at::Tensor>& parameters) const {
-  multiply(distinct_gradients(parameters), at::full({}, 1 / scale(), at::kDouble));
+  scale_gradients(distinct_gradients(parameters), at::full({}, 1 / scale(), at::kDouble));
 }
 
 bool LossScaler::overflowed(double gradient_norm) {

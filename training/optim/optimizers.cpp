@@ -2,12 +2,15 @@
 #include <tessera/pipeline/stage_shares.h>
 #include <tessera/plans/extension.h>
 #include <tessera/runtime/comm/recording.h>
+#include <tessera/runtime/kernels/table.h>
+#include <tessera/runtime/support/device.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/name_pattern.h>
 #include <tessera/runtime/support/scoped_value.h>
 #include <tessera/runtime/support/tensors.h>
 #include <tessera/runtime/support/values.h>
 #include <tessera/training/optim/blanks.h>
+#include <tessera/training/optim/clipping.h>
 #include <tessera/training/optimizers.h>
 
 namespace tessera::optim {
@@ -71,6 +74,10 @@ void Optimizer::prepare_blank(Slot& slot) const {
 }
 
 void Optimizer::step() {
+  step_with({});
+}
+
+void Optimizer::step_with(const StepExtras& extras) {
   const at::NoGradGuard no_grad;
   std::vector<Slot*> active;
   Tensors parameters;
@@ -86,11 +93,27 @@ void Optimizer::step() {
     const ScopedValue<std::string_view> op(Recording::op, "the optimizer's step");
     claim_setting(parameters, learning_rate);
   }
-  update(active);
+  if (extras.gradient_factor.defined() || extras.copies != nullptr) {
+    update_with(active, extras);
+  } else {
+    update(active);
+  }
   for (auto* slot : active) {
     slot->gradient.reset();
     mark_written(slot->parameter);
   }
+  if (extras.copies != nullptr) {
+    extras.copies->finish_writing();
+  }
+}
+
+void Optimizer::update_with(const std::vector<Slot*>& slots, const StepExtras& extras) {
+  if (extras.gradient_factor.defined()) {
+    Tensors gradients;
+    std::ranges::transform(slots, std::back_inserter(gradients), &Slot::gradient);
+    scale_gradients(gradients, extras.gradient_factor);
+  }
+  update(slots);
 }
 
 void Optimizer::zero_grad() {
@@ -131,11 +154,21 @@ std::vector<std::string> Adam::state_kinds(const Slot& /*slot*/) const {
 }
 
 void Adam::update(const std::vector<Slot*>& slots) {
-  struct Lists {
-    std::vector<at::Tensor> parameters, gradients, averages, squares, steps;
-  };
+  Adam::update_with(slots, {});
+}
+
+void Adam::update_with(const std::vector<Slot*>& slots, const StepExtras& extras) {
+  const auto& factor = extras.gradient_factor;
+  // Only the GPU's kernel, which is for fp32, takes the factor at no cost.
+  if (factor.defined() && !std::ranges::all_of(slots, [](const Slot* slot) {
+        return slot->parameter.is_cuda() && !is_offloaded(slot->parameter) &&
+               slot->parameter.scalar_type() == at::kFloat;
+      })) {
+    Optimizer::update_with(slots, extras);
+    return;
+  }
   // One call of the kernel takes one dtype, device, rate and decay.
-  std::map<std::tuple<at::ScalarType, bool, double, double>, Lists> batches;
+  std::map<std::tuple<at::ScalarType, bool, double, double>, AdamStep> batches;
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
     const auto shard = local_values(slot->parameter);
@@ -159,16 +192,21 @@ void Adam::update(const std::vector<Slot*>& slots) {
     lists.averages.push_back(in_step(slot->state["exp_avg"], true));
     lists.squares.push_back(in_step(slot->state["exp_avg_sq"], true));
     lists.steps.push_back(slot->state["step"]);
+    lists.copies.push_back(extras.copies != nullptr ? extras.copies->start_writing(slot->parameter)
+                                                    : at::Tensor());
   }
-  for (const auto& [key, lists] : batches) {
+  for (auto& [key, lists] : batches) {
     const auto& [dtype, is_on_host, rate, decay] = key;
     at::_foreach_add_(lists.steps, 1);
-    const auto kernel =
-        decouples_decay_ ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
-    kernel(lists.parameters, lists.gradients, lists.averages, lists.squares, {}, lists.steps, rate,
-           options_.beta1, options_.beta2, decay, options_.eps,
-           /*amsgrad=*/false,
-           /*maximize=*/false, std::nullopt, std::nullopt);
+    const auto device = lists.parameters[0].device();
+    lists.gradient_factor = factor.defined() ? send_to(device, factor.to(at::kFloat)) : factor;
+    lists.rate = rate;
+    lists.beta1 = options_.beta1;
+    lists.beta2 = options_.beta2;
+    lists.epsilon = options_.eps;
+    lists.decay = decay;
+    lists.decouples_decay = decouples_decay_;
+    kernel_table().adam(device, lists);
   }
   for (const auto& [values, copy] : written_copies) {
     values.copy_(copy);

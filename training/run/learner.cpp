@@ -6,6 +6,7 @@
 #include <tessera/runtime/support/name_pattern.h>
 #include <tessera/training/checkpoint.h>
 #include <tessera/training/muon.h>
+#include <tessera/training/optim/clipping.h>
 #include <tessera/training/qk_clip.h>
 #include <tessera/training/run/learner.h>
 #include <tessera/training/run/stages.h>
@@ -81,6 +82,10 @@ Learner::Learner(const World& world, const TrainOptions& options)
         "--no-decay: \"{}\" matches no parameter.", pattern);
   }
   optimizer_->add_group({.patterns = options.no_decay, .weight_decay = 0});
+  // FSDP casts a unit as it packs it for the gather, so there a copy would only take memory.
+  if (world.device().is_cuda() && options.dtype != at::kFloat && options.dims.dp_shard == 1) {
+    weight_copies_.emplace(options.dtype);
+  }
   // QK-clip writes to weights, and a checkpoint would lose its writes to frozen ones.
   if (options.optimizer == OptimizerKind::Muon && options.qk_clip > 0 &&
       std::ranges::all_of(parameters.values(), is_trained)) {
@@ -104,9 +109,13 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     const RandomStream stream("step", step);
     const double scale = scaler_.scale();
     optimizer_->zero_grad();
+    const auto lent =
+        weight_copies_ ? weight_copies_->lend(pipeline.stage().parameters()) : nullptr;
     const auto loss = pipeline.forward_backward(fields_of(batch), weighted_loss(scale / targets));
     scaler_.unscale(pipeline.stage().parameters());
-    const auto norm = clip_grad_norm(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
+    const auto [norm, factor] =
+        measure_clipping(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
+    clipping_factor_ = factor;
     result = {loss.item<double>() / scale, norm.item<double>()};
   } while (std::isfinite(result.loss) && scaler_.overflowed(result.norm));
   // The steps before this one may yet be saved, and must not keep the scale that it has run down.
@@ -120,7 +129,8 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
 
 void Learner::update(double learning_rate) {
   optimizer_->learning_rate = learning_rate;
-  optimizer_->step();
+  optimizer_->step_with(
+      {std::exchange(clipping_factor_, {}), weight_copies_ ? &*weight_copies_ : nullptr});
   if (clipped_ != nullptr) {
     clip_logits();
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/dtensor/extension.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/training/gradients.h>
 #include <tessera/training/optimizers.h>
@@ -20,7 +21,8 @@ class Learner {
 
   Learner(const World& world, const TrainOptions& options);
 
-  /// Leaves clipped gradients. In fp16 it tries again while a smaller loss scale may help.
+  /// Leaves gradients, which `update` clips. In fp16 it tries again while a smaller loss scale may
+  /// help.
   Gradient differentiate(const TokenBatch& batch, int64_t step);
 
   void update(double learning_rate);
@@ -37,6 +39,8 @@ class Learner {
   const TrainOptions& options_;
   std::unique_ptr<optim::Optimizer> optimizer_;
   LossScaler scaler_;
+  at::Tensor clipping_factor_;
+  std::optional<WeightCopies> weight_copies_;
   models::DecoderImpl* clipped_ = nullptr;
 };
 

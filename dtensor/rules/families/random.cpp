@@ -5,7 +5,7 @@
 #include <c10/util/BFloat16-math.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
-#include <tessera/runtime/kernels/random_field.h>
+#include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
@@ -51,15 +51,20 @@ Range range_of(const OpCall& call) {
       });
 }
 
-/// Keeps rounding to a floating dtype from reaching `to`, unless the range is empty.
-Quantile below(const OpCall& call, double from, double to, const Quantile& inner) {
-  const double top = AT_DISPATCH_FLOATING_TYPES_AND2(
+/// The last value of the floating dtype before `to`, unless the range is empty.
+double last_below(const OpCall& call, double from, double to) {
+  return AT_DISPATCH_FLOATING_TYPES_AND2(
       at::kHalf, at::kBFloat16, call.tensor().scalar_type(), "uniform_", [&] {
         const auto nearest = static_cast<scalar_t>(to);
         return static_cast<double>(static_cast<double>(nearest) < to
                                        ? nearest
                                        : std::nextafter(nearest, static_cast<scalar_t>(from)));
       });
+}
+
+/// Keeps rounding to a floating dtype from reaching `to`.
+Quantile below(const OpCall& call, double from, double to, const Quantile& inner) {
+  const double top = last_below(call, from, to);
   return {[=](double level) { return std::min(inner.of_number(level), top); },
           [=](const at::Tensor& levels) { return inner.of_tensor(levels).clamp_max(top); }};
 }
@@ -70,9 +75,15 @@ Quantile uniform(const OpCall& call) {
   TESSERA_CHECK(from <= to, "uniform_: from ({}) must not exceed to ({}).", from, to);
   // Levels lie on the dtype's own grid in [0, 1), so that each value is as likely as its neighbour.
   const double steps = std::ldexp(1.0, range_of(call).digits);
-  return below(call, from, to, Quantile::of([=](const auto& level) {
-                 return from + (to - from) * floor(level * steps) / steps;
-               }));
+  auto quantile = below(call, from, to, Quantile::of([=](const auto& level) {
+                          return from + (to - from) * floor(level * steps) / steps;
+                        }));
+  quantile.formula = {.kind = Formula::Kind::Uniform,
+                      .shift = from,
+                      .scale = to - from,
+                      .steps = steps,
+                      .top = last_below(call, from, to)};
+  return quantile;
 }
 
 Quantile normal(const OpCall& call) {
@@ -104,8 +115,7 @@ Quantile geometric(const OpCall& call) {
 }
 
 Quantile bernoulli(const OpCall& call) {
-  return Quantile::of(
-      [chance = probability(call)](const auto& level) { return (level < chance) * 1.0; });
+  return bernoulli_quantile(probability(call));
 }
 
 Quantile integers(const OpCall& call) {
@@ -230,11 +240,16 @@ Tensors normal_of_tensors(const OpCall& call) {
           operand("mean")};
 }
 
-Tensors dropout(const OpCall& call) {
-  const auto input = call.tensor("input");
+Rule dropout(const OpCall& call) {
   const double keep = !call.has("train") || call.flag("train") ? 1 - probability(call) : 1;
-  const auto mask = at::empty_like(input, at::kBool).bernoulli_(keep);
-  return {input * mask * (keep > 0 ? 1 / keep : 0), mask};
+  return Rule("*->*,*").keeps_memory_order().locally([keep](OpCall& local) {
+    const auto input = local.tensor("input");
+    const auto& sizes = global_sizes(local, "input");
+    const auto [key, offset] = next_field(product(sizes));
+    const auto [output, mask] = kernel_table().dropout(
+        input.device(), input, held_region(local, "input"), sizes, key, offset, keep);
+    local.finish({output, mask});
+  });
 }
 
 }  // namespace
@@ -272,7 +287,7 @@ void add_random_rules(RuleTable& rule) {
              call["high"].isTensor() ? call.tensor("high").item<int64_t>() : call["high"].toInt();
          return Tensors{blank_like(call).random_(call.has("low") ? call["low"].toInt() : 0, high)};
        }));
-  rule("native_dropout", drawing(dropout));
+  rule("native_dropout", dropout);
 }
 
 }  // namespace tessera::detail

@@ -125,7 +125,8 @@ at::Tensor new_like(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options());
 }
 
-at::Tensor rms_norm_on_cpu(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
+at::Tensor rms_norm_on_cpu(const at::Tensor& input, const at::Tensor& weight, double epsilon,
+                           at::ScalarType dtype) {
   return TESSERA_FOR_FLOATS(input, [&] {
     const Rows<scalar_t> results(new_like(input));
     const Rows<scalar_t> inputs(input);
@@ -133,7 +134,7 @@ at::Tensor rms_norm_on_cpu(const at::Tensor& input, const at::Tensor& weight, do
     for_each_row(count_rows(input), [&](int64_t row) {
       normalize_row(results[row], inputs[row], weights[0], inputs.width, epsilon);
     });
-    return results.dense;
+    return results.dense.to(dtype);
   });
 }
 
@@ -144,7 +145,7 @@ TensorPair rms_norm_backward_on_cpu(const at::Tensor& gradient, const at::Tensor
     const Rows<scalar_t> results(new_like(input));
     const Rows<Wide> totals(at::zeros({count_blocks(count_rows(input)), input.size(-1)},
                                       c10::CppTypeToScalarType<Wide>::value));
-    const Rows<scalar_t> gradients(gradient);
+    const Rows<scalar_t> gradients(gradient.to(input.scalar_type()));
     const Rows<scalar_t> inputs(input);
     const Rows<scalar_t> weights(weight);
     for_each_row(count_rows(input), [&](int64_t row) {
@@ -173,14 +174,14 @@ TensorPair swiglu_backward_on_cpu(const at::Tensor& gradient, const at::Tensor& 
 }
 
 at::Tensor rotate_on_cpu(const at::Tensor& heads, const at::Tensor& cosines,
-                         const at::Tensor& sines) {
+                         const at::Tensor& sines, bool is_inverse) {
   return TESSERA_FOR_FLOATS(heads, [&] {
     using Wide = at::opmath_type<scalar_t>;
     const auto wide = c10::CppTypeToScalarType<Wide>::value;
     const Rows<scalar_t> results(new_like(heads));
     const Rows<scalar_t> inputs(heads);
     const Rows<Wide> cosine_rows(cosines.to(wide));
-    const Rows<Wide> sine_rows(sines.to(wide));
+    const Rows<Wide> sine_rows((is_inverse ? -sines : sines).to(wide));
     const int64_t positions = count_rows(cosines);
     const int64_t count = heads.size(2);
     for_each_row(heads.size(0) * heads.size(1), [&](int64_t token) {
@@ -195,7 +196,7 @@ at::Tensor rotate_on_cpu(const at::Tensor& heads, const at::Tensor& cosines,
 }
 
 bool has_angles_on_cpu(const at::Tensor& /*heads*/, const at::Tensor& cosines,
-                       const at::Tensor& sines) {
+                       const at::Tensor& sines, bool /*is_inverse*/) {
   return cosines.is_cpu() && sines.is_cpu();
 }
 

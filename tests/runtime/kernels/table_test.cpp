@@ -24,9 +24,10 @@ TEST_CASE("a row takes the last kernel that suits, on its device alone and never
 TEST_SUITE("the kernel table, on any device") {
   TEST_CASE_RANKS("a kernel that is added for a device runs on the shards there", 2) {
     static std::vector<int64_t> seen_sizes;
-    const auto noting = [](const at::Tensor& input, const at::Tensor& weight, double epsilon) {
+    const auto noting = [](const at::Tensor& input, const at::Tensor& weight, double epsilon,
+                           at::ScalarType dtype) {
       seen_sizes = input.sizes().vec();
-      return detail::rms_norm_by_ops(input, weight, epsilon);
+      return detail::rms_norm_by_ops(input, weight, epsilon, dtype);
     };
     detail::kernel_table().rms_norm.add(world.device().type(), {noting});
     const auto whole = counting({6, 5}).sin().to(world.device()).requires_grad_();
@@ -36,7 +37,6 @@ TEST_SUITE("the kernel table, on any device") {
     CHECK(seen_sizes == std::vector<int64_t>{3, 5});
     const auto expected = at::rms_norm(whole, {5}, weight, 1e-5);
     assert_close(result, expected);
-    // Where the device has no kernel for backward, that is the portable version's.
     assert_close(torch::autograd::grad({result.sum()}, {whole})[0],
                  torch::autograd::grad({expected.sum()}, {whole})[0]);
   }
