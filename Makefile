@@ -26,7 +26,7 @@ BUILD := $(RUN) cmake --build --preset $(PRESET) --target
 
 .PHONY: tessera demo test oracles parity real-weights fuzz bench lint format clean
 .PHONY: test-hosts test-asan test-tsan soak
-.PHONY: test-install install check-cuda gpu-check test-simulated-gpus
+.PHONY: test-install install check-cuda gpu-check gpu-pack test-simulated-gpus
 .NOTPARALLEL:
 
 tessera: build/build.ninja
@@ -95,9 +95,12 @@ check-cuda:
 gpu-check:
 	scripts/gpu-check $(ARGS)
 
+gpu-pack:
+	scripts/gpu-pack
+
 test-simulated-gpus: build/build.ninja
 	$(BUILD) all
-	TESSERA_TEST_SIMULATES_GPUS=1 BIN=build/bin scripts/gpu-check tensors modules training
+	TESSERA_TEST_SIMULATES_GPUS=1 SECONDS_ALLOWED=3600 BIN=build/bin scripts/gpu-check suites
 
 bench: build/build.ninja oracles
 	$(BUILD) tessera_benchmarks
@@ -108,7 +111,7 @@ lint: build/build.ninja
 	scripts/lint
 
 format: $(DEPS)
-	git ls-files -co --exclude-standard '*.h' '*.cpp' | xargs clang-format -i
+	git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' | xargs clang-format -i
 	$(RUN) ruff format --quiet .
 
 clean:

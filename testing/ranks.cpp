@@ -91,11 +91,16 @@ void run_as_rank(void (*body)(const World& world)) {
     // NCCL needs a GPU for each rank. Through Gloo, ranks share them.
     const bool shares_gpus =
         uses_gpu && std::cmp_less(at::getNumGPUs(), detail::read_rank_variables().size);
-    const auto world = World::from_environment(
-        {.backend = uses_gloo || shares_gpus ? BackendKind::Gloo : BackendKind::Auto,
-         .device = uses_gpu ? c10::kCUDA : c10::kCPU,
-         .timeout = std::chrono::seconds(60),
-         .threads = 1});
+    auto backend = uses_gloo || shares_gpus ? BackendKind::Gloo : BackendKind::Auto;
+    if (shares_gpus && detail::environment_variable("TESSERA_TEST_BACKEND") == "nccl") {
+      // NCCL lets them share too, if each poses as a host of its own.
+      setenv("NCCL_HOSTID", fmt::format("rank-{}", detail::read_rank_variables().rank).c_str(), 1);
+      backend = BackendKind::Nccl;
+    }
+    const auto world = World::from_environment({.backend = backend,
+                                                .device = uses_gpu ? c10::kCUDA : c10::kCPU,
+                                                .timeout = std::chrono::seconds(60),
+                                                .threads = 1});
     manual_seed(0);
     body(world);
     world.barrier();

@@ -35,7 +35,10 @@ c10::Device choose_device(const WorldOptions& options, const Job& job) {
   const auto [users, user] = job.local_size <= gpus
                                  ? std::pair(job.local_size, job.local_rank)
                                  : std::pair(job.share.gpu_users, job.share.gpu_user);
-  TESSERA_CHECK(users <= gpus || options.backend == BackendKind::Gloo,
+  // NCCL lets ranks share a GPU if each poses as a host of its own.
+  const bool poses_as_host =
+      options.backend == BackendKind::Nccl && std::getenv("NCCL_HOSTID") != nullptr;
+  TESSERA_CHECK(users <= gpus || options.backend == BackendKind::Gloo || poses_as_host,
                 "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the gloo "
                 "backend, or the cpu device.",
                 users, gpus);

@@ -122,7 +122,11 @@ TEST_SUITE("what differs by device, on any device") {
 
   TEST_CASE_RANKS("the trainer evaluates, resumes and exports as it does on the CPU", 2) {
     const TemporaryFolder folder(world);
-    const auto text = fs::path(TESSERA_SOURCE_DIR) / "README.md";
+    const auto text = folder / "text.txt";
+    if (world.rank() == 0) {
+      write_file(text, fmt::format("{}", fmt::join(std::views::iota(0, 500), " ")));
+    }
+    world.barrier();
     TrainOptions options{.data = text,
                          .steps = 3,
                          .batch = 4,
