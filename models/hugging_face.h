@@ -38,9 +38,9 @@ void export_adapter(PipelinedModel& pipelined, const std::filesystem::path& fold
 
 namespace tessera::detail {
 
-struct ExportPlan;
+struct ExportTarget;
 /// `export_model` or `export_adapter`, for a caller that has read the source's files ahead of time.
-void write_export(models::PipelinedModel& pipelined, const ExportPlan& plan,
+void write_export(models::PipelinedModel& pipelined, const ExportTarget& target,
                   const models::ExportOptions& options);
 
 }  // namespace tessera::detail

@@ -31,7 +31,7 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
                 "Pipeline: the seed or the state of LibTorch's default generator on {} differs "
                 "from that on rank 0. {}",
                 name_ranks(drifted), kGeneratorAdvice);
-  auto hash = static_cast<uint64_t>(options.dtype);
+  auto hash = mix(static_cast<uint64_t>(options.dtype), options.recompute ? 1 : 0);
   for (const auto& mesh : meshes) {
     hash = mix(hash, MeshState::of(mesh).hash);
   }
@@ -43,9 +43,10 @@ void check_ranks_agree(const World& world, const torch::nn::Module& model,
     hash = mix_all(mix_bytes(hash, name), tensor.sizes());
   }
   const auto different = everyone_in(world).dissenters(hash);
-  TESSERA_CHECK(different.empty(),
-                "Pipeline: the layouts or the model on {} differ from those on rank 0.",
-                name_ranks(different));
+  TESSERA_CHECK(
+      different.empty(),
+      "Pipeline: the layouts or the model on {} differ from those on rank 0, or the options do.",
+      name_ranks(different));
 }
 
 void check_placements_agree(const World& world, const std::vector<Stages>& pipelines) {

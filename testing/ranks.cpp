@@ -86,11 +86,16 @@ void run_as_rank(void (*body)(const World& world)) {
   try {
     const bool uses_gloo = detail::environment_variable("TESSERA_TEST_BACKEND") == "gloo";
     const bool uses_gpu = detail::environment_variable("TESSERA_TEST_DEVICE") == "cuda";
-    const auto world =
-        World::from_environment({.backend = uses_gloo ? BackendKind::Gloo : BackendKind::Auto,
-                                 .device = uses_gpu ? c10::kCUDA : c10::kCPU,
-                                 .timeout = std::chrono::seconds(60),
-                                 .threads = 1});
+    auto backend = uses_gloo ? BackendKind::Gloo : BackendKind::Auto;
+    if (uses_gpu && detail::environment_variable("TESSERA_TEST_BACKEND") == "nccl") {
+      // NCCL lets ranks share a GPU if each poses as a host of its own.
+      setenv("NCCL_HOSTID", fmt::format("rank-{}", detail::read_rank_variables().rank).c_str(), 1);
+      backend = BackendKind::Nccl;
+    }
+    const auto world = World::from_environment({.backend = backend,
+                                                .device = uses_gpu ? c10::kCUDA : c10::kCPU,
+                                                .timeout = std::chrono::seconds(60),
+                                                .threads = 1});
     manual_seed(0);
     body(world);
     world.barrier();

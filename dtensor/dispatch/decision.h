@@ -32,6 +32,8 @@ struct Decision {
     Sizes emptied;
     /// This rank's input is empty, so its result is filled with the reduction's identity.
     bool is_identity = false;
+    /// Whether it stays contiguous, whatever `order` the other results have.
+    bool is_row_major = false;
     /// Made when the op first runs, since unsharded dims take their sizes from the local result.
     SpecPtr spec;
     /// Reduces a 0-dim result.

@@ -41,9 +41,10 @@ uint64_t mix_argument(uint64_t key, const c10::IValue& value, bool reads_numbers
     const bool matters = reads_numbers || number == 0 || !std::isfinite(number);
     return matters ? mix(key + 1, std::bit_cast<uint64_t>(number)) : mix(~key, 2);
   }
-  if (value.isComplexDouble() && reads_numbers) {
+  if (value.isComplexDouble()) {
     const auto number = value.toComplexDouble();
-    return mix_argument(mix_argument(key, number.real(), true), number.imag(), true);
+    return mix_argument(mix_argument(key, number.real(), reads_numbers), number.imag(),
+                        reads_numbers);
   }
   if (value.isString()) {
     return mix_bytes(key, value.toStringView());

@@ -62,6 +62,8 @@ uint64_t mix_numbers(uint64_t hash, c10::ArrayRef<c10::IValue> values) {
       hash = mix(hash, value.toInt());
     } else if (value.isDouble()) {
       hash = mix(hash, std::bit_cast<uint64_t>(value.toDouble()));
+    } else if (value.isComplexDouble()) {
+      hash = mix_numbers(hash, {value.toComplexDouble().real(), value.toComplexDouble().imag()});
     } else if (value.isList()) {
       hash = mix_numbers(hash, value.toListRef());
     }

@@ -95,12 +95,12 @@ Rule& Rule::independent(size_t output, char label) {
 }
 
 Rule& Rule::shape_only(std::string_view names) {
-  RuleData::to_change(*this).shape_only = split(names);
+  std::ranges::copy(split(names), std::back_inserter(RuleData::to_change(*this).shape_only));
   return *this;
 }
 
 Rule& Rule::mutates(std::string_view names) {
-  RuleData::to_change(*this).mutated = split(names);
+  std::ranges::copy(split(names), std::back_inserter(RuleData::to_change(*this).mutated));
   return *this;
 }
 

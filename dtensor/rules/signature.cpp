@@ -52,7 +52,8 @@ struct Arithmetic {
     }
     for (const auto& value : BoundCall::of(call).arguments()) {
       has_fractions |= value.isDouble() || value.isComplexDouble();
-      has_infinity |= value.isDouble() && !std::isfinite(value.toDouble());
+      has_infinity |= (value.isDouble() || value.isComplexDouble()) &&
+                      !std::isfinite(std::abs(value.toScalar().toComplexDouble()));
     }
     if (call.has("dtype") && call["dtype"].isInt()) {
       result = call["dtype"].toScalarType();

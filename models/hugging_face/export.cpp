@@ -113,15 +113,15 @@ at::Tensor converted(const at::Tensor& whole, const SafetensorsWriter::Entry& en
   return stored;
 }
 
-void write_folder(const LanguageModelImpl& model, const World& world, const ExportPlan& plan,
+void write_folder(const LanguageModelImpl& model, const World& world, const ExportTarget& target,
                   const ExportOptions& options, const Gather& gather) {
   const at::NoGradGuard no_grad;
   const auto files =
-      plan.is_adapter
+      target.is_adapter
           ? std::map<std::string, ExportedFile>{{kAdapterFile, adapter_tensors(model, gather)}}
           : split_into_files(merged_tensors(model, gather, options), options.largest_file);
   std::optional<UnfinishedExport> unfinished;
-  on_first_rank(world, "start an export", [&] { unfinished.emplace(plan); });
+  on_first_rank(world, "start an export", [&] { unfinished.emplace(target); });
   // After a failed write, rank 0 still takes part in each gather, or the others would wait.
   std::string failure;
   const auto attempt = [&](const std::function<void(UnfinishedExport&)>& write) {
@@ -153,18 +153,18 @@ void write_folder(const LanguageModelImpl& model, const World& world, const Expo
   });
 }
 
-ExportPlan model_export(const LanguageModelImpl& model, const World& world, const fs::path& folder,
-                        const fs::path& original) {
-  ExportPlan plan{folder};
+ExportTarget model_export(const LanguageModelImpl& model, const World& world,
+                          const fs::path& folder, const fs::path& original) {
+  ExportTarget target{folder};
   on_first_rank(world, "prepare an export", [&] {
     check_spares_source(folder, original);
-    plan.companions = read_companions(model.config(), original);
+    target.companions = read_companions(model.config(), original);
   });
-  return plan;
+  return target;
 }
 
-ExportPlan adapter_export(const LanguageModelImpl& model, const World& world,
-                          const fs::path& folder, const fs::path& original) {
+ExportTarget adapter_export(const LanguageModelImpl& model, const World& world,
+                            const fs::path& folder, const fs::path& original) {
   on_first_rank(world, "prepare an export", [&] { check_spares_source(folder, original); });
   return {.folder = folder,
           .companions = {{kAdapterConfigFile, adapter_config_json(model, original)}},
@@ -203,8 +203,8 @@ void export_adapter(PipelinedModel& pipelined, const fs::path& folder, const fs:
 
 }  // namespace tessera::models
 
-void tessera::detail::write_export(models::PipelinedModel& pipelined, const ExportPlan& plan,
+void tessera::detail::write_export(models::PipelinedModel& pipelined, const ExportTarget& target,
                                    const models::ExportOptions& options) {
-  models::write_folder(*pipelined.model, pipelined.pipeline.mesh().world(), plan, options,
+  models::write_folder(*pipelined.model, pipelined.pipeline.mesh().world(), target, options,
                        [&](const std::string& name) { return pipelined.pipeline.gather(name); });
 }

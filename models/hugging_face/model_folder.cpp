@@ -152,8 +152,8 @@ void check_spares_source(const Path& folder, const Path& source) {
   }
 }
 
-UnfinishedExport::UnfinishedExport(const ExportPlan& plan)
-    : plan_(plan), hidden_(plan.folder / kFolder) {
+UnfinishedExport::UnfinishedExport(const ExportTarget& target)
+    : target_(target), hidden_(target.folder / kFolder) {
   make_folder(hidden_);
   // Keep other users out, since the files that this export replaces may be private.
   permissions(hidden_, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove);
@@ -169,9 +169,9 @@ UnfinishedExport::~UnfinishedExport() {
 }
 
 void UnfinishedExport::publish(const std::string& index) {
-  const auto& folder = plan_.folder;
+  const auto& folder = target_.folder;
   std::vector<Path> names;
-  for (const auto& [name, bytes] : plan_.companions) {
+  for (const auto& [name, bytes] : target_.companions) {
     make_folder((hidden_ / "new" / name).parent_path());
     make_folder((folder / name).parent_path());
     write_synced(hidden_ / "new" / name, bytes);
@@ -187,15 +187,16 @@ void UnfinishedExport::publish(const std::string& index) {
       permissions(hidden_ / "new" / name, status(folder / name).permissions());
     }
   }
-  if (plan_.before_publishing) {
-    plan_.before_publishing(weights_);
+  if (target_.before_publishing) {
+    target_.before_publishing(weights_);
   }
   // Move the old weights aside: deleting a large file takes seconds, in which the folder would have
   // no model.
-  for (const auto& name : plan_.is_adapter ? std::vector<Path>() : entries_in(folder, is_weights)) {
+  for (const auto& name :
+       target_.is_adapter ? std::vector<Path>() : entries_in(folder, is_weights)) {
     rename(folder / name, hidden_ / "old" / name.filename());
   }
-  if (plan_.clears_earlier_model && !plan_.is_adapter) {
+  if (target_.clears_earlier_model && !target_.is_adapter) {
     for (const auto& name : entries_in(folder, is_model_file)) {
       remove(folder / name);
     }

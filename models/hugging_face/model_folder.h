@@ -34,7 +34,7 @@ bool lies_in(const Path& path, const Path& folder);
 /// Throws if an export to `folder` could replace a file of `source`.
 void check_spares_source(const Path& folder, const Path& source);
 
-struct ExportPlan {
+struct ExportTarget {
   Path folder;
   Companions companions;
   /// Removes an earlier model's tokenizer and code too, and not only its weights.
@@ -51,7 +51,7 @@ class UnfinishedExport {
  public:
   static constexpr const char* kFolder = ".unfinished-export";
 
-  explicit UnfinishedExport(const ExportPlan& plan);
+  explicit UnfinishedExport(const ExportTarget& target);
   ~UnfinishedExport();
   UnfinishedExport(const UnfinishedExport&) = delete;
   UnfinishedExport& operator=(const UnfinishedExport&) = delete;
@@ -66,7 +66,7 @@ class UnfinishedExport {
   void publish(const std::string& index);
 
  private:
-  const ExportPlan& plan_;
+  const ExportTarget& target_;
   Path hidden_;
   std::vector<Path> weights_;
 };

@@ -47,7 +47,9 @@ c10::Device choose_device(const WorldOptions& options, const Job& job) {
   TESSERA_CHECK(gpus > 0, "World: the cuda device was asked for, but LibTorch finds no GPU.");
   TESSERA_CHECK(!wants_host, "World: the shm backend is for the cpu device. Use nccl or gloo.");
   const auto [users, user] = users_of_gpus(job, gpus);
-  TESSERA_CHECK(users <= gpus || options.backend != BackendKind::Nccl,
+  // NCCL lets ranks share a GPU if each poses as a host of its own.
+  const bool poses_as_host = std::getenv("NCCL_HOSTID") != nullptr;
+  TESSERA_CHECK(users <= gpus || options.backend != BackendKind::Nccl || poses_as_host,
                 "World: NCCL needs a GPU for each rank, but {} ranks share {}. Use the auto or "
                 "gloo backend, or the cpu device.",
                 users, gpus);

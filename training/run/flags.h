@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 
 #include <tessera/training/train_options.h>
@@ -9,6 +10,9 @@
 namespace tessera::detail {
 
 using NamedTexts = std::map<std::string, std::string>;
+
+/// The flags that decide which rows the data has, and in what order.
+inline constexpr std::array kOrderFlags{"seq", "seed", "no-shuffle"};
 
 /// Throws for the mistakes that can be seen without starting any rank or reading any data.
 void check_options(const TrainOptions& options);

@@ -111,7 +111,7 @@ Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions&
           "the run and start a new one from that --model.",
           folder, change);
       changes.notes.push_back(change + ".");
-      if (knows_files && (flag == "seq" || flag == "seed" || flag == "no-shuffle")) {
+      if (knows_files && std::count(kOrderFlags.begin(), kOrderFlags.end(), flag) > 0) {
         new_data = change;
       }
     }

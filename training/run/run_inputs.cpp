@@ -51,8 +51,11 @@ int64_t steps_of_epochs(const TrainOptions& options) {
   if (auto saved = newest_manifest(options.checkpoint)) {
     auto& notes = saved->info.notes;
     step = saved->info.step;
-    position =
-        notes["fingerprint.data"] == fingerprint ? std::atoll(notes[kPositionNote].c_str()) : 0;
+    const auto present = settings(options);
+    const auto is_kept = [&](const char* flag) { return notes[flag] == present.at(flag); };
+    if (notes["fingerprint.data"] == fingerprint && std::ranges::all_of(kOrderFlags, is_kept)) {
+      position = std::atoll(notes[kPositionNote].c_str());
+    }
   }
   return step +
          (std::max<int64_t>(rows_of_epochs(data, options) - position, 0) + options.batch - 1) /

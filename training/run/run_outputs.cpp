@@ -255,10 +255,10 @@ const Path& main_export(const TrainOptions& options) {
   return options.export_folder.empty() ? options.export_adapter : options.export_folder;
 }
 
-std::vector<ExportPlan> exports_of(const TrainOptions& options, const RunInputs& inputs,
-                                   const models::LanguageModelImpl& model,
-                                   std::optional<RunOutputs>& outputs) {
-  std::vector<ExportPlan> exports;
+std::vector<ExportTarget> exports_of(const TrainOptions& options, const RunInputs& inputs,
+                                     const models::LanguageModelImpl& model,
+                                     std::optional<RunOutputs>& outputs) {
+  std::vector<ExportTarget> exports;
   if (!options.export_adapter.empty()) {
     exports.push_back(
         {.folder = options.export_adapter,

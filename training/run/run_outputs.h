@@ -50,8 +50,8 @@ class RunOutputs {
 /// The folder of --export, or else that of --export-adapter.
 const Path& main_export(const TrainOptions& options);
 /// What the run exports. Only rank 0 has `outputs`.
-std::vector<ExportPlan> exports_of(const TrainOptions& options, const RunInputs& inputs,
-                                   const models::LanguageModelImpl& model,
-                                   std::optional<RunOutputs>& outputs);
+std::vector<ExportTarget> exports_of(const TrainOptions& options, const RunInputs& inputs,
+                                     const models::LanguageModelImpl& model,
+                                     std::optional<RunOutputs>& outputs);
 
 }  // namespace tessera::detail

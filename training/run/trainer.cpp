@@ -310,10 +310,11 @@ class Trainer {
 
   bool export_weights() {
     bool has_all = true;
-    for (const auto& plan : exports_of(options_, inputs_, *learner_.pipelined.model, outputs_)) {
-      if (troubles_.write_together(
-              "export", [&] { write_export(learner_.pipelined, plan, options_.export_options); })) {
-        reporter_.say(fmt::format("Exported to {}", plan.folder.string()));
+    for (const auto& target : exports_of(options_, inputs_, *learner_.pipelined.model, outputs_)) {
+      if (troubles_.write_together("export", [&] {
+            write_export(learner_.pipelined, target, options_.export_options);
+          })) {
+        reporter_.say(fmt::format("Exported to {}", target.folder.string()));
       } else {
         has_all = false;
       }
