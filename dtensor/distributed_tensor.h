@@ -68,6 +68,7 @@ DistributedTensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& 
 
 /// Splits a step's whole batch by rows over all axes of `mesh`, and moves this rank's rows to the
 /// world's device. Every rank must pass the same batch, which their next collective checks.
-DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh);
+/// `dim` is the one that counts the rows: 1 for the [length, batch, width] of a stock Transformer.
+DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh, int64_t dim = 0);
 
 }  // namespace tessera

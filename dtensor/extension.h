@@ -36,6 +36,10 @@ void mark_written(const at::Tensor& tensor);
 /// Replaces the tensor's values. `source` is given the region that this rank holds, and returns
 /// those elements in row-major order. A deferred tensor's initializer is dropped without running.
 void overwrite(const at::Tensor& tensor, const std::function<at::Tensor(const Region&)>& source);
+/// A tensor whose values come from such a `source`. Under a DeferredInit a large one is replicated
+/// on its mesh, and `source` is asked only for the region that this rank holds at the first use.
+at::Tensor filled_from(at::IntArrayRef sizes, at::ScalarType dtype,
+                       std::function<at::Tensor(const Region&)> source);
 /// `normal_`, except that a plain tensor gets the values that a distributed one would.
 void draw_normal(const at::Tensor& tensor, double mean, double deviation);
 

@@ -23,4 +23,22 @@ void add_plan_alias(torch::nn::Module& module, std::string alias);
 /// module's work as part of a fused op.
 bool has_forward_hooks(const torch::nn::Module& module);
 
+/// How a layer uses its weight, which says what ColwiseParallel and RowwiseParallel shard.
+struct LayerForm {
+  at::Tensor weight;
+  at::Tensor bias;
+  /// The weight's dim of output features: 0 or 1. The other is that of the inputs.
+  int64_t output_dim = 0;
+  /// Whether the inputs are indices of the weight's rows.
+  bool is_table = false;
+  int64_t groups = 1;
+};
+
+/// For a module that is none of LibTorch's layers, but may do the work of one.
+class MayBeLayer {
+ public:
+  virtual ~MayBeLayer() = default;
+  virtual std::optional<LayerForm> layer_form() const = 0;
+};
+
 }  // namespace tessera::detail

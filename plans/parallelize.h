@@ -5,6 +5,20 @@
 
 namespace tessera {
 
+namespace detail {
+
+/// Boundaries that go with a weight, and not with a module. They are set around each product,
+/// convolution or lookup that uses the weight, whatever holds or calls its module.
+struct WeightBoundary {
+  DeviceMesh mesh;
+  /// Where a Partial result goes. By default it is replicated.
+  std::optional<Placement> summed;
+  /// Where a sharded result goes. By default it stays.
+  std::optional<Placement> sharded;
+};
+
+}  // namespace detail
+
 /// What a style wants done to one module. Nothing changes until the whole plan has been checked.
 struct ModulePlan {
   /// Throws an error that names the style and the module.
@@ -16,11 +30,16 @@ struct ModulePlan {
   std::string name;
   std::string style;
 
-  /// Parameters that no style places are replicated.
+  /// Parameters that no style places are replicated. A buffer may be placed too.
   std::vector<std::pair<at::Tensor, Placement>> parameters;
   std::vector<ForwardHook> input_hooks;
   std::vector<ForwardHook> output_hooks;
   std::vector<ForwardWrapper> wrappers;
+
+  /// For the library's own styles.
+  std::vector<std::pair<at::Tensor, detail::WeightBoundary>> weight_boundaries;
+  /// Whether the hooks do the work of those boundaries, wherever they run.
+  bool hooks_set_boundaries = false;
 };
 
 /// One way to parallelize a module. Derive from it for a style of your own.

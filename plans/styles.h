@@ -58,20 +58,46 @@ class LayerStyle : public BoundaryStyle<Style> {
 
 }  // namespace detail
 
-/// Shards a Linear by output features, or an Embedding by features. The input is replicated, and
-/// the output is Shard(-1) by default. Any module with a 2-D "weight" counts as a Linear.
+/// Shards a Linear or a convolution by output features, or an Embedding or an EmbeddingBag by
+/// features. The input is replicated, and the output is sharded by features by default. Any module
+/// with a 2-D "weight" counts as a Linear. It also shards the query, key and value projections of a
+/// MultiheadAttention by heads, a grouped convolution by groups, and a batch norm by channels.
 class ColwiseParallel final : public detail::LayerStyle<ColwiseParallel> {
  public:
   std::string describe() const override;
   void apply(ModulePlan& plan) const override;
 };
 
-/// Shards a Linear by input features, or an Embedding by vocabulary. The partial outputs are
+/// Shards a Linear or a convolution by input features, an Embedding or an EmbeddingBag by
+/// vocabulary, or the output projection of a MultiheadAttention by heads. The partial outputs are
 /// reduced at once, to Replicate by default.
 class RowwiseParallel final : public detail::LayerStyle<RowwiseParallel> {
  public:
   std::string describe() const override;
   void apply(ModulePlan& plan) const override;
+};
+
+/// Places a module's own parameters and buffers whose names match `name`, which may have wildcards.
+/// A product, convolution or lookup that uses one acts as a row layer if it sums over the sharded
+/// dim, and otherwise as a column layer. So with Replicate, it shares its input's boundary with the
+/// column layers beside it.
+class ShardParameter final : public ParallelStyle {
+ public:
+  ShardParameter(std::string name, Placement placement)
+      : name_(std::move(name)), placement_(placement) {}
+  /// Where the result of each such op goes.
+  ShardParameter& output_layouts(Placement placement) {
+    output_ = placement;
+    return *this;
+  }
+
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+
+ private:
+  std::string name_;
+  Placement placement_;
+  std::optional<Placement> output_;
 };
 
 /// Runs a module with replicated parameters, such as a norm, on a shard of the sequence.

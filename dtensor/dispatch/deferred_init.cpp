@@ -10,10 +10,6 @@ namespace tessera {
 namespace detail {
 namespace {
 
-constexpr int64_t kSmallestDeferred = 4096;
-
-thread_local const DeviceMesh* deferring_mesh = nullptr;
-
 bool is_random_initializer(const OpEntry& entry, const Stack& stack) {
   return (entry.name == "uniform_" || entry.name == "normal_") && stack.back().isNone();
 }

@@ -170,16 +170,19 @@ void run_local(const OpEntry& entry, Decision& decision, Stack& stack) {
 }
 
 /// Runs an op whose only operand is a weight, such as a cast. The result meets the inputs in the
-/// weight's place, so it inherits the pending check of plain inputs.
+/// weight's place, so it inherits the pending check of plain inputs, and any boundary.
 void run_on_weight(const OpEntry& entry, Decision& decision, Stack& stack) {
   std::shared_ptr<bool> awaits_check;
+  std::shared_ptr<const WeightBoundary> boundary;
   for_each_operand(stack, [&](const at::Tensor& weight) {
     awaits_check = state_of(weight)->owner().awaits_input_check;
+    boundary = state_of(weight)->boundary();
   });
   run_local(entry, decision, stack);
   for_each_operand(stack, [&](const at::Tensor& result) {
     if (auto* state = state_of(result)) {
       state->awaits_input_check = awaits_check;
+      state->inherited_boundary = boundary;
     }
   });
 }

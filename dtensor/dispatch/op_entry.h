@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tessera/dtensor/device_mesh.h>
 #include <tessera/dtensor/rules/rule_data.h>
 
 namespace tessera::detail {
@@ -42,8 +43,13 @@ void assign_out(std::string_view name, const at::Tensor& out, const at::Tensor& 
 bool choose_variant_handler(OpEntry& entry);
 bool choose_special_handler(OpEntry& entry);
 
+/// A DeferredInit fills tensors of fewer elements at once.
+constexpr int64_t kSmallestDeferred = 4096;
+
 /// Whether this thread is under a DeferredInit. If so, `run_deferring` gets each op first.
 bool is_deferring();
+/// The mesh of that DeferredInit, or null. A trace sets it to null while it runs.
+inline thread_local const DeviceMesh* deferring_mesh = nullptr;
 void run_deferring(const OpEntry& entry, Stack& stack);
 
 /// Throws unless "library::op" or "library::op.overload" exists.

@@ -16,7 +16,7 @@ constexpr std::string_view kDecomposed =
     "diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy "
     "split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy "
     "unsqueeze_copy view_copy _reshape_copy _native_batch_norm_legit_no_training "
-    "_assert_tensor_metadata";
+    "_native_batch_norm_legit_functional _assert_tensor_metadata";
 
 void decompose(const OpEntry& entry, Stack& stack) {
   using Key = c10::DispatchKey;

@@ -135,8 +135,8 @@ DistributedTensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& 
   return placed_copy(tensor, target, "distribute_tensor");
 }
 
-DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh) {
-  const auto target = placed_spec(batch.sizes(), mesh.flatten(), {Shard(0)}, "shard_batch");
+DistributedTensor shard_batch(const at::Tensor& batch, const DeviceMesh& mesh, int64_t dim) {
+  const auto target = placed_spec(batch.sizes(), mesh.flatten(), {Shard(dim)}, "shard_batch");
   const at::Tensor sharded = placed_copy(batch, target, "shard_batch");
   const auto device = mesh.world().device();
   return DistributedTensor(

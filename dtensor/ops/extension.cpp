@@ -99,6 +99,21 @@ void mark_written(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->bump_version();
 }
 
+at::Tensor filled_from(at::IntArrayRef sizes, at::ScalarType dtype,
+                       std::function<at::Tensor(const Region&)> source) {
+  if (!is_deferring() || c10::multiply_integers(sizes) < kSmallestDeferred) {
+    return source(whole_region(sizes.vec()));
+  }
+  auto state = c10::make_intrusive<TensorState>(
+      at::empty({0}, dtype), make_spec(*deferring_mesh, replicated_layout(*deferring_mesh, sizes)));
+  state->initializer = [source = std::move(source)](const at::Tensor& target) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const auto& filled = *state_of(target);
+    filled.local.copy_(source(filled.spec->region()));
+  };
+  return wrap(std::move(state));
+}
+
 void draw_normal(const at::Tensor& tensor, double mean, double deviation) {
   if (is_distributed_tensor(tensor)) {
     tensor.normal_(mean, deviation);

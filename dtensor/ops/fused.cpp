@@ -1,5 +1,6 @@
 #include <torch/autograd.h>
 
+#include <tessera/dtensor/dispatch/op_observer.h>
 #include <tessera/dtensor/fused.h>
 #include <tessera/dtensor/registry.h>
 #include <tessera/dtensor/tensor/state.h>
@@ -182,10 +183,12 @@ bool has_whole_rows(const at::Tensor& tensor) {
 }
 
 /// Over a sharded width, LibTorch's own ops are better, since they exchange only the statistics.
+/// A trace gets those too, so that it can tell that the width may be sharded.
 bool suits_fused_norm(Input input, Input weight) {
-  return weight.device() == input.device() && input.dim() > 0 && weight.dim() == 1 &&
-         weight.size(0) == input.size(-1) && input.scalar_type() == weight.scalar_type() &&
-         has_whole_rows(input) && has_whole_rows(weight);
+  return detail::op_observer == nullptr && weight.device() == input.device() && input.dim() > 0 &&
+         weight.dim() == 1 && weight.size(0) == input.size(-1) &&
+         input.scalar_type() == weight.scalar_type() && has_whole_rows(input) &&
+         has_whole_rows(weight);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ namespace tessera::detail {
 constexpr auto kDispatchKey = c10::DispatchKey::CustomRNGKeyId;
 
 struct TensorState;
+struct WeightBoundary;
 using StatePtr = c10::intrusive_ptr<TensorState>;
 
 /// All-gathers a tensor's storage-only shards more cheaply than a collective of its own would, as
@@ -46,6 +47,8 @@ struct ParameterRecord {
   /// A hash of the ops and learning rates that have updated the parameter. Meshes that each hold a
   /// copy compare it, to check that they update alike.
   uint64_t history = 0;
+  /// Set if a style wants boundaries around the products that use the parameter.
+  std::shared_ptr<const WeightBoundary> boundary;
 };
 
 /// What makes an at::Tensor of the global shape a distributed one.
@@ -61,6 +64,10 @@ struct TensorState final : c10::BackendMeta {
   StatePtr retained() { return StatePtr::reclaim_copy(this); }
   /// The count of writes to this memory. A gathered copy is current while it stays the same.
   uint64_t changes() { return owner().writes.total(); }
+  /// The boundary of the parameter that this is, or is a view or a cast of. Null if there is none.
+  const std::shared_ptr<const WeightBoundary>& boundary() {
+    return root().parameter ? root().parameter->boundary : root().inherited_boundary;
+  }
 
   at::Tensor local;
   SpecPtr spec;
@@ -92,6 +99,8 @@ struct TensorState final : c10::BackendMeta {
   std::function<void(const at::Tensor&)> initializer;
   /// True until a parameter, or a cast of it, has met a plain input, which ranks then compare.
   std::shared_ptr<bool> awaits_input_check;
+  /// In a cast of a parameter, that parameter's boundary.
+  std::shared_ptr<const WeightBoundary> inherited_boundary;
 };
 
 /// Null for a plain tensor.

@@ -79,8 +79,11 @@ Tensors bags_of_lookups(const BoundCall& call) {
   const auto sums = at::zeros({bags + 1, table.size(1)}, rows.options())
                         .index_add(0, bag_of_row, rows)
                         .slice(0, 0, bags);
+  // A Partial sum passes through a product, but not through a division by a tensor.
   const auto result =
-      call["mode"].toInt() == kMean ? sums / sizes.clamp_min(1).unsqueeze(1) : sums.clone();
+      call["mode"].toInt() == kMean
+          ? sums * sizes.clamp_min(1).unsqueeze(1).to(sums.scalar_type()).reciprocal()
+          : sums.clone();
   return {result.to(table.scalar_type()), bag_of_row, sizes, sizes};
 }
 

@@ -56,6 +56,22 @@ at::Tensor cut_further(const at::Tensor& tensor, const Spec& wanted) {
   return with_gradient(tensor, cut, std::identity());
 }
 
+/// Reduces a Partial gradient on the axes that shard the input, while it is still small.
+at::Tensor reduced_where_cut(const at::Tensor& gradient, const Spec& input) {
+  const auto* state = state_of(gradient);
+  if (state == nullptr || state->spec->grid().id != input.grid().id) {
+    return gradient;
+  }
+  const auto& layout = state->spec->layout;
+  const AxisMask axes =
+      layout.axes_where(&AxisState::is_partial) & input.layout.axes_where(&AxisState::is_cut);
+  if (axes == 0) {
+    return gradient;
+  }
+  refuse_if_strict([&] { return fmt::format("to reduce {}", state->spec->to_string()); });
+  return conform(gradient, make_spec(state->spec->mesh, layout.replicated_on(axes)), "sum");
+}
+
 at::Tensor sum_gradient(const OpCall& call, const at::Tensor& incoming) {
   const auto zeros = call.tensor();
   const auto dims = call.dims("dim", zeros.dim());
@@ -64,7 +80,9 @@ at::Tensor sum_gradient(const OpCall& call, const at::Tensor& incoming) {
   for (const int64_t dim : dims) {
     kept[dim] = 1;
   }
-  return cut_further(incoming.clone().reshape(kept).expand_as(zeros), *state_of(zeros)->spec);
+  const auto& spec = *state_of(zeros)->spec;
+  return cut_further(reduced_where_cut(incoming, spec).clone().reshape(kept).expand_as(zeros),
+                     spec);
 }
 
 at::Tensor mean_gradient(const OpCall& call, const at::Tensor& incoming) {

@@ -3,6 +3,7 @@
 
 #include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/dispatch/local_code.h>
+#include <tessera/dtensor/dispatch/op_observer.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/torch_hooks/kernels.h>
@@ -35,6 +36,11 @@ void run_entry(const OpEntry& entry, c10::DispatchKeySet keys, Stack& stack) {
     Stack own = torch::jit::pop(stack, arguments);
     run_entry(entry, keys, own);
     std::ranges::move(own, std::back_inserter(stack));
+    return;
+  }
+  if (const auto* observer = op_observer) {
+    const ScopedValue<const OpObserver*> paused(op_observer, nullptr);
+    (*observer)(entry, stack);
     return;
   }
   if (skips_values && !is_deferring() && !has_distributed_operand(stack)) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <tessera/dtensor/dispatch/install.h>
 #include <tessera/dtensor/dispatch/op_entry.h>
 #include <tessera/dtensor/ops/differentiable.h>
 #include <tessera/dtensor/torch_hooks/interception.h>
@@ -22,8 +23,9 @@ std::map<std::string, Interceptors>& interceptors_by_op() {
 
 class InterceptingKernel final : public c10::OperatorKernel {
  public:
-  InterceptingKernel(const Interceptors& interceptors, c10::SafeKernelFunction replaced)
-      : interceptors_(interceptors), replaced_(std::move(replaced)) {}
+  InterceptingKernel(const Interceptors& interceptors, c10::SafeKernelFunction replaced,
+                     bool avoids_cudnn)
+      : interceptors_(interceptors), replaced_(std::move(replaced)), avoids_cudnn_(avoids_cudnn) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
@@ -31,7 +33,7 @@ class InterceptingKernel final : public c10::OperatorKernel {
       replaced_.callBoxed(op, keys, stack);
     } else if (!run_interceptors(op, *stack)) {
       // Only a composite op can choose cuDNN.
-      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)
+      avoids_cudnn_&& op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)
           ? decompose_without_cudnn(op, stack)
           : replaced_.callBoxed(op, keys, stack);
     }
@@ -54,12 +56,32 @@ class InterceptingKernel final : public c10::OperatorKernel {
   const Interceptors& interceptors_;
   /// What LibTorch ran before, and still runs for plain tensors.
   c10::SafeKernelFunction replaced_;
+  bool avoids_cudnn_;
 };
+
+void replace_autograd_kernels(const std::string& name, bool avoids_cudnn) {
+  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
+    auto kernel = std::make_unique<InterceptingKernel>(
+        interceptors_by_op().at(name),
+        find_op("aten::" + name).getComputedKernelForDispatchKey(key), avoids_cudnn);
+    lasting_library(torch::Library::IMPL, "aten", key)
+        .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  }
+}
 
 }  // namespace
 
 void intercept(const std::string& name, Interceptor interceptor) {
   interceptors_by_op()[name].push_back(std::move(interceptor));
+}
+
+void intercept_first(const std::string& name, Interceptor interceptor) {
+  install();
+  auto& interceptors = interceptors_by_op()[name];
+  interceptors.insert(interceptors.begin(), std::move(interceptor));
+  if (interceptors.size() == 1) {
+    replace_autograd_kernels(name, /*avoids_cudnn=*/false);
+  }
 }
 
 at::Tensor broadcast_zero(at::IntArrayRef sizes, const at::Tensor& like) {
@@ -81,14 +103,8 @@ void install_interceptors() {
   intercept_masks();
   intercept_recurrences();
   intercept_scatters();
-  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
-    auto& library = lasting_library(torch::Library::IMPL, "aten", key);
-    for (const auto& [name, interceptors] : interceptors_by_op()) {
-      auto replaced = find_op("aten::" + name).getComputedKernelForDispatchKey(key);
-      library.impl(name.c_str(),
-                   torch::CppFunction::makeFromBoxedFunctor(
-                       std::make_unique<InterceptingKernel>(interceptors, std::move(replaced))));
-    }
+  for (const auto& [name, interceptors] : interceptors_by_op()) {
+    replace_autograd_kernels(name, /*avoids_cudnn=*/true);
   }
 }
 

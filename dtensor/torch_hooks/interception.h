@@ -12,6 +12,9 @@ using Interceptor = std::function<Tensors(const BoundCall& call)>;
 /// Passes `interceptor` each call of "aten::`name`" that would reach our kernel. It runs above
 /// autograd, before a composite op is decomposed and before its gradient is recorded.
 void intercept(const std::string& name, Interceptor interceptor);
+/// The same for the layers above, which call it after `install`. `interceptor` goes before any
+/// others of the op. No other thread may be running that op.
+void intercept_first(const std::string& name, Interceptor interceptor);
 
 /// The sharding that ops see: the tensor's layout, with Partial and storage-only axes replicated.
 inline Layout lasting_cuts(const at::Tensor& tensor) {

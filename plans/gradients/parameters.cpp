@@ -100,6 +100,9 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   const auto placed = placed_on_device(tensor, spec);
   state_of(placed)->awaits_input_check = std::make_shared<bool>(true);
   state_of(placed)->parameter = std::make_shared<ParameterRecord>(parameter.name, spec);
+  if (auto* earlier = state_of(tensor)) {
+    state_of(placed)->parameter->boundary = earlier->boundary();
+  }
   tensor.set_data(placed);
   if (tensor.grad().defined()) {
     tensor.mutable_grad() = placed_on_device(tensor.grad(), spec);
@@ -111,6 +114,11 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   slot->sync = gradient_sync_of(mesh.world());
   slot->identity = mix_bytes(slot->identity, parameter.name);
   return slot;
+}
+
+void distribute_buffer(const at::Tensor& buffer, const DeviceMesh& mesh, const Layout& layout) {
+  install();
+  buffer.set_data(placed_on_device(buffer, make_spec(mesh, layout)));
 }
 
 void adopt_module(const torch::nn::Module& root, const DeviceMesh& mesh) {

@@ -46,6 +46,7 @@ void check_module(const torch::nn::Module& root, const DeviceMesh& mesh, std::st
 std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parameter,
                                                     const DeviceMesh& mesh, const Layout& layout,
                                                     Marks marks = {});
+void distribute_buffer(const at::Tensor& buffer, const DeviceMesh& mesh, const Layout& layout);
 
 /// Names the modules under `root`, moves its buffers to the device, and replicates on `mesh` those
 /// of its parameters that are not distributed yet.

@@ -26,6 +26,7 @@ struct HookTable {
 
 Tensors run_wrappers(const ModuleHooks& hooks, size_t first, const ForwardCall& call,
                      Tensors inputs) {
+  const ScopedValue inside(is_between_boundaries, hooks.sets_boundaries);
   if (first == hooks.wrappers.size()) {
     return call.run(std::move(inputs));
   }
@@ -66,17 +67,30 @@ void refuse_skipped_hooks(const ModuleHooks& hooks) {
   }
 }
 
-}  // namespace
-
-std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
+std::shared_ptr<ModuleHooks> find_entry(const torch::nn::Module& module) {
   auto& table = HookTable::get();
   const std::scoped_lock lock(table.mutex);
   const auto found = table.entries.find(&module);
   return found == table.entries.end() || found->second->module.expired() ? nullptr : found->second;
 }
 
+Tensors run_with_hooks(const ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
+  MovedArguments moved(hooks.before, inputs);
+  auto outputs = run_wrappers(hooks, 0, call, std::move(inputs));
+  moved.finish(hooks.after, outputs);
+  return outputs;
+}
+
+}  // namespace
+
+std::shared_ptr<ModuleHooks> hooks_of(const torch::nn::Module& module) {
+  auto hooks = find_entry(module);
+  return hooks || call_observer == nullptr ? hooks
+                                           : std::make_shared<ModuleHooks>(module.weak_from_this());
+}
+
 std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
-  if (auto hooks = hooks_of(module)) {
+  if (auto hooks = find_entry(module)) {
     return hooks;
   }
   auto& table = HookTable::get();
@@ -90,12 +104,13 @@ std::shared_ptr<ModuleHooks> entry_for(const torch::nn::Module& module) {
 
 Tensors run_hooked(ModuleHooks& hooks, const ForwardCall& call, Tensors inputs) {
   const ScopedValue<std::string_view> module(Recording::module, hooks.name);
+  if (call_observer != nullptr) {
+    return (*call_observer)(*hooks.module.lock(), inputs,
+                            [&] { return run_with_hooks(hooks, call, inputs); });
+  }
   const ScopedValue is_first(is_first_hooked_call, !hooks.has_run.exchange(true));
   hooks.awaits_own_hook = false;
-  MovedArguments moved(hooks.before, inputs);
-  auto outputs = run_wrappers(hooks, 0, call, std::move(inputs));
-  moved.finish(hooks.after, outputs);
-  return outputs;
+  return run_with_hooks(hooks, call, std::move(inputs));
 }
 
 void watch_for_skipped_hooks(const torch::nn::Module& module) {

@@ -1,5 +1,8 @@
+#include <fnmatch.h>
+
 #include <tessera/plans/hooks/module_hooks.h>
 #include <tessera/plans/hooks/module_names.h>
+#include <tessera/runtime/support/text.h>
 
 namespace tessera::detail {
 namespace {
@@ -26,6 +29,13 @@ std::vector<std::pair<std::string, torch::nn::Module*>> modules_by_name(
   std::vector<std::pair<std::string, torch::nn::Module*>> found;
   collect(root, "", with_aliases, found);
   return found;
+}
+
+bool plan_pattern_matches(const std::string& pattern, const std::string& name) {
+  return pattern.empty() == name.empty() &&
+         std::ranges::equal(split(pattern, '.'), split(name, '.'), [](auto& wanted, auto& part) {
+           return fnmatch(wanted.c_str(), part.c_str(), 0) == 0;
+         });
 }
 
 void name_modules(const torch::nn::Module& root) {

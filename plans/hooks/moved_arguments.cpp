@@ -54,8 +54,8 @@ void MovedArguments::finish(const std::vector<ForwardHook>& hooks, Tensors& resu
 }
 
 bool MovedArguments::needs_view(const at::Tensor& tensor) {
-  if (in_hook == nullptr) {
-    return true;
+  if (may_copy || in_hook == nullptr) {
+    return !may_copy;
   }
   const auto aliases = std::ranges::count_if(in_hook->arguments_, [&](const at::Tensor& argument) {
     return are_aliases(argument, tensor);

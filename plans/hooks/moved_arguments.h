@@ -27,6 +27,9 @@ class MovedArguments {
   /// nothing outside a pre-hook.
   static void note(const at::Tensor& original, const at::Tensor& moved);
 
+  /// Set around an op that cannot tell a copy from a view, so that no move needs to give a view.
+  static inline thread_local bool may_copy = false;
+
  private:
   void run(const std::vector<ForwardHook>& hooks, Tensors& values);
 

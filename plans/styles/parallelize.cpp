@@ -1,6 +1,5 @@
 #include <set>
 
-#include <fnmatch.h>
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <tessera/dtensor/tensor/access.h>
@@ -9,8 +8,8 @@
 #include <tessera/plans/hooks/module_hooks.h>
 #include <tessera/plans/hooks/module_names.h>
 #include <tessera/plans/parallelize.h>
+#include <tessera/plans/styles/weight_boundary.h>
 #include <tessera/runtime/support/error.h>
-#include <tessera/runtime/support/text.h>
 
 namespace tessera {
 
@@ -19,13 +18,6 @@ using namespace detail;
 namespace {
 
 using Modules = std::vector<std::pair<std::string, torch::nn::Module*>>;
-
-bool matches(const std::string& pattern, const std::string& name) {
-  return pattern.empty() == name.empty() &&
-         std::ranges::equal(split(pattern, '.'), split(name, '.'), [](auto& wanted, auto& part) {
-           return fnmatch(wanted.c_str(), part.c_str(), 0) == 0;
-         });
-}
 
 /// The name that is fewest edits away, with "*" for the indices in it.
 std::string nearest_name(const std::string& pattern, const Modules& modules) {
@@ -45,7 +37,7 @@ std::vector<ModulePlan> match_styles(torch::nn::Module& root, const DeviceMesh& 
   for (const auto& [pattern, style] : plan) {
     std::set<const void*> matched;
     for (const auto& [name, module] : modules) {
-      if (matches(pattern, name) && matched.insert(module).second) {
+      if (plan_pattern_matches(pattern, name) && matched.insert(module).second) {
         style->apply(plans.emplace_back(*module, mesh, name, style->describe()));
       }
     }
@@ -120,8 +112,19 @@ void parallelize_module(torch::nn::Module& root, const DeviceMesh& mesh, const P
   }
   check_module(root, mesh, "parallelize_module", description);
   const auto plans = match_styles(root, mesh, plan);
-  for (const auto& placed : place_parameters(plans, distinct_parameters(root))) {
-    distribute_parameter(placed.parameter, mesh, placed.layout);
+  auto named = distinct_parameters(root);
+  std::set<const void*> buffers;
+  for (const auto& buffer : root.named_buffers()) {
+    named.push_back({buffer.key(), *buffer});
+    buffers.insert(buffer->unsafeGetTensorImpl());
+  }
+  for (const auto& placed : place_parameters(plans, named)) {
+    if (const auto& tensor = placed.parameter.tensor;
+        buffers.contains(tensor.unsafeGetTensorImpl()) && !tensor.requires_grad()) {
+      distribute_buffer(tensor, mesh, placed.layout);
+    } else {
+      distribute_parameter(placed.parameter, mesh, placed.layout);
+    }
   }
   adopt_module(root, mesh);
   for (const auto& matched : plans) {
@@ -129,6 +132,10 @@ void parallelize_module(torch::nn::Module& root, const DeviceMesh& mesh, const P
     std::ranges::copy(matched.input_hooks, std::back_inserter(hooks->before));
     std::ranges::copy(matched.output_hooks, std::back_inserter(hooks->after));
     std::ranges::copy(matched.wrappers, std::back_inserter(hooks->wrappers));
+    hooks->sets_boundaries |= matched.hooks_set_boundaries;
+    for (const auto& [weight, boundary] : matched.weight_boundaries) {
+      set_weight_boundary(weight, boundary);
+    }
     if (!matched.wrappers.empty()) {
       hooks->wrapping_style = matched.style;
       watch_for_skipped_hooks(matched.module);

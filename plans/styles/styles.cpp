@@ -1,10 +1,13 @@
-#include <torch/nn/modules/embedding.h>
-#include <torch/nn/modules/linear.h>
+#include <numeric>
+
+#include <fnmatch.h>
 
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/plans/boundary.h>
+#include <tessera/plans/hooks/moved_arguments.h>
 #include <tessera/plans/lora.h>
 #include <tessera/plans/styles.h>
+#include <tessera/plans/styles/layer_form.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/rounded_lookups.h>
 
@@ -14,27 +17,69 @@ using namespace detail;
 
 namespace {
 
-struct Layer {
-  explicit Layer(const ModulePlan& plan)
-      : is_embedding(plan.module.as<torch::nn::Embedding>() != nullptr ||
-                     plan.module.as<torch::nn::EmbeddingBag>() != nullptr) {
-    const auto own = plan.module.named_parameters(/*recurse=*/false);
-    const auto find = [&](const char* name) {
-      return own.contains(name) ? own[name] : at::Tensor();
-    };
-    // A tied layer's weight is a parameter of another module.
-    const auto* linear = plan.module.as<torch::nn::Linear>();
-    weight = linear != nullptr ? linear->weight : find("weight");
-    bias = find("bias");
-    if (!weight.defined() || weight.dim() != 2) {
-      plan.reject("it is not a Linear or an Embedding, and has no 2-D parameter \"weight\"");
-    }
+LayerForm layer_in(const ModulePlan& plan) {
+  if (auto form = form_of_layer(plan.module)) {
+    return *form;
   }
+  const auto weight = own_tensor(plan.module, "weight");
+  if (!weight.defined() || weight.dim() != 2) {
+    plan.reject(
+        "it is not a Linear, an Embedding, a convolution or a MultiheadAttention, and has no 2-D "
+        "parameter \"weight\". ShardParameter shards any parameter by its name");
+  }
+  return {.weight = weight, .bias = own_tensor(plan.module, "bias")};
+}
 
-  bool is_embedding;
-  at::Tensor weight;
-  at::Tensor bias;
-};
+/// The dim of the features in a layer's input and output, counted from the end.
+Shard by_features(const LayerForm& layer) {
+  return Shard(1 - layer.weight.dim());
+}
+
+void place_if_present(ModulePlan& plan, const char* name, const Shard& placement) {
+  if (const auto tensor = own_tensor(plan.module, name); tensor.defined()) {
+    plan.parameters.emplace_back(tensor, placement);
+  }
+}
+
+/// For the kinds of module to which a style adds no hooks.
+void refuse_hook_options(const ModulePlan& plan, const LayerOptions& options, bool takes_output) {
+  if (options.input || options.local_input || options.local_output ||
+      (options.output && !takes_output)) {
+    plan.reject(
+        "it cannot move this module's inputs or outputs. Add PrepareModuleInput or "
+        "PrepareModuleOutput for that");
+  }
+}
+
+ShardOptions heads_of(const ModulePlan& plan, const LayerOptions& options) {
+  return options.cut != ShardOptions{} ? options.cut : whole_heads(plan.module);
+}
+
+void shard_attention_inputs(ModulePlan& plan, const ShardOptions& heads) {
+  auto fused = heads;
+  fused.blocks = 3;
+  place_if_present(plan, "in_proj_weight", Shard(0, fused));
+  for (const char* name : {"q_proj_weight", "k_proj_weight", "v_proj_weight"}) {
+    place_if_present(plan, name, Shard(0, heads));
+  }
+  for (const auto& [weight, placement] : plan.parameters) {
+    plan.weight_boundaries.emplace_back(weight, WeightBoundary{plan.mesh});
+  }
+  place_if_present(plan, "in_proj_bias", Shard(0, fused));
+  place_if_present(plan, "bias_k", Shard(2, heads));
+  place_if_present(plan, "bias_v", Shard(2, heads));
+}
+
+/// Each group has inputs of its own, so a sharded input stays so and there is no boundary.
+void shard_groups(ModulePlan& plan, const LayerForm& layer, ShardOptions cut) {
+  const int64_t rows = layer.weight.size(0);
+  cut.unit = std::lcm(cut.unit, rows / layer.groups);
+  plan.parameters.emplace_back(layer.weight, Shard(0, cut));
+  if (layer.bias.defined()) {
+    cut.unit = cut.unit * layer.bias.numel() / rows;
+    plan.parameters.emplace_back(layer.bias, Shard(0, cut));
+  }
+}
 
 std::string list_text(const OptionalPlacements& placements) {
   std::vector<std::string> names;
@@ -84,7 +129,11 @@ ForwardHook replicating_input(const ModulePlan& plan, const LayerOptions& option
 ForwardHook placing_output(const DeviceMesh& mesh, const LayerOptions& options,
                            Placement fallback) {
   return [mesh, options, placement = options.output.value_or(fallback)](Tensors& outputs) {
-    outputs.at(0) = leave(pin_layout(outputs.at(0), mesh, placement), mesh, options.local_output);
+    const auto placed = pin_layout(outputs.at(0), mesh, placement);
+    // A residual may use the result too. Column layers need a boundary of their own then, or each
+    // one's gradient would be reduced as it is added to the residual's.
+    set_pinned_axes(placed, 0);
+    outputs[0] = leave(placed, mesh, options.local_output);
   };
 }
 
@@ -128,7 +177,7 @@ class WeightDimParallel final : public ParallelStyle {
   }
 
   void apply(ModulePlan& plan) const override {
-    if (Layer(plan).is_embedding == (dim_ == 1)) {
+    if (layer_in(plan).output_dim == dim_) {
       ColwiseParallel().shard_options(options_).apply(plan);
     } else {
       RowwiseParallel().shard_options(options_).apply(plan);
@@ -171,8 +220,25 @@ std::string ColwiseParallel::describe() const {
 }
 
 void ColwiseParallel::apply(ModulePlan& plan) const {
-  const Layer layer(plan);
-  plan.parameters.emplace_back(layer.weight, Shard(layer.is_embedding ? 1 : 0, options_.cut));
+  if (is_multihead_attention(plan.module)) {
+    refuse_hook_options(plan, options_, /*takes_output=*/false);
+    shard_attention_inputs(plan, heads_of(plan, options_));
+    return;
+  }
+  if (is_batch_norm(plan.module)) {
+    refuse_hook_options(plan, options_, /*takes_output=*/false);
+    for (const char* name : {"weight", "bias", "running_mean", "running_var"}) {
+      place_if_present(plan, name, Shard(0, options_.cut));
+    }
+    return;
+  }
+  const auto layer = layer_in(plan);
+  if (layer.groups > 1) {
+    refuse_hook_options(plan, options_, /*takes_output=*/false);
+    shard_groups(plan, layer, options_.cut);
+    return;
+  }
+  plan.parameters.emplace_back(layer.weight, Shard(layer.output_dim, options_.cut));
   if (layer.bias.defined()) {
     plan.parameters.emplace_back(layer.bias, Shard(0, options_.cut));
   }
@@ -180,7 +246,10 @@ void ColwiseParallel::apply(ModulePlan& plan) const {
     plan.parameters.emplace_back(adapter.b, Shard(0, options_.cut));
   }
   plan.input_hooks.push_back(replicating_input(plan, options_));
-  plan.output_hooks.push_back(placing_output(plan.mesh, options_, Shard(-1)));
+  plan.output_hooks.push_back(placing_output(plan.mesh, options_, by_features(layer)));
+  plan.weight_boundaries.emplace_back(
+      layer.weight, WeightBoundary{.mesh = plan.mesh, .sharded = options_.output});
+  plan.hooks_set_boundaries = true;
 }
 
 std::string RowwiseParallel::describe() const {
@@ -188,20 +257,60 @@ std::string RowwiseParallel::describe() const {
 }
 
 void RowwiseParallel::apply(ModulePlan& plan) const {
-  const Layer layer(plan);
-  plan.parameters.emplace_back(layer.weight, Shard(layer.is_embedding ? 0 : 1, options_.cut));
+  const WeightBoundary boundary{.mesh = plan.mesh, .summed = options_.output};
+  if (is_multihead_attention(plan.module)) {
+    refuse_hook_options(plan, options_, /*takes_output=*/true);
+    const auto weight = own_tensor(*plan.module.named_children()["out_proj"], "weight");
+    plan.parameters.emplace_back(weight, Shard(1, heads_of(plan, options_)));
+    plan.weight_boundaries.emplace_back(weight, boundary);
+    return;
+  }
+  const auto layer = layer_in(plan);
+  if (layer.groups > 1) {
+    plan.reject("a grouped convolution is sharded by whole groups, which ColwiseParallel does");
+  }
+  plan.parameters.emplace_back(layer.weight, Shard(1 - layer.output_dim, options_.cut));
+  plan.weight_boundaries.emplace_back(layer.weight, boundary);
+  plan.hooks_set_boundaries = true;
   for (const auto& adapter : adapters_of(plan.module)) {
     plan.parameters.emplace_back(adapter.a, Shard(1, options_.cut));
   }
   // The matrix product shards its input to fit the weight, so only the gradient needs a boundary.
-  const auto pinning = on_first([mesh = plan.mesh, options = options_](const at::Tensor& input) {
-    forget_shared_boundary();
-    return pin_layout(enter(input, mesh, options.local_input, options.input.value_or(Shard(-1))),
-                      mesh);
-  });
-  plan.input_hooks.push_back(layer.is_embedding ? replicating_input(plan, options_) : pinning);
+  const auto pinning =
+      on_first([mesh = plan.mesh, is_part = options_.local_input,
+                given = options_.input.value_or(by_features(layer))](const at::Tensor& input) {
+        forget_shared_boundary();
+        return pin_layout(enter(input, mesh, is_part, given), mesh);
+      });
+  plan.input_hooks.push_back(layer.is_table ? replicating_input(plan, options_) : pinning);
   const auto placing = placing_output(plan.mesh, options_, Replicate());
-  plan.output_hooks.push_back(layer.is_embedding ? sending_rounded_rows(placing) : placing);
+  plan.output_hooks.push_back(layer.is_table ? sending_rounded_rows(placing) : placing);
+}
+
+std::string ShardParameter::describe() const {
+  return fmt::format("ShardParameter({}, {}{})", name_, to_string(placement_),
+                     output_ ? ", output=" + to_string(*output_) : "");
+}
+
+void ShardParameter::apply(ModulePlan& plan) const {
+  std::vector<std::string> names;
+  for (const auto& tensors : {plan.module.named_parameters(/*recurse=*/false),
+                              plan.module.named_buffers(/*recurse=*/false)}) {
+    for (const auto& tensor : tensors) {
+      if (!tensor->defined()) {
+        continue;
+      }
+      names.push_back(tensor.key());
+      if (fnmatch(name_.c_str(), tensor.key().c_str(), 0) == 0) {
+        plan.parameters.emplace_back(*tensor, placement_);
+        plan.weight_boundaries.emplace_back(*tensor, WeightBoundary{plan.mesh, output_, output_});
+      }
+    }
+  }
+  if (plan.parameters.empty()) {
+    plan.reject(fmt::format("\"{}\" is none of its own parameters and buffers, which are {}", name_,
+                            names));
+  }
 }
 
 std::string SequenceParallel::describe() const {

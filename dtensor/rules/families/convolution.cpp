@@ -1,5 +1,4 @@
 #include <ATen/ATen.h>
-#include <fmt/format.h>
 
 #include <tessera/dtensor/rules/rule_table.h>
 #include <tessera/runtime/support/text.h>
@@ -7,28 +6,55 @@
 namespace tessera::detail {
 namespace {
 
-/// Channels of a grouped convolution stay whole.
-std::string convolution_equation(const OpCall& call, bool is_backward) {
-  if (call["groups"].toInt() != 1) {
-    return is_backward ? "b,b,->b,," : "b,,->b";
+/// In backward, an argument gives the size of the bias, which is that of this rank's channels.
+void run_with_own_bias(OpCall& local) {
+  if (local.has("bias_sizes")) {
+    local.set("bias_sizes", Sizes{local.tensor("grad_output").size(1)});
   }
-  const char* weight = call.flag("transposed") ? "io" : "oi";
-  return is_backward ? fmt::format("bo,bi,{0}->bi,{0},o", weight)
-                     : fmt::format("bi,{},o->bo", weight);
+  local.run();
+}
+
+/// A rank may hold whole groups of channels, and then runs a convolution with fewer groups.
+Rule grouped_convolution(const OpCall& call, bool is_backward) {
+  const int64_t groups = call["groups"].toInt();
+  const auto input = call.tensor("input");
+  const auto weight = call.tensor("weight");
+  // The op's own kernel reports such arguments.
+  if (groups < 1 || weight.dim() < 3 || input.dim() != weight.dim() || weight.numel() == 0 ||
+      input.size(1) < groups || weight.size(0) < groups) {
+    return Rule();
+  }
+  const int64_t group_inputs = input.size(1) / groups;
+  const Label weights{'g', weight.size(0) / groups};
+  const Label outputs{'g', call.flag("transposed") ? weight.size(1) : weights.scale};
+  const Labels inputs{{'b'}, {'g', group_inputs}};
+  Rule rule = Rule().input("input", inputs).input("weight", {weights}).input("bias", {outputs});
+  if (is_backward) {
+    rule.input("grad_output", {{'b'}, outputs}).output(inputs).output({weights}).output({outputs});
+  } else {
+    rule.output({{'b'}, outputs});
+  }
+  return rule.needs_elements().locally([group_inputs](OpCall& local) {
+    local.set("groups", local.tensor("input").size(1) / group_inputs);
+    run_with_own_bias(local);
+  });
 }
 
 Rule convolution(const OpCall& call) {
-  return Rule(convolution_equation(call, false)).adds("bias").needs_elements();
+  if (call["groups"].toInt() != 1) {
+    return grouped_convolution(call, /*is_backward=*/false);
+  }
+  return Rule(call.flag("transposed") ? "bi,io,o->bo" : "bi,oi,o->bo")
+      .adds("bias")
+      .needs_elements();
 }
 
 Rule convolution_backward(const OpCall& call) {
-  Rule rule(convolution_equation(call, true));
-  return rule.independent(2, 'i').needs_elements().locally([](OpCall& local) {
-    if (local.has("bias_sizes")) {
-      local.set("bias_sizes", Sizes{local.tensor("grad_output").size(1)});
-    }
-    local.run();
-  });
+  if (call["groups"].toInt() != 1) {
+    return grouped_convolution(call, /*is_backward=*/true);
+  }
+  Rule rule(call.flag("transposed") ? "bo,bi,io->bi,io,o" : "bo,bi,oi->bi,oi,o");
+  return rule.independent(2, 'i').needs_elements().locally(run_with_own_bias);
 }
 
 /// Ops on the last `spatial` dims, which must be whole. The batch and the channels may be cut.

@@ -92,11 +92,12 @@ Rule pad(const OpCall& call) {
   return call["value"].toScalar().equal(0) ? rule.linear_in("self") : rule;
 }
 
-/// Extends a slice's owner map to the whole dim: by repeating it where slices of that length tile
-/// the dim, as those of a fused projection do, and otherwise by stretching its ends.
+/// Extends a slice's owner map to the whole dim: by repeating its pattern where that tiles the dim,
+/// as for one or two blocks of a fused projection, and otherwise by stretching its ends.
 Owners widened_cut(const Owners& owners, Interval part, int64_t size) {
-  if (size % part.length() == 0 && part.begin % part.length() == 0) {
-    return owners.merged(size / part.length(), 1);
+  if (const int64_t period = part.length() / owners.repeats();
+      size % period == 0 && part.begin % period == 0) {
+    return Owners(owners.pattern(), size / period);
   }
   return Owners::concatenated(
       std::array{Owners({{part.begin, owners.owner_of(0)}}), owners,

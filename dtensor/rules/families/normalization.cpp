@@ -53,10 +53,23 @@ Rule row_norm(const OpCall& call) {
   return rule;
 }
 
+/// A rank may hold some samples, or whole groups of channels.
 Rule group_norm(const OpCall& call) {
-  Rule rule(call.has("grad_out") ? "n,n,n,n->n,," : "n->n,n,n");
-  return rule.needs_elements().locally([](OpCall& local) {
+  const int64_t channels = call["C"].toInt();
+  const int64_t groups = call["group"].toInt();
+  const bool has_groups = groups > 0 && channels >= groups && channels % groups == 0;
+  const Label channel = has_groups ? Label{'g', channels / groups} : Label{};
+  const Labels values{{'n'}, channel};
+  const Labels statistics{{'n'}, {channel.id}};
+  Rule rule = Rule().input("input grad_out", values).input("mean rstd", statistics);
+  const Labels others = call.has("grad_out") ? Labels{channel} : statistics;
+  rule.input("weight bias", {channel}).output(values).output(others).output(others);
+  return rule.needs_elements().locally([channels, channel](OpCall& local) {
     local.set("N", local.tensor("input").size(0));
+    if (const int64_t held = local.tensor("input").size(1); channel.id >= 0 && held != channels) {
+      local.set("C", held);
+      local.set("group", held / channel.scale);
+    }
     // The backward kernel reads the gradient as if it had the input's strides.
     for (const char* name : {"input", "grad_out"}) {
       if (local.has(name)) {
@@ -130,6 +143,34 @@ Tensors batch_norm_backward_over_ranks(OpCall& call, Rule::Reduce reduced) {
           wanted[2] ? sums[1].to(dtype, false, /*copy=*/true) : at::Tensor()};
 }
 
+/// In evaluation the kernel's saved statistics are empty on some devices, so they cannot follow
+/// sharded channels. This formula, for both directions, uses the running statistics alone.
+Tensors batch_norm_as_evaluated(OpCall& call, Rule::Reduce reduced) {
+  const auto input = widened(reduced(call.tensor("input")));
+  const BatchDims batch(input);
+  const auto inverse_std = (widened(call.tensor("running_var")) + call["eps"].toDouble()).rsqrt();
+  const auto scale = call.has("weight") ? inverse_std * call.tensor("weight") : inverse_std;
+  const auto centred = input - batch.spread(call.tensor("running_mean"));
+  const auto own_dtype = call.tensor("input").scalar_type();
+  const auto dtype = statistics_type(call);
+  if (!call.has("grad_out")) {
+    const auto scaled = centred * batch.spread(scale);
+    const auto output = call.has("bias") ? scaled + batch.spread(call.tensor("bias")) : scaled;
+    return {output.to(own_dtype), output.new_empty({0}, dtype), output.new_empty({0}, dtype)};
+  }
+  const auto gradient = widened(reduced(call.tensor("grad_out")));
+  const auto wanted = call["output_mask"].toBoolList();
+  return {wanted[0] ? (gradient * batch.spread(scale)).to(own_dtype) : at::Tensor(),
+          wanted[1] ? ((gradient * centred).sum(batch.dims) * inverse_std).to(dtype) : at::Tensor(),
+          wanted[2] ? gradient.sum(batch.dims).to(dtype) : at::Tensor()};
+}
+
+bool has_cut_channels(const OpCall& call) {
+  return call.is_cut("input", {1}) || call.is_cut("grad_out", {1}) ||
+         std::ranges::any_of(std::array{"weight", "bias", "running_mean", "running_var"},
+                             [&](const char* name) { return call.is_cut(name, {0}); });
+}
+
 Rule batch_norm(const OpCall& call) {
   const auto input = call.tensor("input");
   const bool is_backward = call.has("grad_out");
@@ -139,13 +180,20 @@ Rule batch_norm(const OpCall& call) {
     const bool is_channels_last = input.suggest_memory_format() != at::MemoryFormat::Contiguous;
     return is_channels_last ? rule.keeps_memory_order() : rule;
   };
+  // The kernel would gather the input to fit whole running statistics. The formula gathers only
+  // what it adds to them.
+  const bool has_whole_statistics = !is_backward && call.has("running_mean") &&
+                                    call.is_cut("input", {1}) && !call.is_cut("running_mean", {0});
   if (trains && input.numel() > 0 &&
-      (call.is_cut("input", dims) || call.is_cut("grad_out", dims))) {
+      (call.is_cut("input", dims) || call.is_cut("grad_out", dims) || has_whole_statistics)) {
     return in_order(
         Rule::composed(is_backward ? batch_norm_backward_over_ranks : batch_norm_over_ranks));
   }
-  // In evaluation the saved statistics are empty on some devices, so channels stay whole.
-  const auto labels = label_dims(input.dim(), trains ? dims : Sizes{1});
+  const bool can_evaluate = !trains && call.has("running_mean") && call.has("running_var");
+  if (can_evaluate && has_cut_channels(call)) {
+    return in_order(Rule::composed(batch_norm_as_evaluated));
+  }
+  const auto labels = label_dims(input.dim(), trains ? dims : can_evaluate ? Sizes{} : Sizes{1});
   const Labels channel{labels[1]};
   Rule rule = in_order(Rule().input("input grad_out", labels).output(labels));
   rule.input("weight bias running_mean running_var save_mean save_invstd", channel);
