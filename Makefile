@@ -65,7 +65,7 @@ oracles: $(TEXT_DEPS)
 	$(PIP) tests/parity/requirements.txt
 
 parity: build/build.ninja oracles
-	$(BUILD) tessera_cli generate
+	$(BUILD) tessera_cli generate check_exports
 	$(RUN) python -m unittest discover --verbose -s tests/parity -p '*_test.py'
 
 real-weights: build/build.ninja oracles
@@ -74,8 +74,8 @@ real-weights: build/build.ninja oracles
 
 FUZZ_SECONDS ?= 20
 fuzz: build/build.ninja
-	$(BUILD) npy_fuzzer safetensors_fuzzer
-	for format in npy safetensors; do \
+	$(BUILD) npy_fuzzer safetensors_fuzzer pt2_fuzzer
+	for format in npy safetensors pt2; do \
 	  mkdir -p build/corpus/$$format && \
 	  build/bin/$${format}_fuzzer -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/ \
 	    build/corpus/$$format tests/fuzz/$${format}_seeds || exit; \

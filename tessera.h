@@ -14,6 +14,7 @@
 #include <tessera/dtensor/registry.h>
 #include <tessera/dtensor/strict_mode.h>
 #include <tessera/fsdp/fully_shard.h>
+#include <tessera/models/exported.h>
 #include <tessera/models/families.h>
 #include <tessera/models/family.h>
 #include <tessera/models/generate.h>
@@ -24,6 +25,7 @@
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/gradient_sync.h>
+#include <tessera/plans/infer_plan.h>
 #include <tessera/plans/lora.h>
 #include <tessera/plans/module.h>
 #include <tessera/plans/recompute.h>

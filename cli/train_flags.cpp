@@ -27,8 +27,8 @@ void TrainFlags::add_model_flags() {
              "These flags in TOML. The command line overrides it");
   model.path(
       "--model", train.model, "X",
-      "A Hugging Face folder, a config.json for new weights, or a preset: tiny, small, medium, "
-      "llama3-1b, llama3-8b, llama3-70b, llama3-405b");
+      "A Hugging Face folder, a .pt2 of torch.export, a config.json for new weights, or a preset: "
+      "tiny, small, medium, llama3-1b, llama3-8b, llama3-70b, llama3-405b");
   model.path("--tokenizer", train.tokenizer, "X",
              "A folder, or bytes (default the model's, or else bytes)");
   model.path("--adapter", train.tuning.adapter, "DIR",

@@ -2,6 +2,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/generate.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/device.h>
@@ -164,7 +165,7 @@ std::vector<TokenIds> generate(PipelinedModel& pipelined, const std::vector<Toke
 
 TokenIds end_tokens(const std::filesystem::path& source) {
   for (const auto& file : {source / "generation_config.json", source / "config.json", source}) {
-    if (is_regular_file(file)) {
+    if (is_regular_file(file) && !detail::is_exported(file)) {
       const auto given = detail::read_json(file)["eos_token_id"];
       const auto list = given.is_array() ? given : nlohmann::json::array({given});
       if (!given.is_null()) {

@@ -2,6 +2,7 @@
 
 #include <tessera/models/attention_context.h>
 #include <tessera/pipeline/chain.h>
+#include <tessera/plans/infer_plan.h>
 #include <tessera/plans/module.h>
 
 namespace tessera::models {
@@ -18,7 +19,7 @@ class DrawsOwnWeights {
 
 /// What all families have in common. They are one-process code, and their parameters have Hugging
 /// Face's names.
-class LanguageModelImpl : public torch::nn::Module {
+class LanguageModelImpl : public torch::nn::Module, public detail::HasLongSequences {
  public:
   /// Logits [batch, length, vocabulary] from `tokens` [batch, length]. The others have that shape
   /// too. `attention_mask` is zero at padding. `documents` numbers the examples that are packed

@@ -1,5 +1,6 @@
 #include <tessera/dtensor/parallel_mesh.h>
 #include <tessera/fsdp/fully_shard.h>
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/family.h>
 #include <tessera/models/plans.h>
 #include <tessera/plans/recompute.h>
@@ -7,6 +8,10 @@
 namespace tessera::models {
 
 void parallelize(LanguageModelImpl& model, const DeviceMesh& mesh, const PlanOptions& options) {
+  if (auto* exported = dynamic_cast<detail::ExportedLanguageModel*>(&model)) {
+    exported->parallelize(mesh, options);
+    return;
+  }
   using detail::KnownFamily;
   const auto& config = model.config();
   const ParallelMesh roles(mesh);

@@ -35,6 +35,9 @@ struct TokenDataOptions {
   bool pads_last_sequence = false;
   /// What errors call a token folder, if not by its path.
   std::map<std::filesystem::path, std::string> names;
+  /// If false, each example of a token folder starts a row, and a batch has no `documents`. That is
+  /// for a causal model that cannot keep the examples of one row apart.
+  bool packs_examples = true;
 };
 
 struct TokenBatch {

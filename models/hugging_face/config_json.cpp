@@ -1,3 +1,4 @@
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/family.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
@@ -150,6 +151,9 @@ ModelConfig read_config(const std::filesystem::path& source) {
     }
     fail("the model \"{}\" is not a folder, a file or a preset ({}).", source.string(),
          fmt::join(names, ", "));
+  }
+  if (detail::is_exported(source)) {
+    return detail::read_exported_config(source);
   }
   return parse_checked(detail::read_json(config_file(source)), config_file(source).string());
 }

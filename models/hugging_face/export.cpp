@@ -1,4 +1,5 @@
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/models/hugging_face/peft.h>
@@ -31,6 +32,17 @@ at::ScalarType exported_dtype(const at::Tensor& tensor, const ExportOptions& opt
                                     : own;
 }
 
+/// Python's `state_dict` has a tied tensor under each of its names, and lacks some buffers.
+ExportedFile as_state_dict(const ExportedFile& tensors, const ExportedModuleImpl& exported) {
+  ExportedFile renamed;
+  for (const auto& [key, name] : exported.state_dict_keys()) {
+    const auto has_name = [&](const ExportedTensor& tensor) { return tensor.entry.name == name; };
+    renamed.push_back(*std::ranges::find_if(tensors, has_name));
+    renamed.back().entry.name = key;
+  }
+  return renamed;
+}
+
 ExportedFile merged_tensors(const LanguageModelImpl& model, const Gather& gather,
                             const ExportOptions& options) {
   std::map<std::string, Adapter> adapters;
@@ -53,7 +65,8 @@ ExportedFile merged_tensors(const LanguageModelImpl& model, const Gather& gather
         {{name, exported_dtype(tensor, options), stored_sizes(model, name, tensor.sizes().vec())},
          values});
   }
-  return tensors;
+  const auto* from_python = dynamic_cast<const ExportedLanguageModel*>(&model);
+  return from_python != nullptr ? as_state_dict(tensors, from_python->exported()) : tensors;
 }
 
 ExportedFile adapter_tensors(const LanguageModelImpl& model, const Gather& gather) {

@@ -1,5 +1,6 @@
 #include <set>
 
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
@@ -121,6 +122,9 @@ bool is_model_file(const std::string& name) {
 }
 
 Companions read_companions(const models::ModelConfig& config, const Path& source) {
+  if (is_exported(config)) {
+    return {};
+  }
   Companions files{{kConfigFile, models::config_json(config, source)}};
   if (has_weights(source)) {
     for (const auto& name : entries_in(source, is_carried_over)) {

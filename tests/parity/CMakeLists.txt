@@ -1,3 +1,7 @@
 tessera_program(write_logits SOURCES write_logits.cpp)
 tessera_leave_unoptimised(write_logits)
 set_target_properties(write_logits PROPERTIES EXCLUDE_FROM_ALL ON)
+
+tessera_program(check_exports SOURCES check_exports.cpp USES nlohmann_json::nlohmann_json)
+tessera_leave_unoptimised(check_exports)
+set_target_properties(check_exports PROPERTIES EXCLUDE_FROM_ALL ON)

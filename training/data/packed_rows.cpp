@@ -72,7 +72,7 @@ void PackedRows::add(const Path& folder, std::string name) {
         for (; place.token < end - 1; place.token += length_) {
           starts_.push_back(place);
         }
-        room_ = place.token - (end - 1);
+        room_ = shares_rows_ ? place.token - (end - 1) : 0;
       }
       place = {place.source, place.example + 1, end};
     }

@@ -23,7 +23,9 @@ class PackedRows {
     std::span<int64_t> documents;
   };
 
-  PackedRows(int64_t length, int64_t vocab_size) : length_(length), vocab_size_(vocab_size) {}
+  /// Without `shares_rows`, every example starts a row.
+  PackedRows(int64_t length, int64_t vocab_size, bool shares_rows = true)
+      : length_(length), vocab_size_(vocab_size), shares_rows_(shares_rows) {}
 
   /// Throws if an example is longer than a row and may not be split. Errors start with `name`.
   void add(const Path& folder, std::string name);
@@ -58,6 +60,7 @@ class PackedRows {
 
   int64_t length_;
   int64_t vocab_size_;
+  bool shares_rows_;
   std::vector<Source> sources_;
   std::vector<Place> starts_;
   /// The places that are left in the last row.

@@ -56,7 +56,9 @@ TokenData::TokenData(const DataFiles& paths, const TokenDataOptions& options) : 
   const int64_t least = options.pads_last_sequence ? 1 : length;
   for (const auto& path : paths) {
     if (is_token_folder(path)) {
-      packed_ = packed_ ? packed_ : std::make_shared<PackedRows>(length, options.vocab_size);
+      packed_ = packed_ ? packed_
+                        : std::make_shared<PackedRows>(length, options.vocab_size,
+                                                       options.packs_examples);
       packed_->add(path, options.names.contains(path) ? options.names.at(path) : path.string());
       continue;
     }
@@ -139,6 +141,9 @@ TokenBatch TokenData::batch(int64_t position, int64_t count) const {
                            row_of(batch.inputs).begin(),
                            [](int64_t token) { return std::max<int64_t>(token, 0); });
     std::ranges::copy(values.subspan(1), row_of(batch.targets).begin());
+  }
+  if (!options_.packs_examples) {
+    batch.documents.reset();
   }
   return batch;
 }

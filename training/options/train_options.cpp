@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include <tessera/models/exported/language_model.h>
 #include <tessera/training/train_options.h>
 
 namespace tessera {
@@ -11,7 +12,7 @@ constexpr double kRateForNewWeights = 1e-3;
 }  // namespace
 
 double default_learning_rate(const std::filesystem::path& model) {
-  return detail::has_weights(model) ? 2e-5 : kRateForNewWeights;
+  return detail::has_weights(model) || detail::is_exported(model) ? 2e-5 : kRateForNewWeights;
 }
 
 double LearningRateSchedule::at(int64_t step, int64_t last_step) const {

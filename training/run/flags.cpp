@@ -1,3 +1,4 @@
+#include <tessera/models/exported/language_model.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/run/flags.h>
 #include <tessera/training/run/model_source.h>
@@ -83,9 +84,9 @@ void check_options(const TrainOptions& options) {
   lay_out(options, config);
   const auto& outline = config.outline();
   const auto longest = outline.longest_sequence.value_or(INT64_MAX);
-  TESSERA_CHECK(options.sequence_length <= longest,
-                "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,
-                longest);
+  TESSERA_CHECK(options.sequence_length <= longest, "--seq ({}) is above the model's {} ({}).",
+                options.sequence_length,
+                is_exported(config) ? "longest exported length" : "n_positions", longest);
   TESSERA_CHECK(options.export_folder.empty() || outline.export_obstacle.empty(),
                 "--export: `transformers` could not load the model, since {}.",
                 outline.export_obstacle);

@@ -1,3 +1,4 @@
+#include <tessera/models/exported/language_model.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
 #include <tessera/training/run/model_source.h>
@@ -14,6 +15,9 @@ std::string describe_weights(const Path& source) {
   const auto name = source.string();
   if (is_preset(source)) {
     return "new weights for the preset " + name.substr(name.find(':') + 1);
+  }
+  if (is_exported(source)) {
+    return "the weights of the export " + name;
   }
   return (has_weights(source) ? "the weights of the folder " : "new weights for the config ") +
          name;

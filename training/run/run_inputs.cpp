@@ -1,3 +1,4 @@
+#include <tessera/models/exported/language_model.h>
 #include <tessera/models/hugging_face/peft.h>
 #include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/comm/world_state.h>
@@ -34,7 +35,8 @@ OpenData open_data(const DataFiles& files, const TrainOptions& options, bool is_
         .vocab_size = models::read_config(options.model).outline().vocab_size,
         .shuffle_seed = options.shuffle && !is_whole ? std::optional(options.seed) : std::nullopt,
         .pads_last_sequence = is_whole,
-        .names = std::move(names)}},
+        .names = std::move(names),
+        .packs_examples = !is_exported(options.model)}},
       fingerprint_of_data(parts)};
 }
 
@@ -63,8 +65,10 @@ int64_t steps_of_epochs(const TrainOptions& options) {
 }
 
 std::string fingerprint_of_source(const TrainOptions& options) {
-  auto fingerprint =
-      has_weights(options.model) ? fingerprint_of_weights(weight_files(options.model)) : "new";
+  auto fingerprint = has_weights(options.model)
+                         ? fingerprint_of_weights(weight_files(options.model))
+                     : is_exported(options.model) ? fingerprint_of_data({options.model})
+                                                  : "new";
   if (const auto& adapter = options.tuning.adapter; !adapter.empty()) {
     std::ignore = PeftFolder(adapter);
     fingerprint += fingerprint_of_weights({adapter / kAdapterFile});

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <tessera/models/exported/language_model.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/run/stages.h>
 #include <tessera/training/trainer.h>
@@ -33,6 +34,8 @@ void check_lists(const TrainOptions& options, size_t pipelines) {
 std::vector<std::string> split_points(const models::ModelConfig& config, int64_t stages,
                                       const Counts* given) {
   const int64_t depth = models::block_count(config);
+  TESSERA_CHECK(stages <= 1 || !is_exported(config),
+                "an exported model cannot be split into stages. Use --tp and --dp-shard.");
   TESSERA_CHECK(stages > 0 && stages <= depth,
                 "a pipeline has {} stages, but needs from 1 to {}, the model's number of blocks.",
                 stages, depth);
