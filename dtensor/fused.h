@@ -10,7 +10,8 @@ namespace tessera::fused {
 /// `at::rms_norm` over the last dim.
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double epsilon);
 
-/// The same, rounded to `dtype`. Its gradient then comes back in that dtype too.
+/// The same in the weight's dtype, rounded to `dtype`. Its gradient then comes back in that dtype
+/// too.
 at::Tensor rms_norm_as(const at::Tensor& input, const at::Tensor& weight, double epsilon,
                        at::ScalarType dtype);
 

@@ -181,30 +181,39 @@ bool has_whole_rows(const at::Tensor& tensor) {
                                  .empty();
 }
 
+/// A GPU's kernels widen their input as they read it, so it needs no copy in the weight's dtype.
+bool is_widened_by_kernel(Input input, Input weight) {
+  return input.is_cuda() && detail::is_half_precision(input.scalar_type()) &&
+         weight.scalar_type() == at::kFloat;
+}
+
 /// Over a sharded width, LibTorch's own ops are better, since they exchange only the statistics.
 bool suits_fused_norm(Input input, Input weight) {
   return weight.device() == input.device() && input.dim() > 0 && weight.dim() == 1 &&
-         weight.size(0) == input.size(-1) && input.scalar_type() == weight.scalar_type() &&
-         has_whole_rows(input) && has_whole_rows(weight);
+         weight.size(0) == input.size(-1) && has_whole_rows(input) && has_whole_rows(weight);
 }
 
 }  // namespace
 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double epsilon) {
   return detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
-                 suits_fused_norm(input, weight)
+                 input.scalar_type() == weight.scalar_type() && suits_fused_norm(input, weight)
              ? RmsNorm::apply(input, weight, epsilon, input.scalar_type())
              : at::rms_norm(input, weight.sizes(), weight, epsilon);
 }
 
 at::Tensor rms_norm_as(const at::Tensor& input, const at::Tensor& weight, double epsilon,
                        at::ScalarType dtype) {
+  const bool has_kernel = detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
+                          suits_fused_norm(input, weight);
+  if (has_kernel && is_widened_by_kernel(input, weight)) {
+    return RmsNorm::apply(input, weight, epsilon, dtype);
+  }
+  const auto wide = input.to(weight.scalar_type());
   // A kernel's backward would round a gradient that is wider than its input.
-  const bool fuses = detail::kernel_table().rms_norm.has_kernel_for(input.device()) &&
-                     input.scalar_type() == at::kFloat && detail::is_half_precision(dtype) &&
-                     suits_fused_norm(input, weight);
-  return fuses ? RmsNorm::apply(input, weight, epsilon, dtype)
-               : rms_norm(input, weight, epsilon).to(dtype);
+  return has_kernel && wide.scalar_type() == at::kFloat && detail::is_half_precision(dtype)
+             ? RmsNorm::apply(wide, weight, epsilon, dtype)
+             : rms_norm(wide, weight, epsilon).to(dtype);
 }
 
 std::pair<at::Tensor, at::Tensor> add_rms_norm(const at::Tensor& residual, const at::Tensor& branch,
@@ -213,11 +222,15 @@ std::pair<at::Tensor, at::Tensor> add_rms_norm(const at::Tensor& residual, const
   const auto fits_float = [](at::ScalarType type) {
     return type == at::kFloat || detail::is_half_precision(type);
   };
-  if (detail::kernel_table().add_rms_norm.has_kernel_for(residual.device()) &&
-      residual.scalar_type() == at::kFloat && fits_float(branch.scalar_type()) &&
-      fits_float(dtype) && branch.sizes() == residual.sizes() &&
-      branch.device() == residual.device() && suits_fused_norm(residual, weight) &&
-      has_whole_rows(branch)) {
+  // The kernel's sum has the residual's dtype.
+  const bool keeps_dtype = residual.scalar_type() == at::kFloat
+                               ? fits_float(branch.scalar_type())
+                               : is_widened_by_kernel(residual, weight) &&
+                                     branch.scalar_type() == residual.scalar_type();
+  if (detail::kernel_table().add_rms_norm.has_kernel_for(residual.device()) && keeps_dtype &&
+      weight.scalar_type() == at::kFloat && fits_float(dtype) &&
+      branch.sizes() == residual.sizes() && branch.device() == residual.device() &&
+      suits_fused_norm(residual, weight) && has_whole_rows(branch)) {
     const auto results = AddRmsNorm::apply(residual, branch, weight, epsilon, dtype);
     return {results[0], results[1]};
   }

@@ -17,15 +17,11 @@ RMSNormImpl::RMSNormImpl(int64_t width, double epsilon, bool offsets_gains)
       offsets_gains_(offsets_gains) {}
 
 at::Tensor RMSNormImpl::forward(const at::Tensor& input) {
-  return fused::rms_norm_as(input.to(weight.scalar_type()), gains(), epsilon_, output_dtype());
+  return fused::rms_norm_as(input, gains(), epsilon_, output_dtype());
 }
 
 std::pair<at::Tensor, at::Tensor> RMSNormImpl::add_and_norm(const at::Tensor& residual,
                                                             const at::Tensor& branch) {
-  if (residual.scalar_type() != weight.scalar_type() || weight.scalar_type() != at::kFloat) {
-    const auto sum = residual + branch;
-    return {sum, forward(sum)};
-  }
   return fused::add_rms_norm(residual, branch, gains(), epsilon_, output_dtype());
 }
 

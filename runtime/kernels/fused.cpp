@@ -7,7 +7,7 @@ namespace tessera::detail {
 
 at::Tensor rms_norm_by_ops(const at::Tensor& input, const at::Tensor& weight, double epsilon,
                            at::ScalarType dtype) {
-  return at::rms_norm(input, weight.sizes(), weight, epsilon).to(dtype);
+  return at::rms_norm(input.to(weight.scalar_type()), weight.sizes(), weight, epsilon).to(dtype);
 }
 
 TensorPair rms_norm_backward_by_ops(const at::Tensor& gradient, const at::Tensor& input,

@@ -15,7 +15,7 @@ at::Tensor rms_norm_by_ops(const at::Tensor& input, const at::Tensor& weight, do
 TensorPair rms_norm_backward_by_ops(const at::Tensor& gradient, const at::Tensor& input,
                                     const at::Tensor& weight, double epsilon);
 
-/// `residual + branch`, and its norm in `dtype`. The residual is in fp32.
+/// `residual + branch`, and its norm in `dtype`. The sum has the dtype of the residual.
 TensorPair add_rms_norm_by_ops(const at::Tensor& residual, const at::Tensor& branch,
                                const at::Tensor& weight, double epsilon, at::ScalarType dtype);
 /// From the gradients of the norm and of the sum, those of the residual, the weight and the branch.

@@ -1,47 +1,22 @@
 // What FSDP costs a GPU: how many ops it launches, and what it waits for.
 
-#include <ATen/record_function.h>
-
-#include <tessera/dtensor/rules/operands.h>
-
 #include "fsdp/network.h"
+#include "simulated_gpu/simulation.h"
 
 namespace tessera::testing {
 namespace {
 
-/// Whether the op runs a kernel of its own on the memory of a GPU.
-bool launches_kernel(const at::RecordFunction& call) {
-  const auto name = call.operator_name();
-  const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) || name->name == "aten::set_" ||
-      name->name == "aten::resize_") {
-    return false;
-  }
-  const auto& returns = op->schema().returns();
-  const auto* alias = returns.empty() ? nullptr : returns[0].alias_info();
-  bool has_memory = false;
-  bool is_distributed = false;
-  const torch::jit::Stack arguments(call.inputs().begin(), call.inputs().end());
-  detail::for_each_operand(arguments, [&](const at::Tensor& tensor) {
-    has_memory |= tensor.is_cuda() && tensor.numel() > 0;
-    is_distributed |= is_distributed_tensor(tensor);
-  });
-  return has_memory && !is_distributed && (alias == nullptr || alias->isWrite());
-}
-
 /// Calls `work`, and counts its kernels and collectives.
 int64_t count_device_ops(const std::function<void()>& work) {
-  static int64_t kernels = 0;
-  kernels = 0;
-  const auto count = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-    kernels += launches_kernel(call) ? 1 : 0;
-    return nullptr;
-  };
   const CollectiveRecorder recorder;
-  const auto handle = at::addThreadLocalCallback(
-      at::RecordFunctionCallback(count).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  int64_t kernels = 0;
+#ifdef TESSERA_CAN_SIMULATE_GPUS
+  kernels -= simulated_gpu::count_device_ops();
   work();
-  at::removeCallback(handle);
+  kernels += simulated_gpu::count_device_ops();
+#else
+  work();
+#endif
   return kernels + std::ssize(recorder.collectives());
 }
 

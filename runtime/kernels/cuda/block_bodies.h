@@ -24,6 +24,8 @@ struct NormBody {
           values[slot] += addends[slot];
         }
         sum.store(place, values);
+        // A sum in half precision is normalised as it was rounded, as two separate ops would do.
+        values = sum.load(place);
       }
       TESSERA_UNROLLED
       for (int slot = 0; slot < kPack; ++slot) {
