@@ -2,11 +2,13 @@
 
 // The whole public API. Anything in a namespace `detail` may change in any release.
 
+#include <tessera/dtensor/all_to_all.h>
 #include <tessera/dtensor/attention.h>
 #include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/deferred_init.h>
 #include <tessera/dtensor/device_mesh.h>
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/experts.h>
 #include <tessera/dtensor/factories.h>
 #include <tessera/dtensor/fused.h>
 #include <tessera/dtensor/local_map.h>
@@ -19,6 +21,7 @@
 #include <tessera/models/generate.h>
 #include <tessera/models/hugging_face.h>
 #include <tessera/models/load.h>
+#include <tessera/models/mixture.h>
 #include <tessera/models/plans.h>
 #include <tessera/pipeline/pipeline.h>
 #include <tessera/plans/autocast.h>

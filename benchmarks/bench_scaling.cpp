@@ -35,7 +35,7 @@ Step make_step(const std::string& source, const std::optional<DeviceMesh>& mesh,
 
 /// Steps with no communication, of a model that each rank has to itself.
 std::map<std::string, Step> lone_steps(const std::string& source, const World& world) {
-  const DeviceMesh mesh(world, ParallelMesh::axes({}), {world.rank()});
+  const auto mesh = ParallelMesh::build(world, {}, {world.rank()});
   const auto step = make_step(source, mesh);
   std::map<std::string, Step> steps;
   steps["one rank"] = [=](const auto& tokens) { world.rank() == 0 ? step(tokens) : void(); };

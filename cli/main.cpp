@@ -165,16 +165,64 @@ int explain_training(TrainFlags& flags, int64_t rank, bool as_json) {
   return 0;
 }
 
-int propose_stages(const std::string& devices, const TrainOptions& options) {
-  const auto [best, even] =
-      detail::propose(models::read_config(options.model), detail::read_cluster(devices),
-                      options.batch, options.sequence_length);
-  const auto cost = [](const detail::Proposal& proposal) {
-    return std::isfinite(proposal.seconds) ? fmt::format("{:.4g} s a step", proposal.seconds)
-                                           : "too large for memory";
+/// The flags of `tessera propose` that describe the devices.
+struct DeviceFlags {
+  explicit DeviceFlags(CLI::App& command) {
+    command
+        .add_option(
+            "--devices", devices,
+            R"(A number of like devices, or a JSON file: {"devices": [{"speed": GFLOP/s, "memory_gb": GB}, ...]})")
+        ->required();
+    const auto positive = CLI::Range(1e-9, 1e12);
+    command.add_option("--memory-gb", memory_gb, "Of each like device")->check(positive);
+    command.add_option("--speed", speed, "Their sustained GFLOP/s (default 100)")->check(positive);
+    command.add_option("--link-gb-per-s", link_gb_per_s, "Between any two devices (default 10)")
+        ->check(positive);
+  }
+
+  detail::Cluster cluster() const {
+    constexpr int64_t kMostLikeDevices = 1 << 14;
+    detail::Cluster result;
+    if (int64_t count = 0; CLI::detail::lexical_cast(devices, count)) {
+      TESSERA_CHECK(count > 0 && count <= kMostLikeDevices,
+                    "--devices must be between 1 and {}, or a file.", kMostLikeDevices);
+      TESSERA_CHECK(memory_gb, "--devices {} needs --memory-gb, the memory of each.", count);
+      result.devices.assign(count, {speed.value_or(100), memory_gb.value()});
+    } else {
+      TESSERA_CHECK(
+          !memory_gb && !speed,
+          "{} gives each device's speed and memory, so leave out --speed and --memory-gb.",
+          devices);
+      result = detail::read_cluster(devices);
+    }
+    result.link_gb_per_s = link_gb_per_s.value_or(result.link_gb_per_s);
+    return result;
+  }
+
+  std::string devices;
+  std::optional<double> memory_gb;
+  std::optional<double> speed;
+  std::optional<double> link_gb_per_s;
+};
+
+int propose_layouts(TrainFlags& flags, const DeviceFlags& devices) {
+  flags.finish();
+  const auto [best, even] = detail::propose(flags.train, devices.cluster());
+  const auto print = [](const std::string& title, const detail::Proposal& proposal) {
+    fmt::print("{}, {}:\n  {}\n", title,
+               std::isfinite(proposal.seconds) ? fmt::format("{:.4g} s a step", proposal.seconds)
+                                               : "too large for memory",
+               proposal.flags());
   };
-  fmt::print("Proposal, {}:\n  {}\nEven split, {}:\n  {}\n", cost(best), best.flags(), cost(even),
-             even.flags());
+  for (const auto& proposal : best) {
+    print(fmt::format("{}, {:.3g} GB at the peak",
+                      &proposal == best.data() ? "Proposal" : "Alternative",
+                      static_cast<double>(proposal.peak_bytes) / 1e9),
+          proposal);
+  }
+  if (even) {
+    print("Even split", *even);
+  }
   return 0;
 }
 
@@ -218,20 +266,9 @@ int dispatch(int count, char** arguments) {
   explain->add_flag("--json", as_json, "Print JSON in place of a table");
 
   auto* propose = app.add_subcommand(
-      "propose", "Propose stages, blocks and batches for devices of unequal speed");
-  std::string devices;
-  TrainOptions proposed;
-  propose
-      ->add_option("--devices", devices,
-                   R"(A JSON file: {"devices": [{"speed": GFLOP/s, "memory_gb": GB}, ...]})")
-      ->required();
-  propose->add_option("--model", proposed.model, "As for train")->capture_default_str();
-  propose->add_option("--batch", proposed.batch, "Sequences a step")
-      ->capture_default_str()
-      ->check(CLI::Range(1, 1 << 13));
-  propose->add_option("--seq", proposed.sequence_length, "Tokens a sequence")
-      ->capture_default_str()
-      ->check(CLI::Range(1, 1 << 24));
+      "propose", "Search the layouts of some devices, and print the fastest that fit");
+  DeviceFlags devices(*propose);
+  TrainFlags proposed(*propose, Command::Propose);
 
   auto* rules = app.add_subcommand("rules", "List the ops that have a sharding rule");
   app.require_subcommand(0, 1);
@@ -261,10 +298,7 @@ int dispatch(int count, char** arguments) {
     return explain_training(explained, rank, as_json);
   }
   if (propose->parsed()) {
-    if (propose->count("--model") == 0) {
-      proposed.model = detail::default_model();
-    }
-    return propose_stages(devices, proposed);
+    return propose_layouts(proposed, devices);
   }
   if (rules->parsed()) {
     return list_rules();

@@ -11,12 +11,16 @@ TrainFlags::TrainFlags(CLI::App& command, Command kind) : command_(command) {
   if (kind != Command::Generate) {
     add_data_flags(kind);
   }
-  if (kind != Command::Tokenize) {
+  if (kind != Command::Tokenize && kind != Command::Propose) {
     add_mesh_flags();
+  }
+  if (kind != Command::Tokenize) {
     add_machine_flags();
   }
-  if (kind == Command::Train) {
+  if (kind == Command::Train || kind == Command::Propose) {
     add_optimizer_flags();
+  }
+  if (kind == Command::Train) {
     add_output_flags();
   }
 }
@@ -28,7 +32,7 @@ void TrainFlags::add_model_flags() {
   model.path(
       "--model", train.model, "X",
       "A Hugging Face folder, a config.json for new weights, or a preset: tiny, small, medium, "
-      "llama3-1b, llama3-8b, llama3-70b, llama3-405b");
+      "llama3-1b, llama3-8b, llama3-70b, llama3-405b, mixtral-8x7b, deepseek-v3");
   model.path("--tokenizer", train.tokenizer, "X",
              "A folder, or bytes (default the model's, or else bytes)");
   model.path("--adapter", train.tuning.adapter, "DIR",
@@ -68,6 +72,11 @@ void TrainFlags::add_mesh_flags() {
   mesh.count("--dp-shard", train.dims.dp_shard, 1,
              "Data-parallel ranks that shard the weights (FSDP)", kLargestDegree);
   mesh.count("--tp", train.dims.tp, 1, "Tensor-parallel ranks", kLargestDegree);
+  mesh.count("--cp", train.dims.cp, 1,
+             "Context-parallel ranks, which share each sequence and shard the weights",
+             kLargestDegree);
+  mesh.count("--ep", train.dims.ep, 1, "How many of a stage's ranks the experts are spread over",
+             kLargestDegree);
   mesh.count("--micro-batches", train.micro_batches, 1,
              "Parts of a batch, which are accumulated or pipelined");
   mesh.toggle("--no-sequence-parallel", train.plan.sequence_parallel,
@@ -135,6 +144,12 @@ void TrainFlags::add_optimizer_flags() {
                      "Parameters without weight decay, as bias,*norm");
   optimizer.number("--clip", train.clip, "The largest gradient norm; 0 is off");
   optimizer.number("--qk-clip", train.qk_clip, "With muon, the largest attention logit; 0 is off");
+  optimizer
+      .add(command_.add_option("--router-loss", train.router_loss,
+                               "The weight of the experts' balancing loss (default the config's "
+                               "for new weights or under output_router_logits, otherwise 0)"),
+           "X", FlagKind::Number)
+      ->check(between(0, 1e9, false));
 
   const Section tuning{command_, kinds_, "Tuning"};
   tuning.count("--lora-rank", lora_rank_, 0, "Train new adapters of this rank alone; 0 is off",

@@ -9,7 +9,7 @@ namespace tessera::cli {
 /// What a flag takes.
 enum class FlagKind : uint8_t { Switch, Number, Text, Texts, Numbers, Lists };
 
-enum class Command : uint8_t { Train, Eval, Generate, Tokenize };
+enum class Command : uint8_t { Train, Eval, Generate, Tokenize, Propose };
 
 /// The flags of `tessera train`, or those of them that another command has.
 class TrainFlags {

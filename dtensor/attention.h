@@ -4,6 +4,7 @@
 
 // Causal attention on plain or distributed tensors [batch, length, heads, size], with as many KV
 // heads as query heads or fewer. Its memory is linear in the length, under any mask and dropout.
+// Where the length is sharded, each rank computes its own queries.
 namespace tessera {
 
 /// Which keys a query sees: itself and those before it, less what these fields hide.

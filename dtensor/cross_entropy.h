@@ -20,4 +20,19 @@ struct CrossEntropyOptions {
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                          const CrossEntropyOptions& options = {});
 
+/// The last layer of a classifier, without a bias.
+struct LinearHead {
+  /// [classes, width].
+  at::Tensor weight;
+  /// The products are multiplied by `scale`, and then mapped to cap * tanh(x / cap).
+  double scale = 1;
+  std::optional<double> cap;
+};
+
+/// The `cross_entropy` of the head's logits for `features` [..., width], as a sum or a mean. It
+/// takes a chunk of rows at a time, and makes both gradients in the same pass, so the whole logits
+/// never exist and no product is computed twice. Sharded classes cost one collective a chunk.
+at::Tensor linear_cross_entropy(const at::Tensor& features, const LinearHead& head,
+                                const at::Tensor& targets, const CrossEntropyOptions& options = {});
+
 }  // namespace tessera

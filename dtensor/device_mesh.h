@@ -62,14 +62,19 @@ class DeviceMesh {
 
 std::ostream& operator<<(std::ostream& stream, const DeviceMesh& mesh);
 
-/// The degrees of the usual three kinds of parallelism.
+/// The degrees of the usual kinds of parallelism.
 struct ParallelDims {
   int64_t dp_replicate = 1;
   int64_t dp_shard = 1;
   int64_t tp = 1;
+  /// The ranks that share each sequence.
+  int64_t cp = 1;
+  /// How many of the ranks the experts are spread over. It adds no ranks, and must divide `size()`.
+  int64_t ep = 1;
 
-  int64_t size() const { return dp_replicate * dp_shard * tp; }
-  /// A mesh with the axes "dp_replicate", "dp_shard" and "tp", those of size 1 included.
+  int64_t size() const { return dp_replicate * dp_shard * cp * tp; }
+  /// A mesh with the axes "dp_replicate", "dp_shard" and "tp", those of size 1 included. If `cp` is
+  /// above 1, "cp" comes before "tp". ParallelMesh gives its slices by role.
   DeviceMesh build_mesh(const World& world) const;
 };
 

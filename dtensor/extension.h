@@ -60,8 +60,11 @@ bool follows_layout_of(const at::Tensor& tensor, const at::Tensor& model);
 /// returns this rank's shard of each result. The tensors are dealt to the ranks in turn.
 /// `shards[i]` is this rank's shard of a tensor laid out as the distributed `models[i]`. `function`
 /// must keep the shape, and gets an empty tensor on the other ranks.
+/// With `by_slices`, the ranks divide the first dim of each tensor, and `function` gets such a
+/// part.
 Tensors map_on_owners(const Tensors& models, const Tensors& shards,
-                      const std::function<at::Tensor(const at::Tensor& whole)>& function);
+                      const std::function<at::Tensor(const at::Tensor& whole)>& function,
+                      bool by_slices = false);
 
 /// Claims that all ranks update these parameters with the same `number`, such as a learning rate.
 /// Their next collective throws if the numbers differ.

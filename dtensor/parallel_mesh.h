@@ -9,20 +9,35 @@ namespace tessera {
 class ParallelMesh {
  public:
   explicit ParallelMesh(DeviceMesh mesh) : mesh_(std::move(mesh)) {}
-  /// The axes of such a mesh, in order.
-  static std::vector<MeshAxis> axes(const ParallelDims& dims);
+  /// Such a mesh on the given ranks.
+  static DeviceMesh build(const World& world, const ParallelDims& dims, std::vector<int64_t> ranks);
 
   /// The ranks that divide the rows of a batch, for `shard_batch`.
   DeviceMesh batch() const;
+  /// The ranks that divide each sequence, for ContextParallel.
+  DeviceMesh sequence() const;
   /// The ranks that divide a layer's features, for `parallelize_module`. Between layers they divide
   /// the sequence.
   DeviceMesh tensor() const;
-  /// The ranks that replicate or shard each weight, for `replicate` and `fully_shard`.
+  /// The ranks that replicate and that shard each weight, for `replicate` and `fully_shard`. Those
+  /// of one sequence are among the latter.
   DeviceMesh weights() const;
   bool shards_weights() const;
+
+  /// The neighbouring ranks that divide a layer's experts, for ExpertParallel.
+  DeviceMesh experts() const;
+  /// What is left of `tensor()` and of `weights()` among the ranks that hold the same experts.
+  DeviceMesh expert_tensor() const;
+  DeviceMesh expert_weights() const;
 
  private:
   DeviceMesh mesh_;
 };
 
+namespace detail {
+
+/// Throws unless `ep` divides the number of ranks.
+void check_expert_degree(const ParallelDims& dims);
+
+}  // namespace detail
 }  // namespace tessera

@@ -21,6 +21,9 @@ struct ShardOptions {
   /// The first block, and its unit, are this many times as long as the others: for fused QKV, the
   /// count of query heads that share a KV head.
   int64_t first_block = 1;
+  /// The dim is split into 2n balanced pieces, and rank r of n holds pieces r and 2n - 1 - r. That
+  /// gives all ranks the same work in causal attention.
+  bool zigzag = false;
 
   bool operator==(const ShardOptions&) const = default;
 };

@@ -84,6 +84,14 @@ struct Gpt2Config {
   double initializer_range = 0.02;
 };
 
+/// The keys that most families with mixtures of experts share.
+struct RoutingConfig {
+  int64_t num_local_experts = 8;
+  int64_t num_experts_per_tok = 2;
+  bool output_router_logits = false;
+  double router_aux_loss_coef = 0.001;
+};
+
 /// What code outside a family knows of a model before it is built: enough to split it into stages,
 /// and to estimate its costs.
 struct ModelOutline {
@@ -95,7 +103,7 @@ struct ModelOutline {
   int64_t blocks = 0;
   /// The dotted name of the list of blocks.
   std::string blocks_name;
-  /// The count of weights in the matrices of one block.
+  /// The count of weights in the matrices of the average block.
   double block_weights = 0;
   bool has_tied_head = false;
   /// Set if the model cannot take longer sequences, as with a table of positions.
@@ -105,6 +113,16 @@ struct ModelOutline {
   std::optional<int64_t> longest_short_sequence;
   /// Why `transformers` could not load an export of this model. Empty if it could.
   std::string export_obstacle;
+  /// The channels of all heads that a query and a key, or a weight and a value, are multiplied in.
+  /// By default the width.
+  std::optional<int64_t> attention_width;
+
+  /// The blocks that have a mixture of experts, and how many experts each has.
+  int64_t mixtures = 0;
+  RoutingConfig routing{
+      .num_local_experts = 1, .num_experts_per_tok = 1, .router_aux_loss_coef = 0};
+  /// The part of `block_weights` that is in routed experts.
+  double routed_weights = 0;
 };
 
 /// The config of any registered family. Making one checks its values.
@@ -137,8 +155,8 @@ std::string block_name(const ModelConfig& config, int64_t index);
 int64_t block_count(const ModelConfig& config);
 
 /// From a Hugging Face folder, a config.json of version 4 or 5, or the name of a preset: "tiny",
-/// "small", "medium", "llama3-1b", "llama3-8b", "llama3-70b" or "llama3-405b". A folder of such a
-/// name hides the preset, but not "preset:tiny".
+/// "small", "medium", "llama3-1b", "llama3-8b", "llama3-70b", "llama3-405b", "mixtral-8x7b" or
+/// "deepseek-v3". A folder of such a name hides the preset, but not "preset:tiny".
 ModelConfig read_config(const std::filesystem::path& source);
 
 /// The text of a config.json. Keys that we do not use are kept from `original`, if it is given.

@@ -53,8 +53,8 @@ class ConfigKeys {
   virtual void erase(const char* key) = 0;
 
  protected:
-  using Field = std::variant<bool*, int64_t*, double*, std::string*, std::vector<double>*,
-                             std::vector<std::string>*>;
+  using Field = std::variant<bool*, int64_t*, double*, std::string*, std::vector<int64_t>*,
+                             std::vector<double>*, std::vector<std::string>*>;
 
   virtual void visit(const char* key, Field field) = 0;
   /// Returns whether the key is null. When writing, the key is null if `is_none` is set.
@@ -71,6 +71,9 @@ void rope_keys(LlamaConfig& config, ConfigKeys& keys);
 
 /// "hidden_act" and `rope_keys`, for a family that rotates all of each head.
 void llama_like_keys(LlamaConfig& config, ConfigKeys& keys);
+
+/// The keys of a RoutingConfig. The number of experts has two spellings.
+void routing_keys(RoutingConfig& routing, ConfigKeys& keys);
 
 /// Each throws an error that names the key, unless its value can work.
 void check_size(const char* key, int64_t value, int64_t most = int64_t{1} << 28, int64_t least = 1);

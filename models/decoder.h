@@ -1,15 +1,28 @@
 #pragma once
 
+#include <set>
+
 #include <tessera/models/activations.h>
 #include <tessera/models/language_model.h>
+#include <tessera/models/mixture.h>
 
 // The one decoder of which Llama and its relatives are made, and the description of its parts.
 namespace tessera::models {
 
-class MlpImpl;
-
 /// Where queries and keys are normed before they are rotated.
 enum class HeadNorm : uint8_t { None, EachHead, AllHeads };
+
+/// The sizes of DeepSeek's latent attention. `head_dim` counts a head's rotated channels.
+struct LatentSizes {
+  /// Without it, queries come straight from the input.
+  std::optional<int64_t> query_rank = 1536;
+  int64_t key_rank = 512;
+  /// A head's channels that are not rotated, and those of its value.
+  int64_t plain_size = 128;
+  int64_t value_size = 128;
+  /// Whether RoPE turns neighbouring channels together.
+  bool pairs_neighbours = true;
+};
 
 /// How a decoder differs from Llama.
 struct DecoderParts {
@@ -31,6 +44,12 @@ struct DecoderParts {
   std::vector<int64_t> windows;
   /// The RoPE of the layers that have a sliding window, if it is not `shape.rope`.
   std::optional<RopeConfig> window_rope;
+  std::optional<LatentSizes> latent;
+
+  /// The layers that have a mixture of experts in place of the MLP. See `add_mixtures`.
+  std::set<int64_t> mixture_layers;
+  MixtureOptions mixture;
+  RoutingConfig routing{.router_aux_loss_coef = 0};
 
   bool norms_inputs = true;
   /// Each sublayer's output is normed before it joins the residual sum.
@@ -64,6 +83,13 @@ ModelOutline decoder_outline(const DecoderParts& parts);
 std::vector<int64_t> layer_windows(const LlamaConfig& shape, std::optional<int64_t> window,
                                    const std::optional<std::vector<std::string>>& layer_types,
                                    const std::function<bool(int64_t layer)>& has_window);
+
+/// Gives the layers that `has_mixture` a mixture of the decoder's width and activation.
+void add_mixtures(DecoderParts& parts, MixtureOptions mixture,
+                  const std::function<bool(int64_t layer)>& has_mixture);
+/// The same with the counts and the balancing loss of `routing`, and by default in all layers.
+void add_mixtures(DecoderParts& parts, const RoutingConfig& routing, MixtureOptions mixture,
+                  const std::function<bool(int64_t layer)>& has_mixture = nullptr);
 
 class RMSNormImpl : public torch::nn::Module {
  public:
@@ -100,9 +126,9 @@ class AttentionImpl : public torch::nn::Module {
   void note_largest_logits(const at::Tensor& query, const at::Tensor& key,
                            const AttentionMask& mask);
   /// Multiplies the weights and biases of each query head and of each key head.
-  void scale_heads(const at::Tensor& query_scales, const at::Tensor& key_scales);
+  virtual void scale_heads(const at::Tensor& query_scales, const at::Tensor& key_scales);
 
-  /// Either the first three or `qkv_proj` are empty.
+  /// Either the first three or `qkv_proj` are empty. Latent attention has its own keys and values.
   nn::Linear q_proj{nullptr};
   nn::Linear k_proj{nullptr};
   nn::Linear v_proj{nullptr};
@@ -113,6 +139,10 @@ class AttentionImpl : public torch::nn::Module {
   at::Tensor qk_logits;
 
  protected:
+  /// The query, the key and the value, each [batch, length, heads, size].
+  using Heads = std::array<at::Tensor, 3>;
+
+  virtual Heads project(const at::Tensor& input, const Rotation& rotate);
   /// Both take [batch, length, heads, size].
   virtual at::Tensor mix(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const AttentionMask& mask);
@@ -137,6 +167,9 @@ class AttentionImpl : public torch::nn::Module {
   RMSNorm k_norm_{nullptr};
 };
 TESSERA_MODULE(Attention);
+
+/// The attention of the class that the parts ask for.
+std::shared_ptr<AttentionImpl> make_attention(const DecoderParts& parts, int64_t layer);
 
 class MlpImpl : public torch::nn::Module {
  public:
@@ -169,8 +202,9 @@ class DecoderLayerImpl : public torch::nn::Module {
   /// The residual sum after attention, and the MLP's input.
   std::pair<at::Tensor, at::Tensor> join(const at::Tensor& input, const at::Tensor& attended);
 
-  Mlp mlp_;
-  /// The norms that the family lacks are empty holders.
+  /// Those that the layer lacks are empty.
+  Mlp mlp_{nullptr};
+  Mixture mixture_{nullptr};
   RMSNorm before_attention_{nullptr};
   RMSNorm after_attention_{nullptr};
   RMSNorm before_mlp_{nullptr};
@@ -195,6 +229,7 @@ class DecoderImpl : public LanguageModelImpl {
   at::Tensor block(size_t index, const at::Tensor& hidden,
                    const AttentionContext& context) override;
   at::Tensor leave(const at::Tensor& hidden, const AttentionContext& context) override;
+  std::optional<HeadInput> head_input(const at::Tensor& hidden) override;
 
   DecoderParts parts_;
   nn::Embedding embed_tokens_{nullptr};

@@ -15,6 +15,13 @@ struct StoredNames {
   std::vector<std::string> derived{".rotary_emb.inv_freq"};
   /// Whether the matrices of the blocks are stored as [inputs, outputs].
   bool are_blocks_transposed = false;
+  /// Parts of the model's names, and what files have in their place. A file may use either.
+  std::vector<std::pair<std::string, std::string>> renamed;
+  /// If each expert is stored by itself: the names of its gate, up and down layers. A file may also
+  /// have them stacked, as the model does.
+  std::vector<std::string> expert_layers;
+  /// Whether a file may have a block after the last, for predicting further tokens. It is ignored.
+  bool may_have_spare_block = false;
 };
 
 /// All that the library knows of one kind of model. `Config` is a type of the family's own, with a

@@ -32,8 +32,9 @@ void choose_trained_parameters(LanguageModelImpl& model, const TuningOptions& tu
 void narrow_frozen_matrices(LanguageModelImpl& model, const std::filesystem::path& folder) {
   const detail::StoredWeights stored(model, folder);
   for (const auto& parameter : model.named_parameters()) {
-    const auto found = stored.tensors.find(parameter.key());
-    if (!parameter->requires_grad() && parameter->dim() == 2 && found != stored.tensors.end() &&
+    const auto found =
+        stored.tensors.find(stored.parts_of(parameter.key(), parameter->sizes().vec())[0].name);
+    if (!parameter->requires_grad() && parameter->dim() >= 2 && found != stored.tensors.end() &&
         found->second.dtype == at::kBFloat16) {
       parameter->set_data(at::empty(parameter->sizes(), at::kBFloat16).zero_());
     }

@@ -26,8 +26,9 @@ struct PlanOptions {
 ParallelPlan decoder_plan(const DecoderParts& parts, int64_t degree,
                           const PlanOptions& options = {});
 
-/// Applies the model's plan for tensor parallelism, and then data parallelism: `fully_shard` by
-/// block, or `replicate` where `dp_shard` is 1. `mesh` is as `ParallelDims::build_mesh` makes it.
+/// Applies the model's plan for tensor parallelism, then context and expert parallelism, and then
+/// `fully_shard` by block, or `replicate` where `dp_shard` and `cp` are 1. `mesh` is as
+/// `ParallelDims::build_mesh` makes it.
 void parallelize(LanguageModelImpl& model, const DeviceMesh& mesh, const PlanOptions& options = {});
 
 }  // namespace tessera::models

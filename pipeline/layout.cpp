@@ -24,9 +24,10 @@ void check_pipeline(const PipelineLayout& layout, size_t index) {
                 "pipeline {} has {} meshes, but ranks for {}. List the ranks of each.", index,
                 layout.meshes.size(), layout.ranks.size());
   for (const auto& dims : layout.meshes) {
-    const auto degrees = {dims.dp_replicate, dims.dp_shard, dims.tp};
+    const auto degrees = {dims.dp_replicate, dims.dp_shard, dims.tp, dims.cp};
     TESSERA_CHECK(std::min(degrees) > 0 && std::max(degrees) <= kMostRanks,
                   "pipeline {}: each degree must be between 1 and {}.", index, kMostRanks);
+    detail::check_expert_degree(dims);
   }
 }
 
@@ -118,7 +119,7 @@ std::vector<DeviceMesh> detail::all_meshes(const World& world, const PipelineLay
   std::vector<DeviceMesh> meshes;
   for (const auto& layout : layouts) {
     for (const auto& dims : layout.meshes) {
-      meshes.emplace_back(world, ParallelMesh::axes(dims), placed[meshes.size()]);
+      meshes.push_back(ParallelMesh::build(world, dims, placed[meshes.size()]));
     }
   }
   return meshes;

@@ -29,13 +29,29 @@ void append(PeerMessages& all, const PeerMessages& more) {
   }
 }
 
-Layout carried_over(const Layout& layout, const Grid& source, const DeviceMesh& mesh) {
+Sizes sizes_of_parts(const MeshState::Axis& axis, const Grid& grid) {
+  Sizes sizes;
+  for (const size_t part : axis.parts) {
+    sizes.push_back(grid.sizes[part]);
+  }
+  return sizes;
+}
+
+/// The layout on `mesh` that is most like `layout` on `source`. Axes are matched by name.
+Layout carried_over(const Layout& layout, const DeviceMesh& source, const DeviceMesh& mesh) {
   Layout result = replicated_layout(mesh, layout.sizes);
-  for (size_t axis = 0; axis < source.ndim(); ++axis) {
-    if (const auto& state = layout.axes[axis]; source.sizes[axis] == grid_of(mesh).sizes[axis]) {
-      result.axes[axis] = state;
-    } else if (state.is_cut()) {
-      result = place(result, mesh[source.names[axis]], {Shard(state.dim)}, "Pipeline");
+  const auto& targets = MeshState::of(mesh).axes;
+  for (const auto& axis : MeshState::of(source).axes) {
+    const auto target = std::ranges::find(targets, axis.name, &MeshState::Axis::name);
+    if (target == targets.end()) {
+      continue;
+    }
+    if (sizes_of_parts(axis, grid_of(source)) == sizes_of_parts(*target, grid_of(mesh))) {
+      for (size_t part = 0; part < axis.parts.size(); ++part) {
+        result.axes[target->parts[part]] = layout.axes[axis.parts[part]];
+      }
+    } else if (const auto& state = layout.axes[axis.parts[0]]; state.is_cut()) {
+      result = place(result, mesh[axis.name], {Shard(state.dim)}, "Pipeline");
     }
   }
   return result;
@@ -157,9 +173,9 @@ void Mailbox::pack(size_t to, const Parcel& parcel, Sizes& header, PeerMessages&
   const auto source = make_spec(mesh(), present->grid().id == grid_of(mesh()).id
                                             ? present->layout.reduced()
                                             : replicated_layout(mesh(), tensor.sizes()));
-  const auto wanted = make_spec(
-      meshes_[to], parcel.far_layout ? *parcel.far_layout
-                                     : carried_over(source->layout, source->grid(), meshes_[to]));
+  const auto wanted =
+      make_spec(meshes_[to], parcel.far_layout ? *parcel.far_layout
+                                               : carried_over(source->layout, mesh(), meshes_[to]));
   encode(source->layout, header);
   encode(wanted->layout, header);
   header.insert(header.end(), tensor.strides().begin(), tensor.strides().end());

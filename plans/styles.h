@@ -113,6 +113,31 @@ class PrepareModuleOutput final : public detail::BoundaryStyle<PrepareModuleOutp
   OptionalPlacements desired_;
 };
 
+/// Spreads the experts of a `models::Mixture` over the mesh, as evenly as their number allows. For
+/// a module of your own that calls `mix_experts`, it shards dim 0 of each parameter of three dims.
+class ExpertParallel final : public ParallelStyle {
+ public:
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+};
+
+/// Shards the sequence in a module's first argument, in a zigzag that balances causal attention.
+/// What is computed from it stays sharded. In `attend` and `scaled_dot_product_attention`, each
+/// rank keeps its queries and gathers the keys and values.
+class ContextParallel final : public ParallelStyle {
+ public:
+  ContextParallel& sequence_dim(int64_t dim) {
+    dim_ = dim;
+    return *this;
+  }
+
+  std::string describe() const override;
+  void apply(ModulePlan& plan) const override;
+
+ private:
+  int64_t dim_ = 1;
+};
+
 /// Shards dim 0 of the weight of each named Linear or Embedding: its outputs, or its vocabulary.
 void column_parallel(torch::nn::Module& root, const std::vector<std::string>& names,
                      const DeviceMesh& mesh, ShardOptions options = {});

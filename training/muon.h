@@ -20,7 +20,8 @@ struct MuonOptions {
 
 /// Momentum, orthogonalised by five Newton-Schulz steps in bf16. Each sharded matrix is assembled
 /// on one owner among the ranks that shard it, and replicas repeat the work. Given equal gradients
-/// and equal thread counts, parameters are equal bit for bit on every mesh.
+/// and equal thread counts, parameters are equal bit for bit on every mesh. In a parameter of three
+/// dims of a module named "experts", each expert is a matrix of its own.
 class Muon final : public Optimizer {
  public:
   explicit Muon(const torch::nn::Module& module, MuonOptions options = {});

@@ -109,6 +109,10 @@ struct TrainOptions {
   double eps = 1e-8;
   /// Patterns, as `freeze` takes them, for the parameters that get no weight decay.
   std::vector<std::string> no_decay;
+
+  /// The weight of the experts' balancing loss. By default it is the config's for new weights or
+  /// under "output_router_logits", and otherwise 0.
+  std::optional<double> router_loss;
 };
 
 }  // namespace tessera

@@ -72,6 +72,14 @@ Layout Layout::replicated_on(AxisMask mask) const {
   return result;
 }
 
+Layout Layout::partial_on(AxisMask mask) const {
+  Layout result = *this;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    result.axes[axis] = has_axis(mask, axis) ? AxisState::partial() : axes[axis];
+  }
+  return result;
+}
+
 size_t Layout::count_runs() const {
   size_t runs = 0;
   for (const auto& state : axes) {

@@ -53,6 +53,8 @@ struct Layout {
   bool is_replicated() const;
   /// This layout with the given axes replicated.
   Layout replicated_on(AxisMask mask) const;
+  /// This layout with a Partial sum on the given axes.
+  Layout partial_on(AxisMask mask) const;
   /// This layout as it is after its partial values are reduced.
   Layout reduced() const { return replicated_on(axes_where(&AxisState::is_partial)); }
 

@@ -93,6 +93,14 @@ Owners::Owners(const Runs& pattern, int64_t repeats) {
 
 Owners Owners::chunked(int64_t size, int64_t parts, ShardOptions options,
                        std::span<const Owners> earlier) {
+  if (std::exchange(options.zigzag, false)) {
+    options.balanced = true;
+    auto runs = chunked(size, 2 * parts, options, earlier).unrolled();
+    for (auto& run : runs) {
+      run.owner = std::min(run.owner, 2 * parts - 1 - run.owner);
+    }
+    return Owners(runs);
+  }
   if (options.first_block > 1) {
     const int64_t block = size / (options.blocks - 1 + options.first_block);
     std::vector<Owners> blocks;
@@ -217,9 +225,15 @@ uint64_t Owners::hash() const {
 }
 
 std::string Owners::to_string() const {
+  constexpr size_t kMostShown = 8;
   std::string text;
-  for (const auto& run : pattern_) {
-    text += fmt::format("{}{}@{}", text.empty() ? "" : " ", run.length, run.owner);
+  for (size_t index = 0; index < pattern_.size(); ++index) {
+    if (pattern_.size() > kMostShown && index == 2) {
+      text += " ...";
+      index = pattern_.size() - 1;
+    }
+    text += fmt::format("{}{}@{}", text.empty() ? "" : " ", pattern_[index].length,
+                        pattern_[index].owner);
   }
   return repeats_ > 1 ? fmt::format("{}x({})", repeats_, text) : text;
 }

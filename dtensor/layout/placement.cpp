@@ -18,11 +18,12 @@ std::string to_string(const Placement& placement) {
   if (shard->options == ShardOptions{}) {
     return fmt::format("Shard({})", shard->dim);
   }
-  return fmt::format("Shard({}, blocks={}, unit={}{}{})", shard->dim, shard->options.blocks,
+  return fmt::format("Shard({}, blocks={}, unit={}{}{}{})", shard->dim, shard->options.blocks,
                      shard->options.unit, shard->options.balanced ? ", balanced" : "",
                      shard->options.first_block > 1
                          ? fmt::format(", first_block={}", shard->options.first_block)
-                         : "");
+                         : "",
+                     shard->options.zigzag ? ", zigzag" : "");
 }
 
 std::string to_string(const Placements& placements) {

@@ -1,39 +1,15 @@
 #include <ATen/ATen.h>
-#include <ATen/autocast_mode.h>
 
 #include <tessera/dtensor/attention.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/dtensor/ops/blockwise_attention.h>
-#include <tessera/dtensor/tensor/state.h>
+#include <tessera/runtime/kernels/products.h>
 
 namespace tessera {
 namespace {
 
-bool has_sharded_heads(const at::Tensor& tensor) {
-  const auto* state = detail::state_of(tensor);
-  return state != nullptr && !state->spec->layout.cuts_of(2).empty();
-}
-
-/// A copy of its KV head for each query head.
-at::Tensor for_each_query(const at::Tensor& heads, const at::Tensor& query) {
-  const int64_t group = query.size(2) / heads.size(2);
-  if (group == 1) {
-    return heads;
-  }
-  if (has_sharded_heads(heads) || !has_sharded_heads(query)) {
-    return heads.repeat_interleave(group, 2);
-  }
-  // A group of query heads spans ranks. The gradient of `index_select` needs no all-gather there.
-  const auto query_heads = at::arange(query.size(2), at::dtype(at::kLong).device(heads.device()));
-  return heads.index_select(2, query_heads.floor_divide(group));
-}
-
-/// The dtype that a matrix product of `tensor` would run in.
-at::ScalarType product_dtype(const at::Tensor& tensor) {
-  const auto device = tensor.device().type();
-  return at::autocast::is_autocast_enabled(device) && tensor.scalar_type() != at::kDouble
-             ? at::autocast::get_autocast_dtype(device)
-             : tensor.scalar_type();
-}
+using detail::for_each_query;
+using detail::product_dtype;
 
 at::Tensor attend_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                         const std::optional<at::Tensor>& visible, double scale) {
@@ -89,8 +65,10 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
   }
   TORCH_CHECK(query.size(1) == key.size(1), "attend: there are ", query.size(1), " queries and ",
               key.size(1), " keys. For the keys of a cache, set the mask's query_index.");
-  const bool is_only_causal = (mask.window == 0 || mask.window >= key.size(1)) &&
-                              !mask.starts.defined() && !mask.padding.defined();
+  auto needed = mask;
+  needed.window = mask.window < key.size(1) ? mask.window : 0;
+  const bool is_only_causal = needed.window == 0 && !mask.starts.defined() &&
+                              !mask.padding.defined() && !detail::is_sharded(query, 1);
   // LibTorch's fused kernels draw a dropout that depends on the mesh, and need keys and values of
   // the same head size.
   if (is_only_causal && dropout == 0 && value.size(3) == key.size(3)) {
@@ -105,30 +83,18 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
     return at::cat(parts, 3);
   }
   const auto dtype = product_dtype(query);
-  return detail::attend_blockwise(query.to(dtype), for_each_query(key.to(dtype), query),
-                                  for_each_query(value.to(dtype), query), mask, dropout, factor);
+  return detail::attend_blockwise(query.to(dtype), key.to(dtype), value.to(dtype),
+                                  {.scale = factor, .mask = needed, .dropout = dropout});
 }
 
 at::Tensor largest_logits(const at::Tensor& query, const at::Tensor& key, const AttentionMask& mask,
                           std::optional<double> scale) {
   const at::NoGradGuard no_grad;
-  // A few queries at a time, or memory would grow with the square of the length. The last come
-  // first, so that the memory of their logits serves all the others.
-  constexpr int64_t kQueries = 128;
-  const auto keys = for_each_query(key, query).permute({0, 2, 3, 1});
-  at::Tensor largest;
-  for (int64_t end = query.size(1); end > 0; end -= kQueries) {
-    const int64_t begin = std::max<int64_t>(end - kQueries, 0);
-    // Scaled first, or the products might be past the range of fp16.
-    const auto queries =
-        query.slice(1, begin, end).transpose(1, 2) * scale_or_default(scale, query);
-    const auto own =
-        queries.matmul(keys.slice(3, 0, end))
-            .masked_fill(~mask.visible({begin, end}, {0, end}, query.device()), -INFINITY)
-            .amax({2, 3});
-    largest = largest.defined() ? at::maximum(largest, own) : own;
-  }
-  return largest.to(at::kFloat).amax(0);
+  const auto dtype = product_dtype(query);
+  return detail::largest_blockwise(query.to(dtype), key.to(dtype),
+                                   {.scale = scale_or_default(scale, query), .mask = mask})
+      .to(at::kFloat)
+      .amax({0, 1});
 }
 
 }  // namespace tessera

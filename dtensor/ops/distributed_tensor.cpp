@@ -23,8 +23,9 @@ constexpr size_t kMostCachedSpecs = 1024;
 
 uint64_t mix_placement(uint64_t key, const Placement& placement) {
   if (const auto* shard = std::get_if<Shard>(&placement)) {
-    const auto [blocks, unit, balanced, first_block] = shard->options;
-    key = mix_all(key, std::array{shard->dim, blocks, unit, int64_t{balanced}, first_block});
+    const auto [blocks, unit, balanced, first_block, zigzag] = shard->options;
+    key = mix_all(
+        key, std::array{shard->dim, blocks, unit, int64_t{balanced}, first_block, int64_t{zigzag}});
   } else if (const auto* partial = std::get_if<Partial>(&placement)) {
     key = mix(key, static_cast<uint64_t>(partial->op));
   }

@@ -39,6 +39,17 @@ Layout owned_layout(const Spec& spec, int64_t turn) {
   return layout;
 }
 
+/// The layout in which the ranks that shard a tensor all shard its first dim.
+Layout sliced_layout(const Spec& spec) {
+  AxisMask others = 0;
+  for (size_t axis = 0; axis < spec.layout.axes.size(); ++axis) {
+    const auto& state = spec.layout.axes[axis];
+    others |= state.is_cut() && state.dim != 0 ? axis_bit(axis) : 0;
+  }
+  return place(spec.layout, submesh(spec.mesh, others).flatten(), {Shard(0, {.balanced = true})},
+               "Muon");
+}
+
 }  // namespace
 
 const Grid* grid_holding(const at::Tensor& tensor) {
@@ -146,13 +157,15 @@ bool follows_layout_of(const at::Tensor& tensor, const at::Tensor& model) {
 }
 
 Tensors map_on_owners(const Tensors& models, const Tensors& shards,
-                      const std::function<at::Tensor(const at::Tensor& whole)>& function) {
+                      const std::function<at::Tensor(const at::Tensor& whole)>& function,
+                      bool by_slices) {
   // One all-to-all takes all the tensors to their owners, and another brings the results back.
   std::vector<Transfer::Item> there;
   std::vector<Transfer::Item> back;
   for (size_t index = 0; index < models.size(); ++index) {
     const auto& spec = *state_of(models[index])->spec;
-    const auto owned = owned_layout(spec, static_cast<int64_t>(index));
+    const auto owned =
+        by_slices ? sliced_layout(spec) : owned_layout(spec, static_cast<int64_t>(index));
     there.push_back({shards[index], find_move(spec.mesh, spec.layout, owned)});
     back.push_back({{}, find_move(spec.mesh, owned, spec.layout)});
   }

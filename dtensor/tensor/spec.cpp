@@ -25,7 +25,7 @@ std::optional<Placement> placement_on(const MeshState::Axis& axis, const Layout&
 
 Owners cut_for(const Shard& shard, int64_t dim, int64_t parts, const Layout& layout,
                std::string_view operation) {
-  const auto [blocks, unit, balanced, first_block] = shard.options;
+  const auto [blocks, unit, balanced, first_block, zigzag] = shard.options;
   TESSERA_CHECK(blocks > 0 && unit > 0 && first_block > 0 &&
                     layout.sizes[dim] % ((blocks - 1 + first_block) * unit) == 0,
                 "{}: {} does not divide a dim of size {} into whole blocks and units.", operation,

@@ -81,6 +81,7 @@ void install_interceptors() {
   intercept_masks();
   intercept_recurrences();
   intercept_scatters();
+  intercept_sharded_sequences();
   for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
     auto& library = lasting_library(torch::Library::IMPL, "aten", key);
     for (const auto& [name, interceptors] : interceptors_by_op()) {

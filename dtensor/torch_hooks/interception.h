@@ -31,5 +31,6 @@ void intercept_cut_gradients();
 void intercept_masks();
 void intercept_recurrences();
 void intercept_scatters();
+void intercept_sharded_sequences();
 
 }  // namespace tessera::detail

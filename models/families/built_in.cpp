@@ -20,6 +20,10 @@ std::vector<KnownFamily> built_in_families() {
   FAMILY(phi3);
   FAMILY(olmo2);
   FAMILY(granite);
+  FAMILY(mixtral);
+  FAMILY(qwen3_moe);
+  FAMILY(granitemoe);
+  FAMILY(deepseek);
   return families;
 }
 

@@ -153,6 +153,10 @@ class Gpt2Impl final : public LanguageModelImpl {
     return lm_head_(ln_f_(hidden)).unflatten(0, {-1, context.length});
   }
 
+  std::optional<HeadInput> head_input(const at::Tensor& hidden) override {
+    return HeadInput{ln_f_(hidden), {lm_head_->weight}};
+  }
+
   double dropout_;
   nn::Embedding wte_{nullptr};
   nn::Embedding wpe_{nullptr};

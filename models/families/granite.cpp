@@ -31,11 +31,36 @@ DecoderParts granite_parts(const GraniteConfig& config) {
           .logit_divisor = config.logits_scaling};
 }
 
+/// Granite with a mixture of experts in every layer.
+struct GraniteMoeConfig : GraniteConfig {
+  RoutingConfig routing;
+};
+
+void granitemoe_keys(GraniteMoeConfig& config, ConfigKeys& keys) {
+  granite_keys(config, keys);
+  routing_keys(config.routing, keys);
+}
+
+DecoderParts granitemoe_parts(const GraniteMoeConfig& config) {
+  auto parts = granite_parts(config);
+  add_mixtures(parts, config.routing, {.inner_width = config.intermediate_size});
+  return parts;
+}
+
 }  // namespace
 
 KnownFamily granite_family() {
   return KnownFamily(decoder_family("granite", "GraniteForCausalLM", GraniteConfig(), granite_keys,
                                     granite_parts));
+}
+
+KnownFamily granitemoe_family() {
+  auto family = decoder_family("granitemoe", "GraniteMoeForCausalLM", GraniteMoeConfig(),
+                               granitemoe_keys, granitemoe_parts);
+  family.names.renamed = {{".mlp.gate.", ".block_sparse_moe.router.layer."},
+                          {".mlp.experts.gate_up_proj", ".block_sparse_moe.input_linear.weight"},
+                          {".mlp.experts.down_proj", ".block_sparse_moe.output_linear.weight"}};
+  return KnownFamily(family);
 }
 
 }  // namespace tessera::detail

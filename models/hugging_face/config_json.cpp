@@ -105,7 +105,17 @@ ModelConfig parse(Json json) {
   return KnownFamily::config_from(std::move(values));
 }
 
-std::vector<std::pair<std::string, LlamaConfig>> presets() {
+constexpr const char* kMixtral8x7b = R"({"model_type": "mixtral", "vocab_size": 32000,
+  "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+  "num_attention_heads": 32, "max_position_embeddings": 32768, "router_aux_loss_coef": 0.02})";
+
+constexpr const char* kDeepseekV3 = R"({"model_type": "deepseek_v3", "vocab_size": 129280,
+  "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61,
+  "num_attention_heads": 128})";
+
+using Presets = std::vector<std::pair<std::string, ModelConfig>>;
+
+Presets make_presets() {
   const auto sized = [](int64_t vocabulary, int64_t hidden, int64_t inner, int64_t layers,
                         int64_t heads, int64_t kv_heads) {
     LlamaConfig config{vocabulary, hidden, inner, layers, heads, kv_heads};
@@ -116,13 +126,20 @@ std::vector<std::pair<std::string, LlamaConfig>> presets() {
     }
     return config;
   };
-  return {{"tiny", {}},
+  return {{"tiny", LlamaConfig()},
           {"small", sized(4096, 256, 768, 4, 8, 4)},
           {"medium", sized(32000, 768, 2048, 12, 12, 4)},
           {"llama3-1b", sized(128256, 2048, 8192, 16, 32, 8)},
           {"llama3-8b", sized(128256, 4096, 14336, 32, 32, 8)},
           {"llama3-70b", sized(128256, 8192, 28672, 80, 64, 8)},
-          {"llama3-405b", sized(128256, 16384, 53248, 126, 128, 8)}};
+          {"llama3-405b", sized(128256, 16384, 53248, 126, 128, 8)},
+          {"mixtral-8x7b", parse(Json::parse(kMixtral8x7b))},
+          {"deepseek-v3", parse(Json::parse(kDeepseekV3))}};
+}
+
+const Presets& presets() {
+  static const auto all = make_presets();
+  return all;
 }
 
 ModelConfig parse_checked(const Json& json, std::string_view source) {

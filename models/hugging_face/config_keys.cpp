@@ -83,6 +83,15 @@ void llama_like_keys(LlamaConfig& config, ConfigKeys& keys) {
   refuse_partial_rotation(config.rope);
 }
 
+void routing_keys(RoutingConfig& routing, ConfigKeys& keys) {
+  keys("num_experts", routing.num_local_experts);
+  keys("num_local_experts", routing.num_local_experts);
+  keys("num_experts_per_tok", routing.num_experts_per_tok);
+  keys("output_router_logits", routing.output_router_logits);
+  keys("router_aux_loss_coef", routing.router_aux_loss_coef);
+  check_fraction("router_aux_loss_coef", routing.router_aux_loss_coef);
+}
+
 void refuse_partial_rotation(const RopeConfig& rope) {
   TESSERA_CHECK(rope.partial_rotary_factor.value_or(1) == 1,
                 "partial_rotary_factor is not supported in this family.");

@@ -37,6 +37,7 @@ ExportedFile merged_tensors(const LanguageModelImpl& model, const Gather& gather
   for (const auto& adapter : adapters_of(model)) {
     adapters[adapter.name + ".weight"] = adapter;
   }
+  const auto buffers = model.named_buffers();
   ExportedFile tensors;
   for (const auto& [name, tensor] : base_state(model)) {
     const auto adapter = adapters.contains(name) ? std::optional(adapters.at(name)) : std::nullopt;
@@ -49,9 +50,21 @@ ExportedFile merged_tensors(const LanguageModelImpl& model, const Gather& gather
       }
       return whole.defined() && is_stored_transposed(model, name, whole.dim()) ? whole.t() : whole;
     };
-    tensors.push_back(
-        {{name, exported_dtype(tensor, options), stored_sizes(model, name, tensor.sizes().vec())},
-         values});
+    // A buffer, such as the bias of a router's choice, is no weight, and keeps its precision.
+    const auto dtype = exported_dtype(tensor, buffers.contains(name) ? ExportOptions() : options);
+    const auto parts = stored_forms(model, name, tensor.sizes().vec())[0];
+    // A stack is gathered once, for its first part, and dropped after its last.
+    const auto whole = std::make_shared<at::Tensor>();
+    for (const auto& part : parts) {
+      tensors.push_back({{part.name, dtype, part.sizes},
+                         [=, is_first = &part == &parts.front(), is_last = &part == &parts.back()] {
+                           const auto all = is_first ? values() : *whole;
+                           *whole = is_last ? at::Tensor() : all;
+                           return all.defined() && part.expert
+                                      ? all[*part.expert].slice(0, part.rows.begin, part.rows.end)
+                                      : all;
+                         }});
+    }
   }
   return tensors;
 }

@@ -15,6 +15,44 @@ at::Tensor scaled(const at::Tensor& values, double factor) {
   return factor == 1 ? values : values * factor;
 }
 
+double count_attention_weights(const DecoderParts& parts) {
+  const auto& shape = parts.shape;
+  const auto width = static_cast<double>(shape.hidden_size);
+  const auto heads = static_cast<double>(shape.num_attention_heads);
+  const auto rotated = static_cast<double>(shape.head_size());
+  if (!parts.latent) {
+    return 2 * width * rotated * (heads + static_cast<double>(shape.kv_heads()));
+  }
+  const auto& latent = *parts.latent;
+  const auto plain = static_cast<double>(latent.plain_size);
+  const auto values = static_cast<double>(latent.value_size);
+  const auto key_rank = static_cast<double>(latent.key_rank);
+  const double queries = heads * (plain + rotated);
+  return (latent.query_rank ? static_cast<double>(*latent.query_rank) * (width + queries)
+                            : width * queries) +
+         width * (key_rank + rotated) + key_rank * heads * (plain + values) +
+         heads * values * width;
+}
+
+/// Replaces the MLPs of the outline's average block by mixtures, for the share of layers that has
+/// one.
+void count_mixtures(const DecoderParts& parts, ModelOutline& outline) {
+  const auto& mixture = parts.mixture;
+  check_mixture_options(mixture);
+  outline.mixtures = std::ssize(parts.mixture_layers);
+  outline.routing = parts.routing;
+  outline.routing.num_local_experts = mixture.experts;
+  outline.routing.num_experts_per_tok = mixture.experts_per_token;
+  const double scale =
+      static_cast<double>(outline.mixtures * outline.width) / static_cast<double>(outline.blocks);
+  outline.routed_weights = scale * static_cast<double>(3 * mixture.experts * mixture.inner_width);
+  outline.block_weights +=
+      outline.routed_weights +
+      scale *
+          static_cast<double>(mixture.experts + 3 * (mixture.shared_width - outline.inner_width));
+  outline.inner_width = mixture.experts_per_token * mixture.inner_width + mixture.shared_width;
+}
+
 }  // namespace
 
 ModelOutline decoder_outline(const DecoderParts& parts) {
@@ -24,25 +62,56 @@ ModelOutline decoder_outline(const DecoderParts& parts) {
   check_positive("logits_scaling", parts.logit_divisor);
   check_positive("final_logit_softcapping", parts.logit_cap.value_or(1));
   check_rope(parts.window_rope.value_or(shape.rope), shape.head_size());
-  const int64_t channels = shape.head_size() * (shape.num_attention_heads + shape.kv_heads());
+  TESSERA_CHECK(parts.windows.empty() || std::ssize(parts.windows) == shape.num_hidden_layers,
+                "DecoderParts::windows has {} entries, but there are {} layers.",
+                parts.windows.size(), shape.num_hidden_layers);
+  const int64_t head_channels =
+      parts.latent ? (parts.latent->plain_size + shape.head_size() + parts.latent->value_size) / 2
+                   : shape.head_size();
   const int64_t original =
       shape.rope.original_max_position_embeddings.value_or(shape.max_position_embeddings);
-  return {.vocab_size = shape.vocab_size,
-          .width = shape.hidden_size,
-          .heads = shape.num_attention_heads,
-          .inner_width = shape.intermediate_size,
-          .blocks = shape.num_hidden_layers,
-          .blocks_name = "model.layers",
-          .block_weights = static_cast<double>(shape.hidden_size) *
-                           static_cast<double>(2 * channels + 3 * shape.intermediate_size),
-          .has_tied_head = shape.tie_word_embeddings,
-          .longest_short_sequence = shape.rope.long_factor ? std::optional(original) : std::nullopt,
-          .export_obstacle =
-              parts.exports_only_even_heads && shape.hidden_size % shape.num_attention_heads != 0
-                  ? fmt::format(
-                        "its hidden_size ({}) is not a multiple of its num_attention_heads ({})",
-                        shape.hidden_size, shape.num_attention_heads)
-                  : ""};
+  ModelOutline outline{
+      .vocab_size = shape.vocab_size,
+      .width = shape.hidden_size,
+      .heads = shape.num_attention_heads,
+      .inner_width = shape.intermediate_size,
+      .blocks = shape.num_hidden_layers,
+      .blocks_name = "model.layers",
+      .block_weights = count_attention_weights(parts) +
+                       static_cast<double>(3 * shape.hidden_size * shape.intermediate_size),
+      .has_tied_head = shape.tie_word_embeddings,
+      .longest_short_sequence = shape.rope.long_factor ? std::optional(original) : std::nullopt,
+      .export_obstacle =
+          parts.exports_only_even_heads && shape.hidden_size % shape.num_attention_heads != 0
+              ? fmt::format(
+                    "its hidden_size ({}) is not a multiple of its num_attention_heads ({})",
+                    shape.hidden_size, shape.num_attention_heads)
+              : "",
+      .attention_width = shape.num_attention_heads * head_channels};
+  if (!parts.mixture_layers.empty()) {
+    count_mixtures(parts, outline);
+  }
+  return outline;
+}
+
+void add_mixtures(DecoderParts& parts, MixtureOptions mixture,
+                  const std::function<bool(int64_t layer)>& has_mixture) {
+  parts.mixture = std::move(mixture);
+  parts.mixture.width = parts.shape.hidden_size;
+  parts.mixture.activation = parts.shape.hidden_act;
+  for (int64_t layer = 0; layer < parts.shape.num_hidden_layers; ++layer) {
+    if (!has_mixture || has_mixture(layer)) {
+      parts.mixture_layers.insert(layer);
+    }
+  }
+}
+
+void add_mixtures(DecoderParts& parts, const RoutingConfig& routing, MixtureOptions mixture,
+                  const std::function<bool(int64_t layer)>& has_mixture) {
+  parts.routing = routing;
+  mixture.experts = routing.num_local_experts;
+  mixture.experts_per_token = routing.num_experts_per_tok;
+  add_mixtures(parts, std::move(mixture), has_mixture);
 }
 
 std::vector<int64_t> layer_windows(const LlamaConfig& shape, std::optional<int64_t> window,
@@ -69,13 +138,15 @@ std::vector<int64_t> layer_windows(const LlamaConfig& shape, std::optional<int64
 }
 
 DecoderLayerImpl::DecoderLayerImpl(const DecoderParts& parts, int64_t layer)
-    : self_attn(register_module("self_attn", parts.make_attention
-                                                 ? parts.make_attention(parts, layer)
-                                                 : std::make_shared<AttentionImpl>(parts, layer))),
-      mlp_(register_module(
-          "mlp", parts.make_mlp ? parts.make_mlp(parts, layer) : std::make_shared<MlpImpl>(parts))),
+    : self_attn(register_module("self_attn", make_attention(parts, layer))),
       residual_scale_(parts.residual_scale),
       residual_dropout_(parts.residual_dropout) {
+  if (parts.mixture_layers.contains(layer)) {
+    mixture_ = register_module("mlp", Mixture(parts.mixture));
+  } else {
+    mlp_ = register_module(
+        "mlp", parts.make_mlp ? parts.make_mlp(parts, layer) : std::make_shared<MlpImpl>(parts));
+  }
   const auto norm = [&](const char* name) {
     return register_module(
         name, RMSNorm(parts.shape.hidden_size, parts.shape.rms_norm_eps, parts.offsets_gains));
@@ -112,7 +183,7 @@ std::pair<at::Tensor, at::Tensor> DecoderLayerImpl::join(const at::Tensor& input
 at::Tensor DecoderLayerImpl::forward(const at::Tensor& input, const AttentionContext& context) {
   const auto [hidden, for_mlp] =
       join(input, branch(self_attn(normed(before_attention_, input), context), after_attention_));
-  return hidden.add(branch(mlp_(for_mlp), after_mlp_), residual_scale_);
+  return hidden.add(branch(mlp_ ? mlp_(for_mlp) : mixture_(for_mlp), after_mlp_), residual_scale_);
 }
 
 DecoderImpl::DecoderImpl(std::string name, ModelConfig config, DecoderParts parts)
@@ -168,6 +239,10 @@ at::Tensor DecoderImpl::leave(const at::Tensor& hidden, const AttentionContext& 
   const auto logits = scaled(lm_head_(norm_(wanted)), 1 / parts_.logit_divisor);
   const auto& cap = parts_.logit_cap;
   return cap ? (logits / *cap).tanh() * *cap : logits;
+}
+
+std::optional<DecoderImpl::HeadInput> DecoderImpl::head_input(const at::Tensor& hidden) {
+  return HeadInput{norm_(hidden), {lm_head_->weight, 1 / parts_.logit_divisor, parts_.logit_cap}};
 }
 
 }  // namespace tessera::models

@@ -1,6 +1,9 @@
 #include <tessera/dtensor/extension.h>
 #include <tessera/models/language_model.h>
 #include <tessera/models/layers/hidden_states.h>
+#include <tessera/models/mixture.h>
+#include <tessera/plans/lora.h>
+#include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 
@@ -20,6 +23,37 @@ at::Tensor document_starts(const at::Tensor& documents, const at::Tensor& indice
   return std::get<0>((is_first * indices).cummax(1));
 }
 
+/// Adds a block's balancing loss to the micro-batch's, and its routing to the request's totals.
+void account_for_routing(const RoutingRecorder& recorder, const LossRequest& request, int64_t block,
+                         int64_t mixtures, Activations& activations) {
+  const auto& choices = recorder.routings().at(0).choices;
+  at::Tensor loss;
+  if (request.balancing_weight != 0) {
+    const auto counted = activations.optional_field("counted");
+    const double share = static_cast<double>(choices.size(0)) /
+                         static_cast<double>(activations.whole_batch_rows() * mixtures);
+    loss = recorder.balancing_loss(
+               counted.defined() ? counted : activations.optional_field("attention_mask")) *
+           share;
+    activations.add_loss(loss * request.balancing_weight);
+  }
+  if (!request.routing_totals.defined() || !at::GradMode::is_enabled()) {
+    return;
+  }
+  // The totals of all ranks will be added up, so replicas each count a part.
+  const auto part = [](const at::Tensor& tensor) {
+    return detail::grid_holding(tensor) != nullptr
+               ? 1 / static_cast<double>(detail::replica_group(tensor).size())
+               : 1;
+  };
+  const auto totals = request.routing_totals[block];
+  const auto own = detail::local_values(choices).flatten();
+  totals.index_add_(0, own, totals.new_full(own.sizes(), part(choices)));
+  if (loss.defined()) {
+    totals[-1].add_(detail::local_values(loss), part(loss));
+  }
+}
+
 }  // namespace
 
 LanguageModelImpl::LanguageModelImpl(std::string name, ModelConfig config)
@@ -30,6 +64,16 @@ at::Tensor LanguageModelImpl::forward(const at::Tensor& tokens, const at::Tensor
   TESSERA_CHECK(tokens.dim() == 2, "{}: tokens must be [batch, length], not {}.", name(),
                 tokens.sizes().vec());
   return forward_embeddings(embed(tokens), attention_mask, position_ids, documents);
+}
+
+at::Tensor LanguageModelImpl::loss(const at::Tensor& tokens, const at::Tensor& targets,
+                                   const at::Tensor& attention_mask, const at::Tensor& position_ids,
+                                   const at::Tensor& documents) {
+  TESSERA_CHECK(tokens.dim() == 2 && targets.sizes() == tokens.sizes(),
+                "{}: tokens and targets must both be [batch, length], not {} and {}.", name(),
+                tokens.sizes().vec(), targets.sizes().vec());
+  return run_segments(embed(tokens), {attention_mask, position_ids, documents}, targets) /
+         targets.ne(CrossEntropyOptions().ignore_index).sum();
 }
 
 AttentionContext LanguageModelImpl::describe(const at::Tensor& input, const Extras& extras) {
@@ -60,10 +104,29 @@ AttentionContext LanguageModelImpl::describe(const at::Tensor& input, const Extr
   return context;
 }
 
+at::Tensor LanguageModelImpl::total_loss(const at::Tensor& hidden, const AttentionContext& context,
+                                         const at::Tensor& targets) {
+  constexpr int64_t kMostWholeLogits = 1 << 24;
+  const CrossEntropyOptions summed{.reduction = at::Reduction::Sum};
+  // An adapter is a hook of the head, so it needs the logits.
+  const auto children = named_children();
+  const bool takes_chunks = targets.numel() * vocab_size() > kMostWholeLogits &&
+                            children.contains("lm_head") &&
+                            adapters_of(*children["lm_head"]).empty();
+  if (const auto input = takes_chunks ? head_input(hidden) : std::nullopt) {
+    const auto& features = input->features;
+    const detail::ScopedValue<std::string_view> module(detail::Recording::module, "lm_head");
+    return linear_cross_entropy(features, input->head,
+                                features.dim() == 2 ? targets.flatten() : targets, summed);
+  }
+  return cross_entropy(leave(hidden, context), targets, summed);
+}
+
 at::Tensor LanguageModelImpl::run_segment(size_t index, const at::Tensor& hidden,
-                                          const AttentionContext& context) {
+                                          const AttentionContext& context,
+                                          const at::Tensor& targets) {
   if (index > layers_.size()) {
-    return leave(hidden, context);
+    return targets.defined() ? total_loss(hidden, context, targets) : leave(hidden, context);
   }
   const auto next = index == 0 ? enter(hidden, context) : block(index - 1, hidden, context);
   return next.to(detail::hidden_dtype(next.device(), next.scalar_type()));
@@ -73,7 +136,12 @@ at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
                                                  const at::Tensor& attention_mask,
                                                  const at::Tensor& position_ids,
                                                  const at::Tensor& documents) {
-  const auto context = describe(embeddings, {attention_mask, position_ids, documents});
+  return run_segments(embeddings, {attention_mask, position_ids, documents}, {});
+}
+
+at::Tensor LanguageModelImpl::run_segments(const at::Tensor& embeddings, const Extras& extras,
+                                           const at::Tensor& targets) {
+  const auto context = describe(embeddings, extras);
   const uint64_t key = detail::peek_random_key();
   const uint64_t keys_before = detail::count_random_keys();
   const auto part = detail::random_state().part;
@@ -81,7 +149,7 @@ at::Tensor LanguageModelImpl::forward_embeddings(const at::Tensor& embeddings,
   for (size_t index = 0; index < layers_.size() + 2; ++index) {
     const detail::SegmentStream stream(key, index,
                                        part.samples > 0 ? part : BatchPart{0, embeddings.size(0)});
-    hidden = run_segment(index, hidden, context);
+    hidden = run_segment(index, hidden, context, targets);
   }
   // A pass that draws nothing must leave the generator as it is, for the program's own draws.
   if (detail::count_random_keys() != keys_before) {
@@ -115,7 +183,15 @@ Chain LanguageModelImpl::chain() {
         context = self->describe(tokens, latest->extras = extras);
       }
       auto& hidden = activations.tensors.at(0);
-      hidden = self->run_segment(index, index == 0 ? self->embed(hidden) : hidden, *context);
+      const auto& request = self->loss_request;
+      const RoutingRecorder recorder;
+      hidden = self->run_segment(
+          index, index == 0 ? self->embed(hidden) : hidden, *context,
+          request && index > self->layers_.size() ? activations.field("targets") : at::Tensor());
+      if (request && !recorder.routings().empty()) {
+        account_for_routing(recorder, *request, static_cast<int64_t>(index) - 1,
+                            self->config_.outline().mixtures, activations);
+      }
     };
   }
   return chain;
@@ -134,7 +210,7 @@ void LanguageModelImpl::initialize(double deviation) {
   for (const auto& parameter : named_parameters()) {
     if (parameter.key().ends_with(".bias")) {
       parameter->zero_();
-    } else if (parameter->dim() == 2) {
+    } else if (parameter->dim() >= 2) {
       draw(parameter.key(), *parameter, deviation);
     }
   }

@@ -47,12 +47,13 @@ AttentionImpl::AttentionImpl(const DecoderParts& parts, int64_t layer)
   };
   if (parts.fuses_projections) {
     qkv_proj = projection("qkv_proj", heads_ + 2 * kv_heads_);
-  } else {
+  } else if (!parts.latent) {
     q_proj = projection("q_proj", heads_);
     k_proj = projection("k_proj", kv_heads_);
     v_proj = projection("v_proj", kv_heads_);
   }
-  o_proj = register_module("o_proj", linear(heads_ * head_size_, shape.hidden_size,
+  const int64_t value_size = parts.latent ? parts.latent->value_size : head_size_;
+  o_proj = register_module("o_proj", linear(heads_ * value_size, shape.hidden_size,
                                             shape.attention_bias && parts.has_output_bias));
   if (head_norm_ != HeadNorm::None) {
     const auto norm = [&](int64_t heads) {
@@ -73,15 +74,17 @@ at::Tensor AttentionImpl::as_heads(const at::Tensor& features, const RMSNorm& no
                                           : norm(features.unflatten(-1, sizes));
 }
 
-at::Tensor AttentionImpl::forward(const at::Tensor& input, const AttentionContext& context) {
+AttentionImpl::Heads AttentionImpl::project(const at::Tensor& input, const Rotation& rotate) {
   const int64_t kv_width = kv_heads_ * head_size_;
   const auto projected =
       qkv_proj ? qkv_proj(input).split_with_sizes({heads_ * head_size_, kv_width, kv_width}, -1)
                : Tensors{q_proj(input), k_proj(input), v_proj(input)};
-  const auto& rotate = context.rotations.at(rotation_);
-  const auto query = rotate(as_heads(projected[0], q_norm_));
-  auto key = rotate(as_heads(projected[1], k_norm_));
-  auto value = as_heads(projected[2], nullptr);
+  return {rotate(as_heads(projected[0], q_norm_)), rotate(as_heads(projected[1], k_norm_)),
+          as_heads(projected[2], nullptr)};
+}
+
+at::Tensor AttentionImpl::forward(const at::Tensor& input, const AttentionContext& context) {
+  auto [query, key, value] = project(input, context.rotations.at(rotation_));
   auto mask = context.mask;
   mask.window = window_;
   for (const auto& observe : context.observers) {

@@ -4,12 +4,14 @@
 
 namespace tessera::detail {
 
-Grid::Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks)
+Grid::Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks,
+           AxisMask expert_axes)
     : world(std::move(world)),
       names(std::move(names)),
       sizes(std::move(sizes)),
       ranks(std::move(ranks)),
-      id(mix_all(WorldState::of(this->world).id, this->ranks)) {
+      expert_axes(expert_axes),
+      id(mix(mix_all(WorldState::of(this->world).id, this->ranks), expert_axes)) {
   for (size_t axis = 0; axis < ndim(); ++axis) {
     id = mix(mix_bytes(id, this->names[axis]), this->sizes[axis]);
   }

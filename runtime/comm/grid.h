@@ -16,7 +16,8 @@ class Grid {
     std::string name;
   };
 
-  Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks);
+  Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks,
+       AxisMask expert_axes = 0);
 
   size_t ndim() const { return sizes.size(); }
   AxisMask all_axes() const { return axis_bit(ndim()) - 1; }
@@ -31,6 +32,8 @@ class Grid {
   std::vector<std::string> names;
   Sizes sizes;
   Ranks ranks;
+  /// The axes that `ParallelDims::ep` has chosen.
+  AxisMask expert_axes;
   /// Equal for equal grids, in every process.
   uint64_t id;
 

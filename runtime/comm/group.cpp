@@ -286,18 +286,22 @@ Completion Group::send_receive(const PeerMessages& sent, const PeerMessages& rec
   return or_nothing(backend_for(sample.device()).send_receive(call, inputs, outputs));
 }
 
-std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values) {
+std::vector<std::vector<int64_t>> Group::share(const std::vector<int64_t>& values,
+                                               std::string_view axis) {
   std::vector<std::vector<int64_t>> shared(size(), values);
   if (size() == 1) {
     return shared;
   }
   // Tensors that own their memory, since a backend may hold them after a timeout.
-  const auto allocate = [&] { return at::empty({std::ssize(values)}, at::kLong); };
-  const auto own = allocate();
-  std::ranges::copy(values, own.data_ptr<int64_t>());
+  // All start as this member's values, which is what a dry run leaves.
+  const auto own_values = [&] {
+    const auto tensor = at::empty({std::ssize(values)}, at::kLong);
+    std::ranges::copy(values, tensor.data_ptr<int64_t>());
+    return Message{tensor};
+  };
   std::vector<Message> outputs(size());
-  std::ranges::generate(outputs, [&] { return Message{allocate()}; });
-  all_gather({}, {own}, outputs)();
+  std::ranges::generate(outputs, own_values);
+  all_gather({.axis = axis}, own_values(), outputs)();
   for (int64_t member = 0; member < size(); ++member) {
     std::copy_n(outputs[member][0].data_ptr<int64_t>(), values.size(), shared[member].begin());
   }

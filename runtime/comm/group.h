@@ -47,8 +47,9 @@ class Group {
   /// See `Backend::send_receive`. There must be a message. Not recorded.
   [[nodiscard]] Completion send_receive(const PeerMessages& sent, const PeerMessages& received);
 
-  /// Every member's values, which must be equally many. Not recorded.
-  std::vector<std::vector<int64_t>> share(const std::vector<int64_t>& values);
+  /// Every member's values, which must be equally many. It is recorded if it names an `axis`.
+  std::vector<std::vector<int64_t>> share(const std::vector<int64_t>& values,
+                                          std::string_view axis = {});
   /// The ranks whose value is not the first member's. Not recorded.
   Ranks dissenters(uint64_t value);
 

@@ -8,7 +8,8 @@ namespace tessera::testing {
 inline constexpr Tolerance kReordered{1e-4, 1e-5};
 
 inline std::string describe(const ParallelDims& dims) {
-  return fmt::format("mesh {}x{}x{}", dims.dp_replicate, dims.dp_shard, dims.tp);
+  return fmt::format("mesh {}x{}x{}, cp {}, ep {}", dims.dp_replicate, dims.dp_shard, dims.tp,
+                     dims.cp, dims.ep);
 }
 
 inline DeviceMesh data_axes(const DeviceMesh& mesh) {

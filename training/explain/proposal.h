@@ -11,7 +11,10 @@ struct Cluster {
     /// Sustained, in GFLOP/s.
     double speed;
     double memory_gb;
+    bool operator==(const Device&) const = default;
   };
+
+  double seconds_to_send(double bytes) const { return bytes / (1e9 * link_gb_per_s); }
 
   /// One for each rank.
   std::vector<Device> devices;
@@ -24,20 +27,28 @@ Cluster read_cluster(const std::filesystem::path& path);
 struct Proposal {
   /// The flags of `tessera train` that ask for it.
   std::string flags() const;
+  TrainOptions applied_to(TrainOptions job) const;
 
+  ParallelDims dims;
   StageOptions stages;
+  int64_t micro_batches = 1;
+  bool recomputes = false;
   /// The predicted time of a step, which is infinite if some device's memory overflows.
-  double seconds;
+  double seconds = 0;
+  /// The estimated share of its memory that the fullest device needs.
+  double fullness = 0;
+  /// The highest peak of a rank by `explain`, once that has confirmed the proposal.
+  int64_t peak_bytes = 0;
 };
 
 struct Proposals {
-  Proposal best;
-  /// The same stages with blocks and sequences dealt evenly.
-  Proposal even;
+  /// The fastest few that fit, of different meshes, and the fastest first.
+  std::vector<Proposal> best;
+  /// If the first has unequal stages: the same with blocks and sequences dealt evenly.
+  std::optional<Proposal> even;
 };
 
-/// Searches pipelines, degrees, blocks and batches for training with Adam in fp32.
-Proposals propose(const models::ModelConfig& config, const Cluster& cluster, int64_t batch,
-                  int64_t length);
+/// Searches the layouts of all the devices for the job's model, batch, dtype and optimizer.
+Proposals propose(const TrainOptions& job, const Cluster& cluster);
 
 }  // namespace tessera::detail

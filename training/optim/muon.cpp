@@ -42,6 +42,20 @@ at::Tensor orthogonalize(const at::Tensor& whole) {
   return (is_tall ? wide.t() : wide).reshape(whole.sizes());
 }
 
+/// Whether the parameter is a mixture's stack, in which each expert is a matrix of its own.
+bool is_expert_stack(const std::string& name, const at::Tensor& parameter) {
+  const auto parts = split(name, '.');
+  return parameter.dim() == 3 && parts.size() > 1 && parts[parts.size() - 2] == "experts";
+}
+
+at::Tensor orthogonalize_each(const at::Tensor& stack) {
+  auto result = at::empty_like(stack);
+  for (int64_t expert = 0; expert < stack.size(0); ++expert) {
+    result[expert].copy_(orthogonalize(stack[expert]));
+  }
+  return result;
+}
+
 double cost_of(const at::Tensor& matrix) {
   const int64_t columns = matrix.numel() / std::max<int64_t>(matrix.size(0), 1);
   return static_cast<double>(matrix.numel()) *
@@ -92,7 +106,10 @@ at::Tensor Muon::direction(Slot& slot) const {
 void Muon::apply(const Slot& slot, const at::Tensor& orthogonal) const {
   const auto& parameter = slot.parameter;
   const int64_t longest =
-      std::max(parameter.size(0), parameter.numel() / std::max<int64_t>(parameter.size(0), 1));
+      is_expert_stack(slot.name, parameter)
+          ? std::max(parameter.size(1), parameter.size(2))
+          : std::max(parameter.size(0),
+                     parameter.numel() / std::max<int64_t>(parameter.size(0), 1));
   const double rate = 0.2 * std::sqrt(static_cast<double>(longest)) * rate_of(slot);
   local_values(parameter)
       .mul_(1 - rate_of(slot) * slot.weight_decay)
@@ -106,6 +123,11 @@ void Muon::update(const std::vector<Slot*>& slots) {
     const AxisMask axes = sharded_axes(slot->parameter);
     if (!is_matrix(*slot)) {
       update_by_adamw(*slot);
+    } else if (is_expert_stack(slot->name, slot->parameter)) {
+      const auto own = direction(*slot);
+      apply(*slot, axes == 0 ? orthogonalize_each(own)
+                             : map_on_owners({slot->parameter}, {own}, orthogonalize_each,
+                                             /*by_slices=*/true)[0]);
     } else if (axes == 0) {
       apply(*slot, orthogonalize(direction(*slot)));
     } else {

@@ -14,12 +14,13 @@ struct Costs {
   int64_t depth;
   int64_t heads = 1;
   double block_weights = 0;
+  /// The part of those that is in routed experts.
+  double routed_weights = 0;
   double table_weights;
   double block_flops;
   double head_flops;
   double boundary;
   double block_activations;
-  double head_activations;
 };
 
 }  // namespace tessera::detail

@@ -127,7 +127,9 @@ void Reporter::report(const StepMetrics& metrics) {
                                                      {"peak_rss_mb", metrics.peak_rss_mb}};
   for (const auto& [name, value] :
        {std::pair("peak_gpu_mb", metrics.peak_gpu_mb), std::pair("mfu", metrics.mfu),
-        std::pair("eval_loss", metrics.eval_loss)}) {
+        std::pair("expert_load_max", metrics.expert_load_max),
+        std::pair("expert_load_min", metrics.expert_load_min),
+        std::pair("router_loss", metrics.router_loss), std::pair("eval_loss", metrics.eval_loss)}) {
     if (value) {
       values.emplace_back(name, *value);
     }

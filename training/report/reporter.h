@@ -17,6 +17,9 @@ struct StepMetrics {
   std::optional<double> eval_loss;
   std::optional<double> peak_gpu_mb;
   std::optional<double> mfu;
+  std::optional<double> expert_load_max;
+  std::optional<double> expert_load_min;
+  std::optional<double> router_loss;
 };
 
 /// Where a run stands when its logs are opened.

@@ -27,27 +27,30 @@ double count_weights(const models::ModelConfig& config) {
 }
 
 /// The least that the average rank holds of a step: weights, gradients, the optimizer's state, and
-/// one micro-batch's logits.
+/// one micro-batch's input to each block.
 double least_step_bytes(const TrainOptions& options, const models::ModelConfig& config,
                         int64_t ranks) {
-  const int moments = options.optimizer == OptimizerKind::Sgd    ? 0
-                      : options.optimizer == OptimizerKind::Muon ? 1
-                                                                 : 2;
+  const int moments = count_moments(options.optimizer);
   const auto replicas = static_cast<double>(options.dims.dp_replicate) *
                         std::max<double>(1, static_cast<double>(options.stages.tp.size()));
   // How many weights are frozen is not known before the model is built, so all may be.
   const bool has_frozen = has_adapters(options) || !options.tuning.frozen.empty();
   const int bytes = has_frozen ? (options.dtype == at::kBFloat16 ? 2 : 4)
                                : 4 * (options.steps > 0 ? 2 + moments : 1);
-  const double state = bytes * count_weights(config) * replicas;
+  // Experts may be spread over replicas.
+  const auto& outline = config.outline();
+  const double routed = outline.routed_weights * static_cast<double>(outline.blocks);
+  const double state =
+      bytes * ((count_weights(config) - routed) * replicas +
+               routed * std::max(replicas / static_cast<double>(options.dims.ep), 1.0));
   const auto& listed = options.stages.micro_batches;
   const int64_t parts = listed.empty() ? options.micro_batches : std::ranges::max(listed);
-  const double logits = static_cast<double>(options.batch) /
+  const double inputs = static_cast<double>(options.batch) /
                         static_cast<double>(std::max<int64_t>(parts, 1)) *
                         static_cast<double>(options.sequence_length) *
-                        static_cast<double>(config.outline().vocab_size) *
+                        static_cast<double>(outline.width * outline.blocks) *
                         static_cast<double>(c10::elementSize(options.dtype));
-  return (state + (options.steps > 0 ? logits : 0)) / static_cast<double>(ranks);
+  return (state + (options.steps > 0 ? inputs : 0)) / static_cast<double>(ranks);
 }
 
 double process_limit() {

@@ -5,6 +5,10 @@
 
 namespace tessera::detail {
 
+int count_moments(OptimizerKind optimizer) {
+  return optimizer == OptimizerKind::Sgd ? 0 : optimizer == OptimizerKind::Muon ? 1 : 2;
+}
+
 bool has_adapters(const TrainOptions& options) {
   return options.tuning.lora || !options.tuning.adapter.empty();
 }
@@ -43,6 +47,7 @@ NamedTexts settings(const TrainOptions& options) {
           {"weight-decay", fmt::to_string(options.weight_decay)},
           {"clip", fmt::to_string(options.clip)},
           {"qk-clip", fmt::to_string(options.qk_clip)},
+          {"router-loss", options.router_loss ? fmt::to_string(*options.router_loss) : ""},
           {"dtype", options.dtype == at::kFloat      ? "fp32"
                     : options.dtype == at::kBFloat16 ? "bf16"
                     : options.dtype == at::kHalf     ? "fp16"
@@ -82,6 +87,9 @@ void check_options(const TrainOptions& options) {
   const auto config = models::read_config(options.model);
   lay_out(options, config);
   const auto& outline = config.outline();
+  TESSERA_CHECK(options.router_loss.value_or(0) == 0 || outline.mixtures > 0,
+                "--router-loss needs a model with experts, and {} has none.",
+                options.model.string());
   const auto longest = outline.longest_sequence.value_or(INT64_MAX);
   TESSERA_CHECK(options.sequence_length <= longest,
                 "--seq ({}) is above the model's n_positions ({}).", options.sequence_length,

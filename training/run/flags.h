@@ -21,6 +21,8 @@ NamedTexts settings(const TrainOptions& options);
 /// The first few paths, for a message.
 std::string name_files(const DataFiles& files);
 
+/// How many tensors of its own size the optimizer keeps for a matrix.
+int count_moments(OptimizerKind optimizer);
 bool has_adapters(const TrainOptions& options);
 /// The peak rate of a run that gives none.
 double default_rate(const TrainOptions& options);

@@ -1,4 +1,3 @@
-#include <tessera/dtensor/cross_entropy.h>
 #include <tessera/dtensor/distributed_tensor.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
@@ -35,10 +34,13 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const torch::nn::Module& model,
 }
 
 auto weighted_loss(double weight) {
-  return [weight](const Tensors& outputs, const Batch& rows) {
-    return cross_entropy(outputs.at(0), rows.at("targets"), {.reduction = at::Reduction::Sum}) *
-           weight;
-  };
+  return [weight](const Tensors& outputs, const Batch& /*rows*/) { return outputs.at(0) * weight; };
+}
+
+double balancing_weight(const TrainOptions& options, const models::ModelConfig& config) {
+  const auto& routing = config.outline().routing;
+  const bool is_asked_for = routing.output_router_logits || !has_weights(options.model);
+  return options.router_loss.value_or(is_asked_for ? routing.router_aux_loss_coef : 0);
 }
 
 Batch fields_of(const TokenBatch& batch) {
@@ -71,7 +73,12 @@ Learner::Learner(const World& world, const TrainOptions& options)
     : pipelined(load_model(world, options)),
       options_(options),
       optimizer_(make_optimizer(pipelined.pipeline.stage(), options)),
-      scaler_(options.dtype == at::kHalf) {
+      scaler_(options.dtype == at::kHalf),
+      balancing_weight_(balancing_weight(options, pipelined.model->config())) {
+  if (const auto& outline = pipelined.model->config().outline(); outline.mixtures > 0) {
+    routing_totals_ = at::empty({outline.blocks, outline.routing.num_local_experts + 1},
+                                at::dtype(at::kDouble).device(world.device()));
+  }
   const auto parameters = pipelined.model->named_parameters();
   TESSERA_CHECK(std::ranges::any_of(parameters.values(), is_trained),
                 "--freeze leaves no parameter to train.");
@@ -83,7 +90,8 @@ Learner::Learner(const World& world, const TrainOptions& options)
   }
   optimizer_->add_group({.patterns = options.no_decay, .weight_decay = 0});
   // FSDP casts a unit as it packs it for the gather, so there a copy would only take memory.
-  if (world.device().is_cuda() && options.dtype != at::kFloat && options.dims.dp_shard == 1) {
+  if (world.device().is_cuda() && options.dtype != at::kFloat &&
+      options.dims.dp_shard * options.dims.cp == 1) {
     weight_copies_.emplace(options.dtype);
   }
   // QK-clip writes to weights, and a checkpoint would lose its writes to frozen ones.
@@ -99,6 +107,11 @@ Learner::Learner(const World& world, const TrainOptions& options)
 Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) {
   auto& pipeline = pipelined.pipeline;
   const auto targets = static_cast<double>(std::max<int64_t>(count_targets(batch), 1));
+  auto fields = fields_of(batch);
+  if (balancing_weight_ != 0 && batch.documents.defined()) {
+    // The padding at the end of a packed row is in no document, and has no target.
+    fields["counted"] = batch.documents.ne(0) | batch.targets.ge(0);
+  }
   Gradient result{};
   const auto scaler_state = scaler_.state_dict();
   auto before = scaler_state;
@@ -111,7 +124,12 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     optimizer_->zero_grad();
     const auto lent =
         weight_copies_ ? weight_copies_->lend(pipeline.stage().parameters()) : nullptr;
-    const auto loss = pipeline.forward_backward(fields_of(batch), weighted_loss(scale / targets));
+    const ScopedValue request(
+        pipelined.model->loss_request,
+        std::optional(models::LossRequest{balancing_weight_ * scale, routing_totals_.defined()
+                                                                         ? routing_totals_.zero_()
+                                                                         : routing_totals_}));
+    const auto loss = pipeline.forward_backward(fields, weighted_loss(scale / targets));
     scaler_.unscale(pipeline.stage().parameters());
     const auto [norm, factor] =
         measure_clipping(pipeline, options_.clip > 0 ? options_.clip : INFINITY);
@@ -126,6 +144,24 @@ Learner::Gradient Learner::differentiate(const TokenBatch& batch, int64_t step) 
     }
   }
   return result;
+}
+
+std::optional<Learner::Routing> Learner::routing() const {
+  if (!routing_totals_.defined()) {
+    return std::nullopt;
+  }
+  const ScopedValue<std::string_view> op(Recording::op, "expert load");
+  const auto own = routing_totals_.cpu();
+  auto totals = own.clone();
+  if (auto& everyone = everyone_in(pipelined.pipeline.mesh().world()); everyone.size() > 1) {
+    everyone.all_reduce({.axis = "world"}, {own}, {totals})();
+  }
+  const auto counts = totals.slice(1, 0, -1);
+  const auto routed = counts.index({counts.sum(1) > 0});
+  const auto loads = routed / routed.mean(1, /*keepdim=*/true);
+  return Routing{loads.max().item<double>(), loads.min().item<double>(),
+                 balancing_weight_ != 0 ? std::optional(totals.select(1, -1).sum().item<double>())
+                                        : std::nullopt};
 }
 
 void Learner::update(double learning_rate) {
@@ -162,6 +198,7 @@ void Learner::clip_logits() {
 
 double Learner::total_loss(const TokenBatch& batch) {
   pipelined.model->eval();
+  const ScopedValue request(pipelined.model->loss_request, std::optional(models::LossRequest()));
   const auto total = pipelined.pipeline.evaluate(fields_of(batch), weighted_loss(1));
   pipelined.model->train();
   return total.item<double>();

@@ -19,11 +19,23 @@ class Learner {
     double norm;
   };
 
+  /// How the routers of a model with experts have spread a step's tokens.
+  struct Routing {
+    /// The most and the fewest tokens of any expert of any layer, against an even share.
+    double highest_load;
+    double lowest_load;
+    /// Before it is weighted. Nothing if its weight is 0.
+    std::optional<double> balancing_loss;
+  };
+
   Learner(const World& world, const TrainOptions& options);
 
   /// Leaves gradients, which `update` clips. In fp16 it tries again while a smaller loss scale may
   /// help.
   Gradient differentiate(const TokenBatch& batch, int64_t step);
+
+  /// Of the last `differentiate`. Every rank must call it.
+  std::optional<Routing> routing() const;
 
   void update(double learning_rate);
   /// The sum over the batch's targets, without dropout.
@@ -39,6 +51,9 @@ class Learner {
   const TrainOptions& options_;
   std::unique_ptr<optim::Optimizer> optimizer_;
   LossScaler scaler_;
+  double balancing_weight_;
+  /// See `LossRequest::routing_totals`.
+  at::Tensor routing_totals_;
   at::Tensor clipping_factor_;
   std::optional<WeightCopies> weight_copies_;
   models::DecoderImpl* clipped_ = nullptr;

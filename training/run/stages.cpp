@@ -62,6 +62,8 @@ PipelineLayouts lay_out(const TrainOptions& options, const models::ModelConfig& 
   const auto degrees =
       stages.tp.empty() ? std::vector<Counts>(1, Counts(stages.pp, options.dims.tp)) : stages.tp;
   check_lists(options, degrees.size());
+  TESSERA_CHECK(options.dims.ep == 1 || config.outline().mixtures > 0,
+                "--ep needs a model with experts, and {} has none.", options.model.string());
   const auto batches =
       stages.batches.empty() ? deal_evenly(options.batch, std::ssize(degrees)) : stages.batches;
   TESSERA_CHECK(total_of(batches) == options.batch,

@@ -265,6 +265,11 @@ class Trainer {
     if (world_.device().is_cuda()) {
       metrics.peak_gpu_mb = in_mebibytes(stock.gpu_bytes);
     }
+    if (const auto routing = learner_.routing()) {
+      metrics.expert_load_max = routing->highest_load;
+      metrics.expert_load_min = routing->lowest_load;
+      metrics.router_loss = routing->balancing_loss;
+    }
     if (options_.peak_tflops > 0) {
       const double flops = Costs(inputs_.config, options_.sequence_length).flops() * sequences;
       metrics.mfu =

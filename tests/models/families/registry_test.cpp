@@ -22,7 +22,13 @@ std::vector<models::ModelConfig> configs_of_all_families() {
        R"({"model_type": "phi3", "original_max_position_embeddings": 6, "partial_rotary_factor": 0.5,
                "rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [9]}})",
        R"({"model_type": "olmo2"})",
-       R"({"model_type": "granite", "residual_multiplier": 0.5, "logits_scaling": 2})"}) {
+       R"({"model_type": "granite", "residual_multiplier": 0.5, "logits_scaling": 2})",
+       R"({"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 3})",
+       R"({"model_type": "qwen3_moe", "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 7, "mlp_only_layers": [0]})",
+       R"({"model_type": "granitemoe", "num_local_experts": 1, "num_experts_per_tok": 1})",
+       R"({"model_type": "deepseek_v3", "num_key_value_heads": 6, "q_lora_rank": 5, "kv_lora_rank": 7, "qk_nope_head_dim": 3,
+           "qk_rope_head_dim": 4, "v_head_dim": 5, "n_routed_experts": 6, "n_group": 3, "topk_group": 2,
+           "num_experts_per_tok": 3, "moe_intermediate_size": 5, "first_k_dense_replace": 1})"}) {
     auto json =
         nlohmann::json::parse(R"({"vocab_size": 37, "hidden_size": 18, "intermediate_size": 11,
         "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 4,
@@ -52,7 +58,8 @@ TEST_SUITE("families, on any device") {
     const auto documents = torch::tensor({0, 0, 1, 1, 1, 1, 1, 1, 1}).repeat({3, 1});
     const std::vector<models::TokenIds> prompts{{5, 6, 7, 8}, {9}, {3, 1}};
     for (const auto& config : configs_of_all_families()) {
-      for (const auto& dims : {ParallelDims{.tp = 2}, ParallelDims{.dp_shard = 2}}) {
+      for (const auto& dims :
+           {ParallelDims{.tp = 2}, ParallelDims{.dp_shard = 2}, ParallelDims{.cp = 2, .ep = 2}}) {
         auto [model, reference] = twin_models(config);
         INFO(model->name(), " on ", describe(dims));
         CHECK(models::config_json(detail::parse_config(models::config_json(config), "")) ==
