@@ -146,18 +146,24 @@ def print_micro(runner: Runner, rounds: int) -> None:
         print_cells(f"{name}, above the plain op" if plain in ours else name, *times)
 
 
-def print_growth(runner: Runner, rounds: int) -> None:
+def write_config(folder: Path, depth: int, vocabulary: int) -> Path:
+    """A model with the blocks of "small"."""
     shape = WORKLOADS["small"]
-    deep = runner.scratch / "config.json"
     config = {
-        "vocab_size": shape.vocabulary,
+        "vocab_size": vocabulary,
         "hidden_size": shape.width,
         "intermediate_size": shape.inner,
-        "num_hidden_layers": 10 * shape.depth,
+        "num_hidden_layers": depth,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
     }
-    deep.write_text(json.dumps(config))
+    (path := folder / "config.json").write_text(json.dumps(config))
+    return path
+
+
+def print_growth(runner: Runner, rounds: int) -> None:
+    shape = WORKLOADS["small"]
+    deep = write_config(runner.scratch, 10 * shape.depth, shape.vocabulary)
     print_heading("Ten times the", "Time", "Peak memory")
     for mode in ("tp", "fsdp"):
         base = partial(runner.ours, "small", *MESHES[mode], tokens=1 << 20)
@@ -170,6 +176,24 @@ def print_growth(runner: Runner, rounds: int) -> None:
         for name, time, peak in zip(larger, times[1:], peaks[1:], strict=True):
             print_cells(
                 f"{name}, small {mode}", f"{time / times[0]:.1f}x", f"{peak / peaks[0]:.1f}x"
+            )
+
+
+def print_schedules(runner: Runner, rounds: int) -> None:
+    # The head is small, so that the stages take equally long and the bubble is all that differs.
+    model = write_config(runner.scratch, depth=8, vocabulary=256)
+    print_heading("Two stages", "Step, ms", "Gain over 1F1B", "Peak MB a rank")
+    for parts in (2, 4):
+        job = ["--model", model, "--pp", 2, "--batch", parts, "--micro-batches", parts]
+        step = partial(runner.ours, "small", *job, "--seq", 256, vocabulary=256)
+        names = ("1f1b", "zero-bubble", "zbv")
+        times, peaks = alternate([partial(step, "--schedule", name) for name in names], rounds)
+        for name, time, peak in zip(names, times, peaks, strict=True):
+            print_cells(
+                f"{name}, {parts} micro-batches",
+                f"{time:.0f}",
+                f"{times[0] / time:.2f}x",
+                f"{peak:.0f}",
             )
 
 
@@ -191,7 +215,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         default="",
-        help='a regular expression for rows, "scaling", "micro", "growth" or "tuning"',
+        help='a regular expression for rows, "scaling", "micro", "growth", "schedules" or "tuning"',
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
@@ -205,6 +229,8 @@ def main() -> None:
             print_micro(runner, options.rounds)
         if re.search(options.only, "growth"):
             print_growth(runner, options.rounds)
+        if re.search(options.only, "schedules"):
+            print_schedules(runner, options.rounds)
         if re.search(options.only, "tuning"):
             print_tuning(runner, options.rounds)
 

@@ -52,11 +52,19 @@ class Runner:
     def on_ranks(self, ranks: int, *command: object, **variables: str) -> Lines:
         return run([self.programs / "tessera", "run", "-n", ranks, *command], **variables)
 
-    def ours(self, workload: str, *flags: object, matmul: str = "", tokens: int = 1 << 16) -> Lines:
+    def ours(
+        self,
+        workload: str,
+        *flags: object,
+        matmul: str = "",
+        tokens: int = 1 << 16,
+        vocabulary: int = 0,
+    ) -> Lines:
         """The timed steps of `tessera train`. `flags` override the workload's."""
         shape = WORKLOADS[workload]
         data, metrics = self.scratch / "tokens.npy", self.scratch / "metrics.jsonl"
-        numpy.save(data, numpy.random.default_rng(0).integers(shape.vocabulary, size=tokens))
+        ids = numpy.random.default_rng(0).integers(vocabulary or shape.vocabulary, size=tokens)
+        numpy.save(data, ids)
         metrics.unlink(missing_ok=True)
         job = {
             "--model": workload,

@@ -88,7 +88,9 @@ void TrainFlags::add_mesh_flags() {
   pipeline.choice<ScheduleKind>("--schedule", stages.schedule,
                                 {{"gpipe", ScheduleKind::GPipe},
                                  {"1f1b", ScheduleKind::OneFOneB},
-                                 {"interleaved", ScheduleKind::Interleaved}},
+                                 {"interleaved", ScheduleKind::Interleaved},
+                                 {"zero-bubble", ScheduleKind::ZeroBubble},
+                                 {"zbv", ScheduleKind::ZeroBubbleV}},
                                 "Default 1f1b");
   pipeline.count("--virtual-stages", stages.virtual_stages, 1,
                  "Stages of each rank when interleaved", kLargestDegree);

@@ -31,7 +31,19 @@ inline constexpr std::array kActionKinds{
                .usual_time = 2,
                .direction = -1,
                .is_only_for_training = true,
-               .follows = Schedule::Action::Kind::Forward}};
+               .follows = Schedule::Action::Kind::Forward},
+    KindTraits{.name = "input half of backward",
+               .letter = 'I',
+               .usual_time = 1,
+               .direction = -1,
+               .is_only_for_training = true,
+               .follows = Schedule::Action::Kind::Forward},
+    KindTraits{.name = "weight half of backward",
+               .letter = 'W',
+               .usual_time = 1,
+               .direction = 0,
+               .is_only_for_training = true,
+               .follows = Schedule::Action::Kind::BackwardInput}};
 
 inline const KindTraits& traits_of(Schedule::Action::Kind kind) {
   return kActionKinds.at(static_cast<size_t>(kind));

@@ -168,7 +168,7 @@ void Interpreter::forward(const Action& action, const Rehearsal* rehearsed) {
   }
 }
 
-void Interpreter::differentiate(const Action& action, const StagePass& pass) {
+Interpreter::Roots Interpreter::receive_roots(const Action& action, const StagePass& pass) {
   Tensors roots;
   std::ranges::copy_if(pass.losses, std::back_inserter(roots), &at::Tensor::requires_grad);
   Tensors seeds(roots.size());
@@ -183,9 +183,7 @@ void Interpreter::differentiate(const Action& action, const StagePass& pass) {
       }
     }
   }
-  if (!roots.empty()) {
-    torch::autograd::backward(roots, seeds, /*retain_graph=*/captured_.has_earlier_graph());
-  }
+  return {std::move(roots), std::move(seeds)};
 }
 
 void Interpreter::check_repeated_pass(const Flight& flight) const {
@@ -202,19 +200,26 @@ void Interpreter::check_repeated_pass(const Flight& flight) const {
 void Interpreter::backward(const Action& action) {
   auto flight = std::move(flights_.extract({action.stage, action.micro_batch}).mapped());
   const at::AutoGradMode records(true);
+  SavedStates states;
   if (flight.generators && flight.module) {
-    flight.module->repeat_and_differentiate(
-        [&] {
-          const auto replayed = flight.generators.value().replay();
-          flight.pass = compute(action, flight.inputs);
-        },
-        [&] {
-          check_repeated_pass(flight);
-          differentiate(action, flight.pass);
-        });
-  } else {
-    differentiate(action, flight.pass);
+    states = flight.module->repeat_for_backward([&] {
+      const auto replayed = flight.generators.value().replay();
+      flight.pass = compute(action, flight.inputs);
+    });
   }
+  states.while_restored([&] {
+    if (flight.module) {
+      check_repeated_pass(flight);
+    }
+    const auto [roots, seeds] = receive_roots(action, flight.pass);
+    if (action.kind == Action::Kind::BackwardInput) {
+      weight_halves_.emplace(
+          std::pair(action.stage, action.micro_batch),
+          WeightHalf{SplitBackward(roots, seeds, tensors_in(flight.inputs)), states});
+    } else if (!roots.empty()) {
+      torch::autograd::backward(roots, seeds, /*retain_graph=*/captured_.has_earlier_graph());
+    }
+  });
   if (const auto consumer = consumer_of(action, stages_.count())) {
     Parcels gradients;
     for (const auto& input : flight.inputs) {
@@ -225,6 +230,11 @@ void Interpreter::backward(const Action& action) {
     }
     mailbox_.send(stages_.mesh_of(consumer->stage), label_of(*consumer), std::move(gradients));
   }
+}
+
+void Interpreter::finish_backward(const Action& action) {
+  auto half = std::move(weight_halves_.extract({action.stage, action.micro_batch}).mapped());
+  half.states.while_restored([&] { half.backward.finish(captured_.has_earlier_graph()); });
 }
 
 Rehearsal Interpreter::rehearse() {
@@ -261,18 +271,19 @@ void Interpreter::run(const Rehearsal* rehearsed) {
       continue;
     }
     --actions_left;
-    switch (const auto& action = std::get<Action>(task); action.kind) {
-      case Action::Kind::Forward:
-        forward(action, rehearsed);
-        break;
-      case Action::Kind::Backward: {
-        std::optional<NoGradientSync> no_sync;
-        if (actions_left > 0 && !model_.reduces_each_pass) {
-          no_sync.emplace();
-        }
-        backward(action);
-        break;
-      }
+    const auto& action = std::get<Action>(task);
+    if (action.kind == Action::Kind::Forward) {
+      forward(action, rehearsed);
+      continue;
+    }
+    std::optional<NoGradientSync> no_sync;
+    if (actions_left > 0 && !model_.reduces_each_pass) {
+      no_sync.emplace();
+    }
+    if (action.kind == Action::Kind::BackwardWeight) {
+      finish_backward(action);
+    } else {
+      backward(action);
     }
   }
   // The last action ran no backward pass if its stage is frozen.

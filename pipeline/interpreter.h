@@ -4,6 +4,7 @@
 #include <tessera/pipeline/mailbox.h>
 #include <tessera/pipeline/micro_batch.h>
 #include <tessera/pipeline/pipeline.h>
+#include <tessera/pipeline/split_backward.h>
 #include <tessera/pipeline/stages.h>
 #include <tessera/pipeline/state_changes.h>
 #include <tessera/plans/hooks.h>
@@ -79,6 +80,18 @@ class Interpreter {
     std::vector<ValueSample> first_results;
   };
 
+  /// A micro-batch on a stage, between the two halves of its backward pass.
+  struct WeightHalf {
+    SplitBackward backward;
+    SavedStates states;
+  };
+
+  /// Where a backward pass starts, and with which gradients. That of a loss is undefined.
+  struct Roots {
+    Tensors tensors;
+    Tensors seeds;
+  };
+
   bool is_input(const at::Tensor& leaf) const;
   int64_t label_of(const Action& action) const;
   std::shared_ptr<MicroBatch> micro_batch_of(BatchPart rows) const;
@@ -86,8 +99,10 @@ class Interpreter {
   StagePass compute(const Action& action, const Parcels& received);
   void forward(const Action& action, const Rehearsal* rehearsed);
   void check_repeated_pass(const Flight& flight) const;
-  void differentiate(const Action& action, const StagePass& pass);
+  Roots receive_roots(const Action& action, const StagePass& pass);
+  /// All of it, or its input half.
   void backward(const Action& action);
+  void finish_backward(const Action& action);
 
   const StagedModel& model_;
   const Stages& stages_;
@@ -103,6 +118,7 @@ class Interpreter {
   const Parcels* received_ = nullptr;
   CapturedParameters captured_;
   std::map<std::pair<int64_t, int64_t>, Flight> flights_;
+  std::map<std::pair<int64_t, int64_t>, WeightHalf> weight_halves_;
   StepResult result_;
   bool has_begun_ = false;
 };

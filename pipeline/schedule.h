@@ -11,7 +11,9 @@ namespace tessera {
 /// its inputs, so any order that respects these dependencies is valid.
 struct Schedule {
   struct Action {
-    enum class Kind : uint8_t { Forward, Backward };
+    /// Backward may be split in two. BackwardInput gives the gradients that the stage before is
+    /// waiting for, and BackwardWeight gives those of the parameters, at any later time.
+    enum class Kind : uint8_t { Forward, Backward, BackwardInput, BackwardWeight };
 
     Kind kind;
     int64_t stage;
@@ -22,7 +24,8 @@ struct Schedule {
   int64_t mesh_of(int64_t stage) const;
   /// Throws unless each action runs once, on its own mesh, and no mesh waits for ever.
   void check() const;
-  /// The share of a step that meshes spend waiting, if backward takes twice as long as forward.
+  /// The share of a step that meshes spend waiting, if backward takes twice as long as forward,
+  /// and its halves take equally long.
   double idle_share() const;
   /// A line for each mesh, with time running to the right, and then the idle share.
   std::string timeline() const;
@@ -35,7 +38,7 @@ struct Schedule {
   /// the meshes in turn.
   std::vector<int64_t> placement;
   /// What each stage does with each micro-batch, once. Forward alone makes a schedule that
-  /// cannot train.
+  /// cannot train. The two halves of backward may stand in place of Backward.
   std::vector<Action::Kind> kinds{Action::Kind::Forward, Action::Kind::Backward};
 };
 
@@ -50,5 +53,13 @@ Schedule gpipe(int64_t meshes, int64_t stages, int64_t micro_batches);
 /// `meshes` micro-batches. With more stages than meshes it is interleaved, which waits less and
 /// holds more.
 Schedule one_f_one_b(int64_t meshes, int64_t stages, int64_t micro_batches);
+
+/// ZB1P: the order of `one_f_one_b`, with backward split. The weight halves fill the time that a
+/// mesh would spend waiting. No mesh holds more micro-batches than the first does under 1F1B.
+Schedule zero_bubble(int64_t meshes, int64_t stages, int64_t micro_batches);
+
+/// ZB-V: the same for two stages on each mesh, which go out along the meshes and back. With
+/// `stages - 1` micro-batches or more, no mesh waits between its first action and its last.
+Schedule zero_bubble_v(int64_t meshes, int64_t stages, int64_t micro_batches);
 
 }  // namespace tessera

@@ -63,6 +63,10 @@ void ScheduleClock::check_kinds() const {
                     traits_of(*traits.follows).name);
     }
   }
+  using enum Schedule::Action::Kind;
+  const auto has = [&](Schedule::Action::Kind kind) { return std::ranges::count(kinds, kind) > 0; };
+  TESSERA_CHECK(!has(BackwardInput) || (has(BackwardWeight) && !has(Backward)),
+                "Schedule: its kinds must list either backward or both of its halves.");
 }
 
 void ScheduleClock::check_complete() const {

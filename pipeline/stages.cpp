@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <tessera/pipeline/action_kinds.h>
 #include <tessera/pipeline/stages.h>
 #include <tessera/runtime/support/error.h>
 
@@ -89,7 +90,8 @@ Schedule Stages::schedule_for(const Scheduler& scheduler, int64_t micro_batches,
                 "Pipeline: the schedule for {} micro-batches has the placement {}, but the "
                 "parameters were placed by {}. Give the same for any number of micro-batches.",
                 micro_batches, placement_in(schedule), placement);
-  TESSERA_CHECK(!trains || std::ranges::count(schedule.kinds, Schedule::Action::Kind::Backward) > 0,
+  const auto is_backward = [](auto kind) { return traits_of(kind).is_only_for_training; };
+  TESSERA_CHECK(!trains || std::ranges::any_of(schedule.kinds, is_backward),
                 "Pipeline: forward_backward needs a schedule with backward passes.");
   return schedule;
 }

@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-enum class ScheduleKind : uint8_t { GPipe, OneFOneB, Interleaved };
+enum class ScheduleKind : uint8_t { GPipe, OneFOneB, Interleaved, ZeroBubble, ZeroBubbleV };
 
 /// The pipeline flags of `tessera train`. Each list has an entry for each pipeline, or is empty.
 struct StageOptions {

@@ -178,10 +178,7 @@ Tensors ModuleSnapshot::run_on_copies(const std::function<void()>& pass) const {
   return written;
 }
 
-void ModuleSnapshot::repeat_and_differentiate(const std::function<void()>& pass,
-                                              const std::function<void()>& backward) const {
-  // If the pass's graph has saved one of these tensors, backward must see the values that the pass
-  // left in it, and not the restored ones.
+SavedStates ModuleSnapshot::repeat_for_backward(const std::function<void()>& pass) const {
   std::map<size_t, at::Tensor> saved;
   std::vector<size_t> owners;
   for (const auto& state : states_) {
@@ -196,9 +193,17 @@ void ModuleSnapshot::repeat_and_differentiate(const std::function<void()>& pass,
       }
     }
   });
-  std::list<Substitution> substitutions;
+  SavedStates result;
   for (const auto& [index, data] : saved) {
-    substitutions.emplace_back(states_[index].tensor, data);
+    result.data.emplace_back(states_[index].tensor, data);
+  }
+  return result;
+}
+
+void SavedStates::while_restored(const std::function<void()>& backward) const {
+  std::list<Substitution> substitutions;
+  for (const auto& [tensor, earlier] : data) {
+    substitutions.emplace_back(tensor, earlier);
   }
   backward();
 }

@@ -6,6 +6,14 @@
 
 namespace tessera::detail {
 
+/// The buffers that the graph of a second pass has saved, each with the data that the pass left in
+/// it. Backward must see that data, and not what the buffer holds by then.
+struct SavedStates {
+  void while_restored(const std::function<void()>& backward) const;
+
+  std::vector<std::pair<at::Tensor, at::Tensor>> data;
+};
+
 /// A module's modes and the tensors that it may write, as a forward pass finds them.
 ///
 /// A second pass runs on copies of those tensors, so it reads what the first one read, and its
@@ -25,9 +33,8 @@ class ModuleSnapshot {
   /// Runs `pass` with the module as it was, and then leaves the module as it is now. To find caches
   /// it may run `pass` again, and the last run is the one that counts.
   void repeat(const std::function<void()>& pass) const;
-  /// Like `repeat`, and then calls `backward`, which differentiates the graph that `pass` built.
-  void repeat_and_differentiate(const std::function<void()>& pass,
-                                const std::function<void()>& backward) const;
+  /// Like `repeat`, for a pass whose graph is to be differentiated.
+  SavedStates repeat_for_backward(const std::function<void()>& pass) const;
 
  private:
   struct Modes {

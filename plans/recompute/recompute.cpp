@@ -9,6 +9,7 @@
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/recompute/module_snapshot.h>
+#include <tessera/plans/recompute/second_use.h>
 #include <tessera/plans/recompute/value_sample.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
@@ -234,7 +235,11 @@ void Recompute::apply(ModulePlan& plan) const {
     const auto frame = std::make_shared<Frame>(call.retain(), inputs, module, device);
     Frame::Latest latest;
     const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
-      return [frame, index = frame->add_saved(tensor, latest)] { return frame->take(index); };
+      return [frame, index = frame->add_saved(tensor, latest), kept = at::Tensor()]() mutable {
+        auto saved = kept.defined() ? kept : frame->take(index);
+        kept = detail::node_will_run_again ? saved : at::Tensor();
+        return saved;
+      };
     });
     auto outputs = call.run(std::move(inputs));
     frame->finish(latest);

@@ -66,6 +66,8 @@ TEST_CASE("adapters are trained for epochs, and give the same alone as merged") 
   const std::string generate = "generate --prompt abc --max-tokens 5 --temperature 1 ";
   CHECK(workspace.run(generate + "--model merged") ==
         workspace.run(generate + "--model base --adapter adapter --tp 2"));
+  CHECK(workspace.run(generate + "--model merged") ==
+        workspace.run(generate + "--model merged --schedule zbv"));
   workspace.assert_refused(
       "train --model base --data tokens --lora-rank 2 --export-adapter adapter", {"--overwrite"});
 }

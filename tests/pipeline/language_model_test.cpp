@@ -122,8 +122,8 @@ TEST_CASE_RANKS("every schedule gives one process's loss and norm, with dropout 
                 2) {
   const SmallModels configs(world);
   for (const auto& model : {configs.llama, configs.motif, configs.gpt2}) {
-    for (const auto kind :
-         {ScheduleKind::GPipe, ScheduleKind::OneFOneB, ScheduleKind::Interleaved}) {
+    for (const auto kind : {ScheduleKind::GPipe, ScheduleKind::OneFOneB, ScheduleKind::Interleaved,
+                            ScheduleKind::ZeroBubble, ScheduleKind::ZeroBubbleV}) {
       assert_equals_one_process(world, job(model, {.pp = 2, .schedule = kind}));
     }
     assert_equals_one_process(world, job(model, {.pp = 2, .recompute_output = true}));
@@ -132,6 +132,8 @@ TEST_CASE_RANKS("every schedule gives one process's loss and norm, with dropout 
   auto options = job(configs.llama, {.pp = 2});
   options.dtype = at::kBFloat16;
   options.micro_batches = 1;
+  assert_equals_one_process(world, options);
+  options.stages.schedule = ScheduleKind::ZeroBubbleV;
   assert_equals_one_process(world, options);
 }
 
@@ -169,6 +171,12 @@ TEST_CASE_RANKS("pp 2 x dp_shard 2 x tp 2, and [[4,2],[2]], equal one process", 
   assert_equals_one_process(world, options);
   options.plan.recompute = models::RecomputeMode::Block;
   options.stages.schedule = ScheduleKind::Interleaved;
+  assert_equals_one_process(world, options);
+  options.stages.schedule = ScheduleKind::ZeroBubbleV;
+  assert_equals_one_process(world, options);
+  options = job(configs.gpt2, {.pp = 2, .schedule = ScheduleKind::ZeroBubble},
+                {.dp_replicate = 2, .tp = 2});
+  options.plan.recompute = models::RecomputeMode::Gather;
   assert_equals_one_process(world, options);
   options = job(configs.gpt2, {.pp = 2}, {.dp_replicate = 2, .tp = 2});
   options.plan.recompute = models::RecomputeMode::Gather;

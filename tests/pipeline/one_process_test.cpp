@@ -87,15 +87,20 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
     assert_close(gain.grad(), same.grad(), kSums);
   }
   SUBCASE("a captured result of an earlier graph") {
-    const auto logarithm = torch::zeros({}).requires_grad_();
-    const auto scale = logarithm.exp();
-    const auto loss =
-        Pipeline(world, *model, chain_of(model), PipelineLayouts(2, {.micro_batches = 2}))
-            .forward_backward(batch, batch,
-                              [&](const at::Tensor& output, const at::Tensor& targets) {
-                                return squared_error(output, targets) * scale;
-                              });
-    assert_close(logarithm.grad(), loss.to(at::kFloat), kSums);
+    for (const auto& [layouts, scheduler] :
+         {std::pair(side_by_side(2), &one_f_one_b), std::pair(split_at("4", 3), &zero_bubble)}) {
+      auto own = stack_of_layers();
+      const auto logarithm = torch::zeros({}).requires_grad_();
+      const auto scale = logarithm.exp();
+      const auto scaled = [&](const at::Tensor& output, const at::Tensor& targets) {
+        return squared_error(output, targets) * scale;
+      };
+      const auto loss = Pipeline(world, *own, chain_of(own), layouts, {scheduler})
+                            .forward_backward(batch, batch, scaled);
+      if (layouts.size() == 2 || world.rank() == 1) {
+        assert_close(logarithm.grad(), loss.to(at::kFloat), kSums);
+      }
+    }
   }
   SUBCASE("rates and writes that differ between pipelines") {
     const std::vector<std::function<void(torch::nn::Module&)>> slips{

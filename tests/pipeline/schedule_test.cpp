@@ -9,7 +9,9 @@ int64_t most_in_flight(const std::vector<Schedule::Action>& actions) {
   int64_t now = 0;
   int64_t most = 0;
   for (const auto& action : actions) {
-    most = std::max(most, now += action.kind == Schedule::Action::Kind::Forward ? 1 : -1);
+    if (action.kind != Schedule::Action::Kind::BackwardInput) {
+      most = std::max(most, now += action.kind == Schedule::Action::Kind::Forward ? 1 : -1);
+    }
   }
   return most;
 }
@@ -34,11 +36,37 @@ TEST_CASE("no built-in schedule deadlocks, and plain ones idle as the closed for
   CHECK(one_f_one_b(4, 8, 8).idle_share() == doctest::Approx(3.0 / 19));
 }
 
+TEST_CASE("zero-bubble schedules idle only until the last mesh starts, in the memory of 1F1B") {
+  for (int64_t meshes = 1; meshes <= 6; ++meshes) {
+    for (int64_t parts = 1; parts <= 20; ++parts) {
+      INFO(meshes, " meshes, ", parts, " micro-batches");
+      for (const auto& schedule :
+           {zero_bubble(meshes, meshes, parts), zero_bubble_v(meshes, 2 * meshes, parts)}) {
+        const int64_t work = 3 * parts * schedule.stages / meshes;
+        const double least =
+            static_cast<double>(meshes - 1) / static_cast<double>(work + meshes - 1);
+        if (parts >= std::max(meshes, schedule.stages - 1)) {
+          CHECK(schedule.idle_share() == doctest::Approx(least));
+        }
+        CHECK(schedule.idle_share() <= one_f_one_b(meshes, meshes, parts).idle_share());
+        for (const auto& actions : schedule.actions) {
+          CHECK(most_in_flight(actions) <= schedule.stages);
+        }
+      }
+    }
+  }
+  assert_throws([] { zero_bubble_v(2, 2, 4); }, {"two stages for each mesh"});
+}
+
 TEST_CASE("a schedule prints as a timeline with its idle share") {
   CHECK(one_f_one_b(2, 2, 2).timeline() ==
         "mesh 0  F0 F1 ......B0--- ...B1--- \n"
         "mesh 1  ...F0 B0--- F1 B1--- ......\n"
         "idle 33%\n");
+  CHECK(zero_bubble(2, 2, 2).timeline() ==
+        "mesh 0  F0 F1 ...I0 W0 I1 W1 \n"
+        "mesh 1  ...F0 I0 F1 I1 W0 W1 \n"
+        "idle 14%\n");
 }
 
 TEST_CASE("a faulty schedule is refused without running") {
@@ -73,6 +101,8 @@ TEST_CASE("a schedule is checked against its own placement and kinds of action")
   refuses({}, "cannot run the backward");
   schedule.kinds = {Schedule::Action::Kind::Backward};
   refuses({}, "needs forward too");
+  schedule.kinds = {Schedule::Action::Kind::Forward, Schedule::Action::Kind::BackwardInput};
+  refuses({}, "both of its halves");
 }
 
 /// Runs the meshes' tasks as NCCL may: an exchange holds up each of its meshes until both are at
@@ -96,6 +126,9 @@ int64_t run_with_blocking_exchanges(const Schedule& schedule, bool trains) {
   };
   const auto run = [&](int64_t mesh, const Schedule::Action& action) {
     const auto [kind, stage, part] = action;
+    if (kind == Schedule::Action::Kind::BackwardWeight) {
+      return;
+    }
     const int64_t step = kind == Schedule::Action::Kind::Forward ? 1 : -1;
     const auto is_remote = [&](int64_t other) {
       return other >= 0 && other < schedule.stages && schedule.mesh_of(other) != mesh;
@@ -139,7 +172,9 @@ TEST_CASE("sends that block cannot deadlock a schedule, and those that cross go 
       INFO(meshes, " meshes, ", parts, " micro-batches");
       for (const auto& schedule :
            {gpipe(meshes, meshes, parts), one_f_one_b(meshes, meshes, parts),
-            one_f_one_b(meshes, 3 * meshes, parts), v_shaped(meshes, 2 * meshes, parts)}) {
+            one_f_one_b(meshes, 3 * meshes, parts), v_shaped(meshes, 2 * meshes, parts),
+            zero_bubble(meshes, meshes, parts), zero_bubble(meshes, 2 * meshes, parts),
+            zero_bubble_v(meshes, 2 * meshes, parts)}) {
         run_with_blocking_exchanges(schedule, /*trains=*/true);
         run_with_blocking_exchanges(schedule, /*trains=*/false);
       }

@@ -221,7 +221,12 @@ void check_in_all_layouts(const World& world) {
       {{PipelineLayout::split_at({early, middle, late})
             .on_meshes({{.dp_shard = 2}, {.tp = 1}})
             .with_micro_batches(4)},
-       v_shaped}};
+       v_shaped},
+      {{PipelineLayout::split_at({early, late}).with_micro_batches(4)}, zero_bubble},
+      {{PipelineLayout::split_at({early, middle, late})
+            .on_meshes({{.tp = 1}, {.dp_shard = 2}})
+            .with_micro_batches(3)},
+       zero_bubble_v}};
   for (size_t index = 0; index < cases.size(); ++index) {
     for (const bool recompute : {false, true}) {
       INFO("layout ", index, ", recompute ", recompute);

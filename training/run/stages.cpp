@@ -30,12 +30,21 @@ void check_lists(const TrainOptions& options, size_t pipelines) {
   }
 }
 
-std::vector<std::string> split_points(const models::ModelConfig& config, int64_t stages,
-                                      const Counts* given) {
+int64_t stages_of_a_mesh(const StageOptions& stages) {
+  if (stages.schedule == ScheduleKind::ZeroBubbleV) {
+    return 2;
+  }
+  return stages.schedule == ScheduleKind::Interleaved ? stages.virtual_stages : 1;
+}
+
+std::vector<std::string> split_points(const models::ModelConfig& config, int64_t meshes,
+                                      int64_t turns, const Counts* given) {
+  const int64_t stages = meshes * turns;
   const int64_t depth = models::block_count(config);
   TESSERA_CHECK(stages > 0 && stages <= depth,
-                "a pipeline has {} stages, but needs from 1 to {}, the model's number of blocks.",
-                stages, depth);
+                "a pipeline has {} stages{}, but needs from 1 to {}, the model's number of blocks.",
+                stages, turns > 1 ? fmt::format(" ({} a rank under this --schedule)", turns) : "",
+                depth);
   const auto blocks = given != nullptr ? *given : deal_evenly(depth, stages);
   TESSERA_CHECK(
       std::ssize(blocks) == stages && total_of(blocks) == depth && std::ranges::min(blocks) > 0,
@@ -74,8 +83,7 @@ PipelineLayouts lay_out(const TrainOptions& options, const models::ModelConfig& 
     for (size_t mesh = 0; mesh < layout.meshes.size(); ++mesh) {
       layout.meshes[mesh].tp = degrees[index][mesh];
     }
-    const int64_t turns = stages.schedule == ScheduleKind::Interleaved ? stages.virtual_stages : 1;
-    layout.split_points = split_points(config, turns * std::ssize(layout.meshes),
+    layout.split_points = split_points(config, std::ssize(layout.meshes), stages_of_a_mesh(stages),
                                        stages.blocks.empty() ? nullptr : &stages.blocks[index]);
     layout.batch_share = batches[index];
     layout.micro_batches =
@@ -89,7 +97,16 @@ PipelineLayouts lay_out(const TrainOptions& options, const models::ModelConfig& 
 }
 
 Scheduler scheduler_of(const StageOptions& stages) {
-  return stages.schedule == ScheduleKind::GPipe ? gpipe : one_f_one_b;
+  switch (stages.schedule) {
+    case ScheduleKind::GPipe:
+      return gpipe;
+    case ScheduleKind::ZeroBubble:
+      return zero_bubble;
+    case ScheduleKind::ZeroBubbleV:
+      return zero_bubble_v;
+    default:
+      return one_f_one_b;
+  }
 }
 
 int64_t count_ranks(const TrainOptions& options) {
