@@ -8,6 +8,7 @@
 
 #include "config_file.h"
 #include "train_flags.h"
+#include "verbatim.h"
 
 // The kinds of flags, and how each is checked.
 namespace tessera::cli {
@@ -84,7 +85,7 @@ inline std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind
   };
   if (kind == FlagKind::Lists) {
     expect(value.is_array() || value.is_string(), "an array");
-    return {value.is_array() ? value.dump() : value.get<std::string>()};
+    return {shielded(value.is_array() ? value.dump() : value.get<std::string>())};
   }
   const bool takes_many = kind == FlagKind::Texts || kind == FlagKind::Numbers;
   expect(!value.is_array() || (takes_many && !value.empty()),
@@ -100,7 +101,7 @@ inline std::vector<std::string> as_words(const ConfigEntry& entry, FlagKind kind
     } else {
       expect(element.is_string(), "a string");
     }
-    words.push_back(element.is_string()         ? element.get<std::string>()
+    words.push_back(element.is_string()         ? shielded(element.get<std::string>())
                     : element.is_number_float() ? fmt::to_string(element.get<double>())
                                                 : element.dump());
   }

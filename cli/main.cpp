@@ -61,6 +61,7 @@ void add_run_flags(CLI::App& run, detail::LaunchOptions& options) {
 }
 
 int run_program(Strings command, const detail::LaunchOptions& options) {
+  std::ranges::transform(command, command.begin(), unshielded);
   if (!command.empty() && command[0] == "--") {
     command.erase(command.begin());
   }
@@ -151,7 +152,10 @@ int run_generation(TrainFlags& flags, const Strings& arguments, const GenerateRe
 
 int explain_training(TrainFlags& flags, int64_t rank, bool as_json) {
   flags.finish();
-  const auto& options = flags.train;
+  auto& options = flags.train;
+  if (options.fits_longest_example) {
+    options.sequence_length = detail::within_positions(options.sequence_length, options.model);
+  }
   const auto explanation = explain(options, rank);
   fmt::print("{}", as_json ? explanation.json() : explanation.table());
   for (const auto& layout : detail::lay_out(options, models::read_config(options.model))) {
@@ -236,7 +240,7 @@ int dispatch(int count, char** arguments) {
   auto* rules = app.add_subcommand("rules", "List the ops that have a sharding rule");
   app.require_subcommand(0, 1);
   try {
-    app.parse(count, arguments);
+    parse_verbatim(app, count, arguments);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   }
@@ -250,6 +254,7 @@ int dispatch(int count, char** arguments) {
     return run_evaluation(evaluated, {arguments, arguments + count}, as_json);
   }
   if (generate->parsed()) {
+    generation.fits_model = generate->count("--max-tokens") == 0;
     return run_generation(generating, {arguments, arguments + count}, generation);
   }
   if (tokenize->parsed()) {

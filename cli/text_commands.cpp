@@ -100,6 +100,26 @@ class TextStream {
   size_t printed_ = 0;
 };
 
+/// The last new token is never an input, and so needs no position.
+void fit_new_tokens(GenerateRequest& request, const std::vector<TokenIds>& prompts,
+                    const models::ModelConfig& config) {
+  const auto positions = config.outline().longest_sequence;
+  if (!positions) {
+    return;
+  }
+  const int64_t longest = std::ssize(std::ranges::max(prompts, {}, &TokenIds::size));
+  const int64_t room = *positions - longest + 1;
+  auto& wanted = request.options.max_tokens;
+  TESSERA_CHECK(room > 0, "a --prompt has {} tokens, but the model has only {} positions.", longest,
+                *positions);
+  TESSERA_CHECK(
+      request.fits_model || wanted <= room,
+      "--max-tokens is {}, but after a prompt of {} tokens the model's {} positions leave "
+      "room for {}.",
+      wanted, longest, *positions, room);
+  wanted = std::min(wanted, room);
+}
+
 }  // namespace
 
 void generate_text(const World& world, const TrainOptions& options, GenerateRequest request) {
@@ -116,6 +136,7 @@ void generate_text(const World& world, const TrainOptions& options, GenerateRequ
   const auto prompts = shared["prompts"].get<std::vector<TokenIds>>();
   request.options.end_tokens = shared["ends"].get<TokenIds>();
   request.options.seed = options.seed;
+  fit_new_tokens(request, prompts, models::read_config(options.model));
 
   manual_seed(options.seed);
   auto pipelined = detail::load_model(world, options);
@@ -148,6 +169,7 @@ void tokenize_data(const TrainOptions& options, const std::filesystem::path& out
                 "or --tokenizer.");
   TESSERA_CHECK(!exists(output) || (is_directory(output) && is_empty(output)),
                 "--output {} is not an empty folder. Name a new one.", output.string());
+  detail::note_skipped_files(options.data);
   const auto prepared =
       detail::prepare_data(options.data, options.tokenizer, options.model, options.encoding);
   for (const auto& file : prepared.files) {

@@ -12,6 +12,8 @@ struct GenerateRequest {
   /// The system message of a chat.
   std::optional<std::string> system;
   models::GenerateOptions options;
+  /// `options.max_tokens` is only the default, and falls to what the model has positions for.
+  bool fits_model = false;
   bool as_json = false;
 };
 

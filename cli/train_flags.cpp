@@ -52,7 +52,7 @@ void TrainFlags::add_data_flags(Command kind) {
   if (kind != Command::Tokenize) {
     data.count("--batch", train.batch, 1, "Sequences a step, over all ranks");
     data.count("--seq", train.sequence_length, 1,
-               "Tokens a sequence. The default rises to fit the longest conversation");
+               "Tokens a sequence. The default fits the longest conversation, and the model");
   }
   if (kind == Command::Train) {
     data.count("--steps", train.steps, 0, "The step to stop after");
@@ -264,7 +264,7 @@ void TrainFlags::finish() {
   for (const auto& [flag, value] : detail::saved_flags(train.checkpoint)) {
     if (auto* option = command_.get_option("--" + flag);
         option->empty() && !(flag == "epochs" && has_steps)) {
-      option->add_result(value)->run_callback();
+      option->add_result(shielded(value))->run_callback();
     }
   }
   if (const auto& batches = train.stages.batches; !batches.empty() && !has_batch) {

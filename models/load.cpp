@@ -61,7 +61,9 @@ void load_any_weights(LanguageModelImpl& model, const std::filesystem::path& sou
     load_weights(model, source);
   }
   if (!tuning.adapter.empty() && !detail::is_dry_run(world)) {
-    detail::PeftFolder(tuning.adapter).load_adapters(model);
+    const detail::PeftFolder folder(tuning.adapter);
+    folder.check_base_weights(model, source);
+    folder.load_adapters(model);
   }
 }
 

@@ -97,7 +97,8 @@ struct TrainOptions {
   std::string encoding = "utf-8";
   /// If positive, the run ends after this many passes over the data, and not at `steps`.
   double epochs = 0;
-  /// `sequence_length` rises to that of the longest example that may not be split.
+  /// `sequence_length` rises to that of the longest example that may not be split, and falls to the
+  /// model's positions if it has fewer.
   bool fits_longest_example = false;
 
   models::TuningOptions tuning;

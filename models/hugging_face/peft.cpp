@@ -2,6 +2,7 @@
 #include <tessera/models/family.h>
 #include <tessera/models/hugging_face/model_folder.h>
 #include <tessera/models/hugging_face/peft.h>
+#include <tessera/models/hugging_face/stored_weights.h>
 #include <tessera/plans/state_dict.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
@@ -44,6 +45,31 @@ LoraOptions read_adapter_config(const Path& path) {
           .dropout = json["lora_dropout"].is_null() ? 0 : json["lora_dropout"].get<double>()};
 }
 
+/// If PEFT's tensor is a copy of one of the model's own, the name of that one. Otherwise empty.
+std::string base_weight_name(std::string name) {
+  constexpr std::string_view kBaseLayer = ".base_layer.";
+  const size_t place = name.rfind(kBaseLayer);
+  return name.starts_with(kAdapterPrefix) && place != std::string::npos
+             ? name.replace(place, kBaseLayer.size(), ".").substr(std::strlen(kAdapterPrefix))
+             : "";
+}
+
+/// PEFT saves the copy in the dtype that the model was loaded in, which may be a narrower one.
+bool is_copy_of(const StoredTensor& copy, const StoredTensor& original) {
+  constexpr int64_t kRowsAtOnce = 1024;
+  if (copy.sizes != original.sizes || copy.sizes.empty()) {
+    return false;
+  }
+  auto rows = whole_region(copy.sizes);
+  for (int64_t first = 0; first < copy.sizes[0]; first += kRowsAtOnce) {
+    rows[0] = {{first, std::min(first + kRowsAtOnce, copy.sizes[0])}};
+    if (!copy.read(rows).equal(original.read(rows).to(copy.dtype))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 std::string adapter_config_json(const models::LanguageModelImpl& model, const Path& base) {
@@ -79,6 +105,9 @@ void PeftFolder::add_adapters(models::LanguageModelImpl& model) const {
   std::vector<std::string> layers;
   const auto modules = model.named_modules();
   for (const auto& [name, tensor] : weights_.tensors) {
+    if (!base_weight_name(name).empty()) {
+      continue;
+    }
     const bool is_first = name.ends_with(".lora_A.weight");
     TESSERA_CHECK(
         name.starts_with(kAdapterPrefix) && (is_first || name.ends_with(".lora_B.weight")),
@@ -99,6 +128,24 @@ void PeftFolder::add_adapters(models::LanguageModelImpl& model) const {
   add_lora(model, layers, options_);
 }
 
+void PeftFolder::check_base_weights(const models::LanguageModelImpl& model,
+                                    const Path& source) const {
+  std::optional<StoredWeights> base;
+  for (const auto& [name, copy] : weights_.tensors) {
+    const auto own = base_weight_name(name);
+    if (own.empty()) {
+      continue;
+    }
+    if (!base && has_weights(source)) {
+      base.emplace(model, source);
+    }
+    TESSERA_CHECK(base && base->tensors.contains(own) && is_copy_of(copy, base->tensors.at(own)),
+                  "{} holds another {} than {} has. Give the model that the adapters were trained "
+                  "on, or merge them with PEFT.",
+                  folder_.string(), own, source.string());
+  }
+}
+
 void PeftFolder::load_adapters(models::LanguageModelImpl& model) const {
   StateDict state;
   for (const auto& adapter : adapters_of(model)) {
@@ -107,7 +154,9 @@ void PeftFolder::load_adapters(models::LanguageModelImpl& model) const {
   }
   Shapes found;
   for (const auto& [name, tensor] : weights_.tensors) {
-    found[name] = tensor.sizes;
+    if (base_weight_name(name).empty()) {
+      found[name] = tensor.sizes;
+    }
   }
   check_shapes(shapes_of(state), found, folder_.string());
   for (const auto& [name, tensor] : state) {

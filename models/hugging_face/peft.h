@@ -21,6 +21,9 @@ class PeftFolder {
 
   /// Gives the model new adapters on the layers that the folder has one for.
   void add_adapters(models::LanguageModelImpl& model) const;
+  /// PEFT saves an adapted head's own weight too. Throws unless each such weight is the one that
+  /// the model gets from `source`.
+  void check_base_weights(const models::LanguageModelImpl& model, const Path& source) const;
   /// Reads the folder's values into those adapters. Each rank reads only its part.
   void load_adapters(models::LanguageModelImpl& model) const;
 

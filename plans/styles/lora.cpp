@@ -1,4 +1,5 @@
 #include <ATen/OpMathType.h>
+#include <fmt/ranges.h>
 #include <torch/nn/modules/linear.h>
 
 #include <tessera/dtensor/distributed_tensor.h>
@@ -33,11 +34,34 @@ double lora_scale(const LoraOptions& options) {
 
 using NamedLayers = std::vector<std::pair<std::string, torch::nn::LinearImpl*>>;
 
+/// False for a layer that uses another module's weight, as a tied head does.
+bool owns_weight(const torch::nn::LinearImpl& layer) {
+  return layer.named_parameters(/*recurse=*/false).contains("weight");
+}
+
+/// A tied weight has only its owner's name, so a pattern for the other layer matches nothing.
+void refuse_tied_layer(const torch::nn::Module& root, const std::string& pattern) {
+  for (const auto& [name, module] : modules_by_name(root)) {
+    const auto* layer = module->as<torch::nn::Linear>();
+    if (layer != nullptr && !owns_weight(*layer) && matches_within(pattern, name + ".weight")) {
+      for (const auto& parameter : root.named_parameters()) {
+        TESSERA_CHECK(!parameter->is_same(layer->weight),
+                      "freeze: the weight of {} is tied to {}. Name that one, which freezes both.",
+                      name, parameter.key());
+      }
+    }
+  }
+}
+
 NamedLayers layers_to_adapt(torch::nn::Module& root, const std::vector<std::string>& patterns) {
   NamedLayers layers;
   std::set<std::string> unmatched(patterns.begin(), patterns.end());
+  std::set<std::string> choices;
   for (const auto& [name, module] : modules_by_name(root)) {
     auto* layer = module->as<torch::nn::Linear>();
+    if (layer != nullptr && owns_weight(*layer)) {
+      choices.insert(name.substr(name.rfind('.') + 1));
+    }
     const auto names_it = [&](const std::string& pattern) {
       return layer != nullptr && matches_within(pattern, name);
     };
@@ -49,7 +73,7 @@ NamedLayers layers_to_adapt(torch::nn::Module& root, const std::vector<std::stri
     TESSERA_CHECK(!layer->named_children().contains("lora_A"),
                   "add_lora: {} has an adapter already.", name);
     TESSERA_CHECK(
-        layer->named_parameters(/*recurse=*/false).contains("weight"),
+        owns_weight(*layer),
         "add_lora: the weight of {} is tied to another module's, so its adapter could not "
         "be merged.",
         name);
@@ -57,8 +81,10 @@ NamedLayers layers_to_adapt(torch::nn::Module& root, const std::vector<std::stri
                   "add_lora: {} has been parallelized. Add adapters before any plan.", name);
     layers.emplace_back(name, layer);
   }
-  TESSERA_CHECK(!patterns.empty() && unmatched.empty(), "add_lora: \"{}\" matches no Linear of {}.",
-                unmatched.empty() ? "" : *unmatched.begin(), root.name());
+  TESSERA_CHECK(!patterns.empty() && unmatched.empty(),
+                "add_lora: \"{}\" matches no Linear of {}. Choose the targets (--lora-targets) "
+                "among {}.",
+                unmatched.empty() ? "" : *unmatched.begin(), root.name(), fmt::join(choices, ", "));
   return layers;
 }
 
@@ -139,6 +165,9 @@ void freeze(torch::nn::Module& root, const std::vector<std::string>& patterns) {
       if (matches_within(pattern, parameter.key())) {
         chosen.push_back(*parameter);
       }
+    }
+    if (chosen.size() == before) {
+      refuse_tied_layer(root, pattern);
     }
     TESSERA_CHECK(chosen.size() > before, "freeze: \"{}\" matches no parameter of {}.", pattern,
                   root.name());

@@ -80,6 +80,18 @@ class Adapters(ParityTest):
         theirs = self.job.theirs(model, optimizer, [2e-3, 1.5e-3, 1e-3])
         self.assert_same_steps(self.job.ours(folder, "1x1x2", "--pp", 2, *flags), theirs)
 
+    def test_an_adapter_of_the_head_comes_with_a_copy_of_it_that_must_be_the_models(self):
+        folder = self.save(base := llama())
+        model = with_adapters(load(folder), target_modules=["q_proj", "lm_head"])
+        given = self.save(model, "given", save_embedding_layers=True)
+        ours = self.job.ours(
+            folder, "1x1x2", "--adapter", given, "--pp", 2, "--schedule", "zero-bubble"
+        )
+        self.assert_same_steps(ours, self.job.theirs(model))
+        base.lm_head.weight.data[-1, -1] += 1
+        with self.assertRaisesRegex(AssertionError, "holds another lm_head.weight"):
+            self.job.ours(self.save(base, "other"), "1x1x1", "--adapter", given)
+
     def test_an_adapter_of_another_kind_is_refused_by_name(self):
         folder = self.save(llama())
         given = self.save(with_adapters(load(folder), use_dora=True), "given")

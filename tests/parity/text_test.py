@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import unittest.mock
+import warnings
 
 import tokenizers
 import torch
@@ -35,9 +36,15 @@ RECORDS = [
 ]
 
 
-def make_tokenizer():
+def text_tool():
+    spec = importlib.util.spec_from_file_location("tool", ROOT / "training/data/text_tool.py")
+    spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+    return tool
+
+
+def make_tokenizer(text=PROSE):
     backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator([PROSE], 400, special_tokens=["<s>", "</s>"], show_progress=False)
+    backend.train_from_iterator([text], 400, special_tokens=["<s>", "</s>"], show_progress=False)
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", 0)]
     )
@@ -80,7 +87,7 @@ class Text(ParityTest):
         return [
             (self.chat_ids(turns[: index + 1]), len(self.chat_ids(turns[:index], asks=True)))
             for index, turn in enumerate(turns)
-            if turn["role"] == "assistant"
+            if turn["role"] == "assistant" and turn.get("weight") != 0
         ]
 
     def assert_loss(self, examples, *flags):
@@ -150,6 +157,50 @@ class Text(ParityTest):
         ):
             self.tessera("train", "--data", data, "--tp", 2)
 
+    def test_an_answer_of_weight_zero_is_no_target(self):
+        record = {"messages": [*CHAT[:2], CHAT[2] | {"weight": 0}, *CHAT[3:]]}
+        self.assert_loss(self.examples(record), "--data", self.write_records("a.jsonl", [record]))
+
+    def test_a_record_that_would_lose_its_answer_is_refused(self):
+        def chat(**last):
+            return json.dumps({"messages": [*CHAT[:4], CHAT[4] | last]})
+
+        calls = [{"type": "function", "function": {"name": "look", "arguments": {}}}]
+        text = text_tool().Text(str(self.model))
+        # After an error the tool leaves its files open, since its process is about to end.
+        self.enterContext(warnings.catch_warnings(action="ignore", category=ResourceWarning))
+        for line, cause in [
+            (chat(role="Assistant"), 'the role "Assistant" is unknown'),
+            (chat(weight=0.5), "must be 0 or 1, not 0.5"),
+            (chat(content="", tool_calls=calls), 'leaves out the "tool_calls" of message 5'),
+            (chat(content=[{"type": "text", "text": "Hi"}]), "a list of parts"),
+            ('{"text": "x", "prompt": "P", "completion": 4}', 'are "P" and 4'),
+            ('{"text": "x", "prompt": "P", "completion": null}', 'are "P" and null'),
+            (json.dumps(RECORDS, indent=1), "holds a JSON array"),
+            ('{"text": "x', "character at column 12"),
+        ]:
+            (data := self.folder / "bad.jsonl").write_text(line + "\n")
+            request = {"file": data, "folder": self.folder, "form": "records", "encoding": "utf-8"}
+            with self.subTest(cause), self.assertRaisesRegex(Exception, cause):
+                text.tokenize(request)
+
+    def test_rows_are_not_taken_for_one_text(self):
+        for name, cause in [("a.csv", "is a table"), ("a.jsonl.txt", "Rename it to a.jsonl,")]:
+            with self.assertRaisesRegex(AssertionError, cause):
+                self.tessera("eval", "--data", self.write_records(name, RECORDS))
+
+    def test_a_token_folder_needs_the_vocabulary_that_made_it(self):
+        tokens = self.folder / "tokens"
+        data = self.write_records("a.jsonl", RECORDS)
+        run(BIN / "tessera", "tokenize", "--model", self.model, "--data", data, "--output", tokens)
+        loss = self.tessera("eval", "--data", tokens)
+        self.tokenizer.chat_template = REWRITING
+        self.tokenizer.save_pretrained(self.model)
+        self.assertEqual(self.tessera("eval", "--data", tokens), loss)
+        make_tokenizer(PROSE[::-1]).save_pretrained(self.model)
+        with self.assertRaisesRegex(AssertionError, "was made with another tokenizer"):
+            self.tessera("eval", "--data", tokens)
+
     def test_a_tokenizer_that_cannot_be_loaded_never_means_bytes(self):
         (self.model / "tokenizer.json").write_text("{}")
         with self.assertRaisesRegex(AssertionError, "cannot load the tokenizer"):
@@ -176,8 +227,7 @@ class Text(ParityTest):
         self.assertEqual(ours["text"], self.tokenizer.decode(theirs, skip_special_tokens=True))
 
     def test_a_text_of_many_windows_has_the_tokens_of_the_whole(self):
-        spec = importlib.util.spec_from_file_location("tool", ROOT / "training/data/text_tool.py")
-        spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
+        tool = text_tool()
         tool.WINDOW, tool.MARGIN = 500, 60
         text = PROSE + " " * 1301 + "é" * 777 + PROSE
         pieces = (text[first : first + 50] for first in range(0, len(text), 50))

@@ -14,6 +14,7 @@
 #include <tessera/training/data/packed_rows.h>
 #include <tessera/training/data/prepare.h>
 #include <tessera/training/data/tokenizer.h>
+#include <tessera/training/data/vocabulary_note.h>
 
 namespace tessera::detail {
 namespace {
@@ -27,40 +28,81 @@ std::string extension_of(const Path& file) {
   return extension;
 }
 
+bool is_named_as_records(const Path& file) {
+  const auto extension = extension_of(file);
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+}
+
 /// "ids", or a form that text_tool.py reads.
 std::string form_of(const Path& file) {
   const auto extension = extension_of(file);
   if (is_token_folder(file) || extension == ".npy" || is_npy(MappedFile(file).bytes())) {
     return "ids";
   }
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") {
+  if (is_named_as_records(file)) {
     return "records";
   }
   return extension == ".parquet" ? "parquet" : "text";
 }
 
-/// Adds a file, or a folder's data files at any depth, in the order of their names. It skips hidden
-/// files and README.md.
-void list_data(const Path& path, DataFiles& files) {
-  if (!is_directory(path) || is_token_folder(path)) {
-    files.push_back(path);
-    return;
-  }
-  const std::set<std::string> kinds{".npy", ".txt", ".md", ".jsonl", ".ndjson", ".parquet"};
-  std::set<Path> found;
+/// A file of rows would be learned as one text, with its commas and braces, and with its prompts
+/// as targets.
+void check_is_plain_text(const Path& file) {
+  const auto extension = extension_of(file);
+  TESSERA_CHECK(extension != ".csv" && extension != ".tsv",
+                "{} is a table, whose columns are not read. Convert it to JSON Lines or Parquet, "
+                "or rename it to end in .txt to take it as one text.",
+                file.string());
+  TESSERA_CHECK(!is_named_as_records(file.stem()),
+                "{} would be taken as one text, and not as records. Rename it to {}, or to {}.txt "
+                "if it is text.",
+                file.string(), file.stem().string(), file.stem().stem().string());
+}
+
+/// It has no ".json", since a data set's folder often has settings in such files.
+constexpr std::array<std::string_view, 6> kDataExtensions{".jsonl", ".md",      ".ndjson",
+                                                          ".npy",   ".parquet", ".txt"};
+
+/// A folder's files at any depth, without hidden ones and README.md.
+struct FolderListing {
+  std::set<Path> data;
+  std::set<Path> others;
+};
+
+FolderListing list_folder(const Path& path) {
+  FolderListing found;
   for (std::filesystem::recursive_directory_iterator entry(path), end; entry != end; ++entry) {
     const auto name = entry->path().filename().string();
     if (name.starts_with('.') || is_token_folder(*entry)) {
       entry.disable_recursion_pending();
     }
-    const bool is_data =
-        is_token_folder(*entry) || (!entry->is_directory() && kinds.contains(extension_of(name)));
-    if (is_data && !name.starts_with('.') && name != "README.md") {
-      found.insert(*entry);
+    if (name.starts_with('.') || name == "README.md") {
+      continue;
+    }
+    if (is_token_folder(*entry)) {
+      found.data.insert(*entry);
+    } else if (!entry->is_directory()) {
+      const bool is_data = std::ranges::count(kDataExtensions, extension_of(name)) > 0;
+      (is_data ? found.data : found.others).insert(*entry);
     }
   }
-  TESSERA_CHECK(!found.empty(), "the folder {} has no file that ends in {}.", path.string(),
-                fmt::join(kinds, ", "));
+  return found;
+}
+
+bool is_folder_of_files(const Path& path) {
+  return is_directory(path) && !is_token_folder(path);
+}
+
+/// Adds a file, or a folder's data files in the order of their names.
+void list_data(const Path& path, DataFiles& files) {
+  if (!is_folder_of_files(path)) {
+    files.push_back(path);
+    return;
+  }
+  const auto found = list_folder(path).data;
+  TESSERA_CHECK(!found.empty(),
+                "the folder {} has no file that ends in {}. Name any other file itself.",
+                path.string(), fmt::join(kDataExtensions, ", "));
   files.insert(files.end(), found.begin(), found.end());
 }
 
@@ -125,6 +167,27 @@ Path tokenizer_folder(const Path& given, const Path& model) {
   return is_directory(source) ? source : absolute(source).parent_path();
 }
 
+void note_skipped_files(const DataFiles& paths) {
+  constexpr size_t kMostNamed = 5;
+  for (const auto& path : paths) {
+    std::vector<std::string> names;
+    for (const auto& file :
+         is_folder_of_files(path) ? list_folder(path).others : std::set<Path>()) {
+      if (std::ranges::count(paths, file) == 0) {
+        names.push_back(file.lexically_relative(path));
+      }
+    }
+    if (const size_t count = names.size(); count > 0) {
+      names.resize(std::min(count, kMostNamed));
+      tell_user(fmt::format(
+          "Note: skipping {}{} in {}. A folder stands for its {} files, so name any other itself.",
+          fmt::join(names, ", "),
+          count > kMostNamed ? fmt::format(" and {} more", count - kMostNamed) : "", path.string(),
+          fmt::join(kDataExtensions, ", ")));
+    }
+  }
+}
+
 PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const Path& model,
                           const std::string& encoding) {
   PreparedData prepared;
@@ -133,10 +196,14 @@ PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const P
   }
   const auto vocabulary = tokenizer_folder(tokenizer, model);
   Tokenizer python(vocabulary);
+  VocabularyNote note(vocabulary);
   std::optional<uint64_t> method;
   for (auto& file : prepared.files) {
     const auto form = form_of(file);
     if (form == "ids") {
+      if (!vocabulary.empty() && is_token_folder(file)) {
+        note.check(file);
+      }
       continue;
     }
     if (vocabulary.empty()) {
@@ -148,6 +215,9 @@ PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const P
       TESSERA_CHECK(encoding == "utf-8",
                     "--encoding needs a tokenizer. Text that is read as bytes must be UTF-8.");
       continue;
+    }
+    if (form == "text") {
+      check_is_plain_text(file);
     }
     if (!method) {
       method = checksum_of(text_tool_source(), checksum_of(encoding));
@@ -163,6 +233,7 @@ PreparedData prepare_data(const DataFiles& paths, const Path& tokenizer, const P
         tell_user(fmt::format("Tokenizing {}", file.string()));
         python.ask(
             {{"file", file}, {"form", form}, {"encoding", encoding}, {"folder", unfinished}});
+        note.write_to(unfinished);
       });
     }
     prepared.names[folder] = std::exchange(file, folder).string();

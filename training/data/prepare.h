@@ -8,6 +8,9 @@ namespace tessera::detail {
 std::filesystem::path tokenizer_folder(const std::filesystem::path& given,
                                        const std::filesystem::path& model);
 
+/// Tells the user of the files in these folders that are left out for the ends of their names.
+void note_skipped_files(const DataFiles& paths);
+
 /// Data that TokenData can read.
 struct PreparedData {
   DataFiles files;

@@ -20,6 +20,7 @@ WINDOW = 1 << 18
 MARGIN = 1 << 12
 LONGEST_LINE = 1 << 26
 NPY_HEADER_BYTES = 128
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 Tokens = list[tuple[int, int]]
 Record = dict[str, Any]
@@ -102,13 +103,18 @@ class Source:
 
     def json_lines(self) -> Iterator[Any]:
         for piece in self.pieces(LONGEST_LINE):
+            if piece.lstrip().startswith("["):
+                raise InputError(
+                    "it holds a JSON array, but each line must be one record. Convert the file "
+                    "with: jq -c '.[]'"
+                )
             if len(piece) == LONGEST_LINE:
                 raise InputError(f"the line is over the limit of {LONGEST_LINE} characters.")
             if piece.strip():
                 try:
                     yield json.loads(piece)
                 except json.JSONDecodeError as error:
-                    problem = f"{error.msg} at column {error.colno}"
+                    problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
                     raise InputError(f"it is not one line of JSON: {problem}.") from None
 
     def parquet_rows(self) -> Iterator[Any]:
@@ -194,6 +200,17 @@ class Text:
         output.add(answer + self.closing)
         output.end_example(line, may_split=False)
 
+    def drops_tool_calls(self, messages: list[Any], tools: Any, rendered: str) -> bool:
+        """Whether the last message has calls, and renders the same without them."""
+        last = dict(messages[-1])
+        if not last.pop("tool_calls", None):
+            return False
+        try:
+            return self.render([*messages[:-1], last], False, tools) == rendered
+        except Exception:
+            # A template that fails without the calls has been reading them.
+            return False
+
     def add_chat(
         self, output: TokenFolder, messages: Any, first: int, tools: Any, line: int
     ) -> None:
@@ -205,14 +222,24 @@ class Text:
             {key: value for key, value in message.items() if value is not None or key == "content"}
             for message in messages
         ]
+        for message in messages:
+            check_message(message)
         answers = []
         for turn in range(max(first, 1), len(messages)):
-            if messages[turn]["role"] == "assistant":
+            if messages[turn]["role"] == "assistant" and messages[turn].get("weight", 1) == 1:
                 before = self.render(messages[:turn], True, tools)
                 after = self.render(messages[: turn + 1], False, tools)
+                if self.drops_tool_calls(messages[: turn + 1], tools, after):
+                    raise InputError(
+                        f'the chat template leaves out the "tool_calls" of message {turn + 1}. '
+                        'Write them in its "content", or name another template with --tokenizer.'
+                    )
                 answers.append((len(os.path.commonprefix([before, after])), after))
         if not answers:
-            raise InputError('no turn of the "assistant" follows another, so nothing is a target.')
+            raise InputError(
+                'no turn of the "assistant" follows another and has a "weight" of 1 or none, so '
+                "nothing is a target."
+            )
         # Some templates rewrite earlier turns, and then each answer needs an example of its own.
         is_one = all(answers[-1][1].startswith(after) for _, after in answers)
         for group in [answers] if is_one else [[answer] for answer in answers]:
@@ -233,12 +260,18 @@ class Text:
             self.add_completion(output, prompt, completion, line)
         elif isinstance(prompt, list) and isinstance(completion, list):
             self.add_chat(output, prompt + completion, len(prompt), tools, line)
+        # Some data sets keep the prompt that a text was written for, and have no completions.
+        elif completion is not None or (prompt is not None and "completion" in fields):
+            raise InputError(
+                '"prompt" and "completion" must both be strings, or both lists of messages, but '
+                f"they are {excerpt(prompt)} and {excerpt(completion)}"
+            )
         elif isinstance(fields.get("text"), str):
             self.add_text(output, iter([fields["text"]]), line)
         else:
             raise InputError(
                 'a record needs "messages", or the strings "prompt" and "completion", or the '
-                f'string "text", but this is {json.dumps(record, default=str)[:80]}'
+                f'string "text", but this is {excerpt(record)}'
             )
 
     def tokenize(self, request: Record) -> None:
@@ -294,8 +327,25 @@ def is_message(message: Any) -> bool:
     return (
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and (message.get("content") is not None or message.get("tool_calls") is not None)
+        and (message.get("content") is not None or bool(message.get("tool_calls")))
     )
+
+
+def check_message(message: Record) -> None:
+    """Templates render most mistakes without complaint, and the answer would be lost or garbled."""
+    role, content = message["role"], message.get("content")
+    if role not in ROLES:
+        raise InputError(f"the role {excerpt(role)} is unknown. Use one of {', '.join(ROLES)}.")
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f'a "weight" must be 0 or 1, not {excerpt(message["weight"])}.')
+    # A template may write a tool's result as JSON.
+    if not isinstance(content, str | None) and role not in ("tool", "function", "ipython"):
+        given = "a list of parts. Join their texts." if isinstance(content, list) else None
+        raise InputError(f'a "content" must be a string, but is {given or excerpt(content)}')
+
+
+def excerpt(value: Any) -> str:
+    return json.dumps(value, default=str)[:80]
 
 
 def main() -> None:

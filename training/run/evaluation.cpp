@@ -1,4 +1,5 @@
 #include <tessera/runtime/random.h>
+#include <tessera/training/data/prepare.h>
 #include <tessera/training/run/learner.h>
 #include <tessera/training/run/run_inputs.h>
 #include <tessera/training/trainer.h>
@@ -10,6 +11,9 @@ Evaluation evaluate(const World& world, const TrainOptions& given) {
   const auto options = completed(given);
   check_options(options);
   const auto data = open_whole(options.data, options).data;
+  if (world.rank() == 0) {
+    note_skipped_files(options.data);
+  }
   manual_seed(options.seed);
   Learner learner(world, options);
   Evaluation result;

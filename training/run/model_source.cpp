@@ -1,3 +1,4 @@
+#include <tessera/models/hugging_face/peft.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
 #include <tessera/training/run/model_source.h>
@@ -25,6 +26,11 @@ void check_model_source(const Path& source) {
                                                       source.filename() == "pytorch_model.bin");
   TESSERA_CHECK(!is_weights, "--model {} is one file of a model. Name its folder: --model {}",
                 source.string(), source.has_parent_path() ? source.parent_path().string() : ".");
+  TESSERA_CHECK(!has_weights(source) || exists(source / "config.json") ||
+                    !exists(source / kAdapterConfigFile),
+                "--model {0} holds PEFT adapters, and not a model. Give their base model as "
+                "--model, with --adapter {0}",
+                source.string());
   TESSERA_CHECK(!has_weights(source) || exists(source / "config.json") ||
                     !(newest_step(source) || exists(source / "checkpoint.json")),
                 "--model {} holds a checkpoint, and not a model. Export it first: repeat the "

@@ -44,6 +44,19 @@ std::string difference_of_models(const NamedTexts& notes, const RunInputs& input
              : "it started from other weights";
 }
 
+std::string describe_change(const std::string& flag, const std::string& saved,
+                            const NamedTexts& present) {
+  const auto& now = present.at(flag);
+  // A run that ends at --steps has 0 epochs.
+  if (flag == "epochs" && now == "0") {
+    return fmt::format("--steps {} takes the place of --epochs {}", present.at("steps"), saved);
+  }
+  if (flag == "epochs" && saved == "0") {
+    return fmt::format("--epochs {} takes the place of --steps", now);
+  }
+  return fmt::format("--{} was {}, and is now {}", flag, saved, now);
+}
+
 }  // namespace
 
 NamedTexts checkpoint_notes(const TrainOptions& options, const RunInputs& inputs) {
@@ -98,7 +111,7 @@ Changes changes_since(int64_t step, const NamedTexts& notes, const TrainOptions&
   Changes changes;
   for (const auto& [flag, value] : saved) {
     if (value != present.at(flag)) {
-      const auto change = fmt::format("--{} was {}, and is now {}", flag, value, present.at(flag));
+      const auto change = describe_change(flag, value, present);
       // Only Adam and AdamW keep the same state.
       TESSERA_CHECK(flag != "optimizer" ||
                         (value.starts_with("adam") && present.at(flag).starts_with("adam")),

@@ -86,6 +86,10 @@ void check_has_target(const TokenData& data, int64_t sequences, bool reads_all,
 
 }  // namespace
 
+int64_t within_positions(int64_t length, const Path& model) {
+  return std::min(length, models::read_config(model).outline().longest_sequence.value_or(length));
+}
+
 TrainOptions completed(TrainOptions options) {
   auto& peak = options.learning_rate.peak;
   peak = peak.value_or(default_rate(options));
@@ -96,6 +100,7 @@ TrainOptions completed(TrainOptions options) {
         options.sequence_length = std::max(options.sequence_length, longest);
       }
     }
+    options.sequence_length = within_positions(options.sequence_length, options.model);
   }
   if (options.epochs > 0 && options.batch > 0 && !options.data.empty()) {
     options.steps = steps_of_epochs(options);

@@ -9,8 +9,11 @@ namespace tessera::detail {
 inline constexpr const char* kPositionNote = "position";
 
 /// Fills in the options that depend on the model or the data: the default learning rate, a sequence
-/// length that fits the longest example, and the steps that `epochs` take.
+/// length that fits the longest example and the model, and the steps that `epochs` take.
 TrainOptions completed(TrainOptions options);
+
+/// `length`, or the model's number of positions if that is less.
+int64_t within_positions(int64_t length, const Path& model);
 
 struct OpenData {
   TokenData data;

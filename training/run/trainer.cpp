@@ -3,6 +3,7 @@
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
+#include <tessera/training/data/prepare.h>
 #include <tessera/training/options/costs.h>
 #include <tessera/training/report/peak_memory.h>
 #include <tessera/training/report/reporter.h>
@@ -425,6 +426,10 @@ void train(const World& world, const TrainOptions& given) {
   const auto options = completed(given);
   check_options(options);
   const RunInputs inputs(options);
+  if (world.rank() == 0) {
+    note_skipped_files(options.data);
+    note_skipped_files(options.eval_data);
+  }
   try {
     check_and_train(world, options, inputs);
   } catch (const std::exception& error) {
