@@ -56,7 +56,7 @@ void TrainFlags::add_data_flags(Command kind) {
   if (kind != Command::Tokenize) {
     data.count("--batch", train.batch, 1, "Sequences a step, over all ranks");
     data.count("--seq", train.sequence_length, 1,
-               "Tokens a sequence. The default rises to fit the longest conversation");
+               "Tokens a sequence. The default fits the longest conversation, and the model");
   }
   if (kind == Command::Train) {
     data.count("--steps", train.steps, 0, "The step to stop after");
@@ -97,7 +97,9 @@ void TrainFlags::add_mesh_flags() {
   pipeline.choice<ScheduleKind>("--schedule", stages.schedule,
                                 {{"gpipe", ScheduleKind::GPipe},
                                  {"1f1b", ScheduleKind::OneFOneB},
-                                 {"interleaved", ScheduleKind::Interleaved}},
+                                 {"interleaved", ScheduleKind::Interleaved},
+                                 {"zero-bubble", ScheduleKind::ZeroBubble},
+                                 {"zbv", ScheduleKind::ZeroBubbleV}},
                                 "Default 1f1b");
   pipeline.count("--virtual-stages", stages.virtual_stages, 1,
                  "Stages of each rank when interleaved", kLargestDegree);
@@ -277,7 +279,7 @@ void TrainFlags::finish() {
   for (const auto& [flag, value] : detail::saved_flags(train.checkpoint)) {
     if (auto* option = command_.get_option("--" + flag);
         option->empty() && !(flag == "epochs" && has_steps)) {
-      option->add_result(value)->run_callback();
+      option->add_result(shielded(value))->run_callback();
     }
   }
   if (const auto& batches = train.stages.batches; !batches.empty() && !has_batch) {
