@@ -209,13 +209,26 @@ def print_tuning(runner: Runner, rounds: int) -> None:
             )
 
 
+def print_axes(runner: Runner, rounds: int) -> None:
+    # Imported late, since it brings all of PyTorch into this process.
+    from axes import time_long_sequence, time_mixture
+
+    print_heading("Experts and long sequences", "Step, ms", "Against, ms", "Speed-up")
+    for name, measure in (
+        ("a mixture under --ep 2, against transformers", time_mixture),
+        ("8,192 tokens under --cp 2, against --tp 2", time_long_sequence),
+    ):
+        ours, theirs = measure(runner, rounds)
+        print_cells(name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder that holds the built programs")
     parser.add_argument(
         "--only",
         default="",
-        help='a regular expression for rows, "scaling", "micro", "growth", "schedules" or "tuning"',
+        help="a regular expression for rows, or scaling, micro, growth, schedules, tuning, axes",
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
@@ -233,6 +246,8 @@ def main() -> None:
             print_schedules(runner, options.rounds)
         if re.search(options.only, "tuning"):
             print_tuning(runner, options.rounds)
+        if re.search(options.only, "axes"):
+            print_axes(runner, options.rounds)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,9 @@ struct LinearHead {
   /// The products are multiplied by `scale`, and then mapped to cap * tanh(x / cap).
   double scale = 1;
   std::optional<double> cap;
+  /// Under FSDP, reduce-scatters the weight's gradient at once, so that only a shard of it waits
+  /// for backward. Leave it off for a tied weight, whose two gradients are better added first.
+  bool scatters_gradient = false;
 };
 
 /// The `cross_entropy` of the head's logits for `features` [..., width], as a sum or a mean. It

@@ -9,10 +9,6 @@ namespace {
 
 using torch::autograd::variable_list;
 
-/// The id of the backward pass, while it runs a node that `mark_as_local_code` has marked. A pass
-/// that throws leaves its id behind, which is harmless since no later pass has it.
-thread_local std::optional<int> pass_in_local_code;
-
 struct EnterLocalCode final : torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
     pass_in_local_code = torch::autograd::get_current_graph_task_id();

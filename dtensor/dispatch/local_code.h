@@ -12,6 +12,10 @@ namespace tessera::detail {
 /// Set while that function runs on this thread.
 inline thread_local bool is_in_local_code = false;
 
+/// The id of the backward pass, while it runs a node that `mark_as_local_code` has marked. A pass
+/// that throws leaves its id behind, which is harmless since no later pass has it.
+inline thread_local std::optional<int> pass_in_local_code;
+
 /// Makes ops behave the same way while `node`, which such a function has made, runs in backward.
 void mark_as_local_code(torch::autograd::Node& node);
 

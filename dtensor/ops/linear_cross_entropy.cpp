@@ -19,7 +19,7 @@ constexpr std::string_view kHeadLoss = "linear_cross_entropy";
 
 /// Each chunk reads the whole weight and adds to its whole gradient, so it must not be too small.
 int64_t rows_in_chunk(int64_t classes, c10::Device device) {
-  const int64_t logits = device.is_cpu() ? 1 << 24 : 1 << 28;
+  const int64_t logits = device.is_cpu() ? 1 << 25 : 1 << 28;
   return std::max<int64_t>(logits / classes, 128);
 }
 
@@ -31,9 +31,10 @@ struct HeadCall final : torch::CustomClassHolder {
   double smoothing = 0;
   bool differentiates_features = false;
   bool differentiates_weight = false;
-  /// How the weight is laid out while it is used, and how its gradient then is. Null if no tensor
-  /// is distributed.
+  /// How the weight is laid out while it is used, how its gradient is as it is computed, and how as
+  /// it waits for backward. Null if no tensor is distributed.
   SpecPtr used;
+  SpecPtr computed;
   SpecPtr gradient;
 };
 
@@ -71,7 +72,8 @@ struct ChunkedHeadLoss : torch::autograd::Function<ChunkedHeadLoss> {
         continue;
       }
       const auto of_logits =
-          softmax.gradient(logits, at::full_like(own, scale), call->classes.total, call->smoothing);
+          softmax.gradient(logits, at::full_like(own, scale), call->classes.total, call->smoothing,
+                           /*may_overwrite=*/!cap);
       if (cap) {
         of_logits.mul_(logits.div_(*cap).square_().neg_().add_(1));
       }
@@ -82,7 +84,10 @@ struct ChunkedHeadLoss : torch::autograd::Function<ChunkedHeadLoss> {
         write_product(of_weight, of_logits.t(), rows_of(features), /*adds=*/true);
       }
     }
-    context->save_for_backward({of_features, of_weight});
+    const bool scatters = of_weight.defined() && call->gradient != call->computed;
+    context->save_for_backward(
+        {of_features,
+         scatters ? shard_under(wrap(of_weight, call->computed), *call->gradient) : of_weight});
     context->saved_data["call"] = c10::IValue::make_capsule(call);
     return losses.sum(0, /*keepdim=*/true);
   }
@@ -135,7 +140,17 @@ at::Tensor distributed_sum(const at::Tensor& features, const at::Tensor& targets
   const AxisMask class_axes = matrix.axes_where(&AxisState::is_cut);
   const AxisMask row_axes = rows.axes_where(&AxisState::is_cut);
   call->used = make_spec(mesh, matrix);
-  call->gradient = make_spec(mesh, matrix.partial_on(row_axes));
+  call->gradient = call->computed = make_spec(mesh, matrix.partial_on(row_axes));
+  const auto stored = spec_on(call->head.weight, mesh);
+  if (call->head.scatters_gradient && stored->marks.storage != 0 &&
+      stored->grid().id == grid_of(mesh).id) {
+    auto layout = call->computed->layout;
+    for (size_t axis = 0; axis < layout.axes.size(); ++axis) {
+      layout.axes[axis] =
+          (has_axis(stored->marks.storage, axis) ? stored->layout : layout).axes[axis];
+    }
+    call->gradient = make_spec(mesh, layout);
+  }
   call->classes.held = call->used->region()[0];
   call->classes.line = &grid_of(mesh).line(class_axes);
   const auto own_features =

@@ -73,16 +73,16 @@ std::pair<at::Tensor, RowSoftmax> RowSoftmax::with_losses(const at::Tensor& logi
 }
 
 at::Tensor RowSoftmax::gradient(const at::Tensor& logits, const at::Tensor& upstream,
-                                int64_t classes, double smoothing) const {
+                                int64_t classes, double smoothing, bool may_overwrite) const {
   const auto factors = upstream.unsqueeze(1).masked_fill(ignored, 0);
-  const LogitGradient terms{
-      .logits = logits,
-      .top = top,
-      .scales = factors / mass,
-      .upstream = factors,
-      .smoothing_share = smoothing / static_cast<double>(classes),
-      .columns = places.clamp_min(0),
-      .at_targets = (factors * (smoothing - 1)).masked_fill_(places.lt(0), 0)};
+  const LogitGradient terms{.logits = logits,
+                            .top = top,
+                            .scales = factors / mass,
+                            .upstream = factors,
+                            .smoothing_share = smoothing / static_cast<double>(classes),
+                            .columns = places.clamp_min(0),
+                            .at_targets = (factors * (smoothing - 1)).masked_fill_(places.lt(0), 0),
+                            .may_overwrite = may_overwrite};
   return kernel_table().logit_gradient(logits.device(), terms);
 }
 

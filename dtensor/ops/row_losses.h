@@ -30,7 +30,7 @@ struct RowSoftmax {
 
   /// `upstream` has the gradient of each row's loss.
   at::Tensor gradient(const at::Tensor& logits, const at::Tensor& upstream, int64_t classes,
-                      double smoothing) const;
+                      double smoothing, bool may_overwrite = false) const;
 
   at::Tensor top;
   at::Tensor mass;

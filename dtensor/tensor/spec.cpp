@@ -52,8 +52,11 @@ std::string describe(const Layout& layout, const Grid& grid) {
   for (size_t axis = 0; axis < grid.ndim(); ++axis) {
     if (const auto& state = layout.axes[axis]; !state.is_replicated()) {
       axes.push_back(fmt::format("{}: {}", grid.names[axis], to_string(state.placement())));
-      if (state.is_cut() &&
-          state.owners != Owners::chunked(state.owners.size(), grid.sizes[axis])) {
+      if (grid.is_inner_factor(axis + 1) &&
+          layout.axes[axis + 1].placement() == state.placement()) {
+        ++axis;
+      } else if (state.is_cut() &&
+                 state.owners != Owners::chunked(state.owners.size(), grid.sizes[axis])) {
         axes.back() += fmt::format(" as {}", state.owners.to_string());
       }
     }

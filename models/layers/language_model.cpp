@@ -113,8 +113,9 @@ at::Tensor LanguageModelImpl::total_loss(const at::Tensor& hidden, const Attenti
   const bool takes_chunks = targets.numel() * vocab_size() > kMostWholeLogits &&
                             children.contains("lm_head") &&
                             adapters_of(*children["lm_head"]).empty();
-  if (const auto input = takes_chunks ? head_input(hidden) : std::nullopt) {
+  if (auto input = takes_chunks ? head_input(hidden) : std::nullopt) {
     const auto& features = input->features;
+    input->head.scatters_gradient = !config_.outline().has_tied_head;
     const detail::ScopedValue<std::string_view> module(detail::Recording::module, "lm_head");
     return linear_cross_entropy(features, input->head,
                                 features.dim() == 2 ? targets.flatten() : targets, summed);

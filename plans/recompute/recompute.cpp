@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <tessera/dtensor/dispatch/local_code.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/torch_hooks/saved_tensors.h>
 #include <tessera/plans/autocast.h>
@@ -160,6 +161,8 @@ class Frame : public std::enable_shared_from_this<Frame> {
     const auto forget = c10::make_scope_exit(detail::forget_shared_boundary);
     const auto replayed = generators_.replay();
     const detail::ScopedValue random(detail::random_state(), random_);
+    // The node that needs a saved tensor may be one of local code, though the module is not.
+    const detail::ScopedValue outside(detail::pass_in_local_code, std::optional<int>());
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
     saved_.clear();

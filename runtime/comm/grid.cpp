@@ -48,6 +48,10 @@ int64_t Grid::rank_at(const Sizes& coordinates) const {
   return ranks[index];
 }
 
+bool Grid::is_inner_factor(size_t axis) const {
+  return axis > 0 && has_axis(expert_axes, axis) && names[axis].starts_with(names[axis - 1]);
+}
+
 const Grid::Line& Grid::line(AxisMask axes) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = lines_.find(axes); found != lines_.end()) {
@@ -59,7 +63,8 @@ const Grid::Line& Grid::line(AxisMask axes) const {
   }
   std::string name;
   for (size_t axis = 0; axis < ndim(); ++axis) {
-    if (has_axis(axes, axis) && sizes[axis] > 1) {
+    if (has_axis(axes, axis) && sizes[axis] > 1 &&
+        !(is_inner_factor(axis) && has_axis(axes, axis - 1))) {
       name += (name.empty() ? "" : "+") + names[axis];
     }
   }

@@ -26,6 +26,9 @@ class Grid {
   std::optional<Sizes> coordinates_of(int64_t rank) const;
   int64_t rank_at(const Sizes& coordinates) const;
   bool has_this_rank() const { return own_.has_value(); }
+  /// Whether this axis is the experts' factor of the one before it, so that users know the two as
+  /// one.
+  bool is_inner_factor(size_t axis) const;
   const Line& line(AxisMask axes) const;
 
   World world;

@@ -51,7 +51,7 @@ at::Tensor ChunkedLogits::statistics(const at::Tensor& logits, bool needs_sums) 
 at::Tensor ChunkedLogits::gradient(const LogitGradient& terms) const {
   const auto& logits = terms.logits;
   const auto& top = terms.top;
-  auto result = at::empty(logits.sizes(), logits.options());
+  auto result = terms.may_overwrite ? logits : at::empty(logits.sizes(), logits.options());
   const int64_t step = rows_at_once(elements, logits);
   for (int64_t first = 0; first < logits.size(0) && logits.size(1) > 0; first += step) {
     const auto rows = [&](const at::Tensor& tensor) {

@@ -20,6 +20,8 @@ struct LogitGradient {
   double smoothing_share;
   at::Tensor columns;
   at::Tensor at_targets;
+  /// Whether the result may take the memory of `logits`, which is dense.
+  bool may_overwrite = false;
 };
 
 /// In the dtype of the logits.

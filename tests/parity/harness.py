@@ -66,7 +66,7 @@ def gpt2(**changes):
 def load(folder):
     """The folder as `transformers` reads it, which must find every tensor and no other."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
     )
     if faults := {kind: list(names) for kind, names in report.items() if names}:
         raise AssertionError(f"{folder}: {faults}")

@@ -1,4 +1,4 @@
-"""Published models, fetched by name, against `transformers`. It downloads about 800 MB."""
+"""Published models, fetched by name, against `transformers`. It downloads about 3.5 GB."""
 
 import json
 import os
@@ -47,10 +47,10 @@ class RealWeights(ParityTest):
                 (folder / file.name).symlink_to(file)
         return folder
 
-    def our_logits(self, folder, tokens, shards, tp):
+    def our_logits(self, folder, tokens, shards, tp, ep=1):
         files = self.folder / "tokens.safetensors", self.folder / "logits.safetensors"
         save_file({"tokens": tokens.contiguous()}, files[0])
-        run(BIN / "tessera", "run", "-n", shards * tp, BIN / "write_logits", folder, tp, *files)
+        run(BIN / "tessera", "run", "-n", shards * tp, BIN / "write_logits", folder, tp, ep, *files)
         return load_file(files[1])["logits"]
 
     def check_generation(self, folder, model, tokenizer):
@@ -129,6 +129,25 @@ class RealWeights(ParityTest):
         print(f"\n  first loss {ours:.6f} against {theirs:.6f}, and then {answer!r}")
         self.assertLess(abs(ours / theirs - 1), 1e-4)
         self.assertEqual(answer.strip(), ANSWER)
+
+    def test_granite_with_experts(self):
+        folder = self.fetch("ibm-granite/granite-3.1-1b-a400m-instruct")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokens = torch.tensor(tokenizer.encode(TEXT)[:64]).view(2, 32)
+        prompt = torch.tensor([tokenizer.encode(PROMPT)])
+        model = load(folder)
+        with torch.no_grad():
+            expected = model(tokens).logits
+        greedy = model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False)
+        del model
+        error = logit_error(self.our_logits(folder, tokens, shards=2, tp=1, ep=2), expected)
+        answer = run(
+            *(BIN / "tessera", "generate", "--model", folder, "--prompt", PROMPT, "--json"),
+            *("--max-tokens", NEW_TOKENS, "--tp", 2, "--ep", 2),
+        )
+        print(f"\n  ep 2: logits {error:.1e}, greedy {PROMPT + json.loads(answer)['text']!r}")
+        self.assertLess(error, 1e-4)
+        self.assertEqual(json.loads(answer)["ids"], greedy[0, prompt.shape[1] :].tolist())
 
     def test_gpt2(self):
         self.check("openai-community/gpt2")

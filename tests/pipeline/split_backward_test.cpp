@@ -57,9 +57,8 @@ struct TangledImpl : torch::nn::Module {
     // Its backward sums the captured weight's gradient over the ranks.
     const auto weight = full_tensor(captured);
     const Placements by_rows(2, Shard(0));
-    return local_map([&](const Tensors& parts) { return Tensors{parts[0].mm(weight)}; }, {hidden},
-                     rows.value(), {by_rows}, {by_rows})[0]
-        .tanh();
+    return local_map([&](const Tensors& parts) { return Tensors{parts[0].mm(weight).tanh()}; },
+                     {hidden}, rows.value(), {by_rows}, {by_rows})[0];
   }
 
   nn::Linear up = register_module("up", nn::Linear(6, 10));

@@ -30,3 +30,7 @@ add_test(NAME "training: on one simulated GPU"
   COMMAND training_tests "--test-case=the trainer evaluates*")
 set_tests_properties("training: on one simulated GPU" PROPERTIES
   ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda;CUDA_VISIBLE_DEVICES=0")
+add_test(NAME "models: on simulated GPUs" COMMAND models_tests
+  "--test-case=a mixture takes*,experts and their*,a program's own attention*,a model on a sharded*")
+set_tests_properties("models: on simulated GPUs"
+  PROPERTIES ENVIRONMENT "TESSERA_TEST_SIMULATES_GPUS=1;TESSERA_TEST_DEVICE=cuda")

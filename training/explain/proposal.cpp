@@ -135,7 +135,17 @@ Proposals propose(const TrainOptions& job, const Cluster& cluster) {
   const Demands costs(job, models::read_config(job.model));
   auto candidates = search_meshes(costs, cluster);
   if (std::ranges::count(cluster.devices, cluster.devices.at(0)) < std::ssize(cluster.devices)) {
-    std::ranges::move(search_unequal_pipelines(costs, cluster), std::back_inserter(candidates));
+    // That search fills devices to the brim of its estimate, so it runs with margins too.
+    for (const double share : {1.0, 0.85, 0.7}) {
+      auto smaller = cluster;
+      for (auto& device : smaller.devices) {
+        device.memory_gb *= share;
+      }
+      for (auto& candidate : search_unequal_pipelines(costs, smaller)) {
+        candidate.fullness *= share;
+        candidates.push_back(std::move(candidate));
+      }
+    }
   }
   std::ranges::stable_sort(candidates, {}, &Proposal::seconds);
   Proposals result;

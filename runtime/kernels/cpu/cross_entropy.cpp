@@ -55,11 +55,23 @@ at::Tensor logit_gradient_on_cpu(const LogitGradient& terms) {
   return chunks_for(terms.logits).gradient(terms);
 }
 
+/// A dry run takes chunks whose memory hardly counts, but larger ones, since it has to loop too.
+constexpr int64_t kRehearsedLogits = 1 << 22;
+
+at::Tensor rehearse_statistics(const at::Tensor& logits, bool needs_sums) {
+  return ChunkedLogits::by_ops(kRehearsedLogits).statistics(logits, needs_sums);
+}
+
+at::Tensor rehearse_gradient(const LogitGradient& terms) {
+  return ChunkedLogits::by_ops(kRehearsedLogits).gradient(terms);
+}
+
 }  // namespace
 
 void add_cpu_cross_entropy(KernelTable& table) {
-  table.logit_statistics.add(at::kCPU, {logit_statistics_on_cpu});
-  table.logit_gradient.add(at::kCPU, {logit_gradient_on_cpu});
+  table.logit_statistics.add(at::kCPU,
+                             {.run = logit_statistics_on_cpu, .rehearse = rehearse_statistics});
+  table.logit_gradient.add(at::kCPU, {.run = logit_gradient_on_cpu, .rehearse = rehearse_gradient});
 }
 
 }  // namespace tessera::detail

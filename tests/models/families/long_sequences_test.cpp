@@ -91,10 +91,10 @@ TEST_SUITE("long sequences, on any device") {
     }
   }
 
-  TEST_CASE_RANKS("the head and the loss in chunks equal those of the whole logits", 4) {
-    // Enough classes for several chunks on the CPU.
-    constexpr int64_t kClasses = 1 << 17;
-    const auto mesh = plane_mesh(world);
+  TEST_CASE_RANKS("the head and the loss in chunks equal those of the whole logits", 2) {
+    // Enough classes for two chunks on the CPU.
+    constexpr int64_t kClasses = 1 << 18;
+    const auto mesh = line_mesh(world);
     for (const auto& [classes, rows] : {std::pair<int64_t, int64_t>{kClasses + 1, 259}, {1, 1}}) {
       const auto features = torch::randn({1, rows, 2}).requires_grad_();
       const auto weight = torch::randn({classes, 2}).requires_grad_();
@@ -104,8 +104,8 @@ TEST_SUITE("long sequences, on any device") {
         return distribute_tensor(tensor.detach().to(world.device()), mesh, placements)
             .requires_grad_();
       };
-      const auto own_features = placed(features, {Shard(1), Shard(1)});
-      const auto own_weight = placed(weight, {Replicate(), Shard(0)});
+      const auto own_features = placed(features, {Shard(1)});
+      const auto own_weight = placed(weight, {Shard(0)});
       const CrossEntropyOptions options{.label_smoothing = 0.1};
       const auto loss = linear_cross_entropy(own_features, {own_weight, 0.5, 3.0},
                                              targets.to(world.device()), options);
@@ -127,18 +127,29 @@ TEST_SUITE("long sequences, on any device") {
   }
 }
 
-TEST_CASE(
-    "a model's loss over a large vocabulary equals that of its logits, and never holds them") {
+TEST_CASE_RANKS("a model's loss over a large vocabulary equals that of its logits", 4) {
   auto config = tiny_llama();
   config.vocab_size = 1 << 17;
-  config.tie_word_embeddings = true;
-  auto [model, reference] = twin_models(config);
-  const auto text = Text::random(config.vocab_size, 3, 50);
-  const auto loss = model->loss(text.tokens, text.targets);
-  loss.backward();
-  assert_close(loss, backpropagate(*reference, text), kReordered);
-  assert_grads_close(*model, *reference, kReordered);
+  const auto text = Text::random(config.vocab_size, 3, 43);
+  for (const auto& dims :
+       {ParallelDims{.dp_replicate = 2, .cp = 2}, ParallelDims{.dp_shard = 2, .tp = 2}}) {
+    config.tie_word_embeddings = dims.tp > 1;
+    auto [model, reference] = twin_models(config);
+    const auto mesh = dims.build_mesh(world);
+    models::parallelize(*model, mesh);
+    models::parallelize(*reference, mesh);
+    const auto [tokens, targets] = text.split_over(mesh);
+    const StrictMode strict;
+    const auto loss = model->loss(tokens, targets);
+    loss.backward();
+    assert_close(loss, backpropagate(*reference, {tokens, targets}), kReordered);
+    assert_grads_close(*model, *reference, kReordered);
+  }
+}
 
+TEST_CASE("a step over a large vocabulary never holds the whole logits") {
+  auto config = tiny_llama();
+  config.vocab_size = 1 << 17;
   const TemporaryFolder folder;
   write_file(folder / "config.json", models::config_json(config));
   const TrainOptions job{.model = folder / "config.json", .batch = 4, .sequence_length = 1024};
@@ -146,7 +157,7 @@ TEST_CASE(
 }
 
 TEST_CASE("on 8 ranks of a long sequence, a rank has 0.15 of one process's activations at most") {
-  TrainOptions job{.model = "small", .batch = 1, .sequence_length = 32768};
+  TrainOptions job{.model = "llama3-1b", .batch = 1, .sequence_length = 32768};
   const auto whole = explain(job).memory.activations;
   job.dims.cp = 8;
   const auto explanation = explain(job);
