@@ -1,3 +1,5 @@
+#include <tessera/runtime/comm/world_state.h>
+
 #include "support/common.h"
 
 namespace tessera::testing {
@@ -169,8 +171,10 @@ TEST_CASE_RANKS("factories allocate only the shard", 4) {
     const Placements on_first_rank{Shard(0)};
     CHECK_EQ(zeros({1, kHuge}, line, on_first_rank).to_local().numel(), 0);
     CHECK_EQ(ones({1, kHuge}, line, on_first_rank).to_local().numel(), 0);
-    CHECK_EQ(randn({1, kHuge}, line, on_first_rank).to_local().numel(), 0);
   }
+  // Every rank of a mesh must make a draw, so here each plays the second rank of a dry run.
+  CHECK_EQ(randn({1, kHuge}, line_mesh(detail::dry_run_world(1, 2)), {Shard(0)}).to_local().numel(),
+           0);
 
   for (const Placements& placements :
        {blocks, {Partial(), Shard(0)}, {Partial(ReduceOp::Product), Replicate()}}) {

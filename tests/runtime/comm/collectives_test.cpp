@@ -142,7 +142,8 @@ void check_backend(Backend& backend, const World& world) {
 }
 
 detail::Membership membership(const World& world, const std::string& key) {
-  return {detail::everyone_in(world).ranks(), world.rank(), key, std::chrono::seconds(60)};
+  return {detail::everyone_in(world).ranks(), world.rank(),      key,
+          std::chrono::seconds(60),           /*is_link=*/false, &detail::job_transport()};
 }
 
 }  // namespace
