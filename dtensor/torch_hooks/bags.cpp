@@ -10,7 +10,7 @@
 namespace tessera::detail {
 namespace {
 
-enum Mode : uint8_t { kSum, kMean, kMax };
+enum BagMode : uint8_t { kSum, kMean, kMax };
 
 /// Whether the call is valid, and a lookup and a sum can serve it. Others go to LibTorch's kernel.
 bool is_ordinary(const OpCall& call, const at::Tensor& offsets, int64_t bags) {

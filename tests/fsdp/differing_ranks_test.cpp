@@ -101,7 +101,7 @@ TEST_SUITE("ranks that differ, over gloo too") {
     }
     SUBCASE("a backward pass that needs no collective") {
       auto layer = replicated_layer(mesh);
-      const auto own = torch::full({2, 4}, 1.0 * world.rank());
+      const auto own = torch::full({2, 4}, static_cast<double>(world.rank()));
       assert_throws([&] { layer(own).sum().backward(); }, {"differs", "plain tensor"});
     }
     SUBCASE("a write to a replica's local part") {
@@ -128,7 +128,7 @@ TEST_SUITE("ranks that differ, over gloo too") {
     }
     SUBCASE("a rank's own number, once it reaches more than a log") {
       const auto rows = shard_batch(torch::ones({2, 4}), mesh);
-      const auto rate = rows.sum() / (1.0 + world.rank());
+      const auto rate = rows.sum() / (1.0 + static_cast<double>(world.rank()));
       CHECK(rows.sum().item<float>() == rate.item<float>() * (1 + world.rank()));
       assert_throws([&] { (rows * rate.sqrt()).sum(); }, {"number", "differs"});
     }

@@ -104,8 +104,12 @@ TEST_CASE_RANKS("a pipeline gives what one process gives, or says why it cannot"
   }
   SUBCASE("rates and writes that differ between pipelines") {
     const std::vector<std::function<void(torch::nn::Module&)>> slips{
-        [&](auto& stage) { optim::SGD(stage, {.lr = 1.0 + world.rank()}).step(); },
-        [&](auto& stage) { torch::optim::AdamW(stage.parameters(), 1.0 + world.rank()).step(); },
+        [&](auto& stage) {
+          optim::SGD(stage, {.lr = static_cast<double>(1 + world.rank())}).step();
+        },
+        [&](auto& stage) {
+          torch::optim::AdamW(stage.parameters(), static_cast<double>(1 + world.rank())).step();
+        },
         [&](auto& stage) { world.rank() == 0 ? stage.parameters()[0].detach().zero_() : batch; }};
     for (const auto& slip : slips) {
       auto own = stack_of_layers();

@@ -36,7 +36,7 @@ void LogFile::append(std::string_view bytes) {
 void LogFile::overwrite(size_t offset, std::string_view bytes) {
   check_in_place();
   std::fstream file(path_, std::ios::in | std::ios::out | std::ios::binary);
-  file.seekp(static_cast<std::streamoff>(offset)).write(bytes.data(), std::ssize(bytes)).flush();
+  file.seekp(static_cast<std::streamoff>(offset)) << bytes << std::flush;
   TESSERA_CHECK(file.good(), "cannot write {}: {}.", path_.string(), std::strerror(errno));
   size_ = std::max(size_, offset + bytes.size());
 }

@@ -54,7 +54,7 @@ int64_t steps_of_epochs(const TrainOptions& options) {
     const auto present = settings(options);
     const auto is_kept = [&](const char* flag) { return notes[flag] == present.at(flag); };
     if (notes["fingerprint.data"] == fingerprint && std::ranges::all_of(kOrderFlags, is_kept)) {
-      position = std::atoll(notes[kPositionNote].c_str());
+      position = std::strtoll(notes[kPositionNote].c_str(), nullptr, 10);
     }
   }
   return step +
