@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-enum class ScheduleKind : uint8_t { GPipe, OneFOneB, Interleaved };
+enum class ScheduleKind : uint8_t { GPipe, OneFOneB, Interleaved, ZeroBubble, ZeroBubbleV };
 
 /// The pipeline flags of `tessera train`. Each list has an entry for each pipeline, or is empty.
 struct StageOptions {
@@ -97,7 +97,8 @@ struct TrainOptions {
   std::string encoding = "utf-8";
   /// If positive, the run ends after this many passes over the data, and not at `steps`.
   double epochs = 0;
-  /// `sequence_length` rises to that of the longest example that may not be split.
+  /// `sequence_length` rises to that of the longest example that may not be split, and falls to the
+  /// model's positions if it has fewer.
   bool fits_longest_example = false;
 
   models::TuningOptions tuning;
@@ -109,6 +110,10 @@ struct TrainOptions {
   double eps = 1e-8;
   /// Patterns, as `freeze` takes them, for the parameters that get no weight decay.
   std::vector<std::string> no_decay;
+
+  /// The weight of the experts' balancing loss. By default it is the config's for new weights or
+  /// under "output_router_logits", and otherwise 0.
+  std::optional<double> router_loss;
 };
 
 }  // namespace tessera

@@ -25,7 +25,7 @@ std::optional<Placement> placement_on(const MeshState::Axis& axis, const Layout&
 
 Owners cut_for(const Shard& shard, int64_t dim, int64_t parts, const Layout& layout,
                std::string_view operation) {
-  const auto [blocks, unit, balanced, first_block] = shard.options;
+  const auto [blocks, unit, balanced, first_block, zigzag] = shard.options;
   TESSERA_CHECK(blocks > 0 && unit > 0 && first_block > 0 &&
                     layout.sizes[dim] % ((blocks - 1 + first_block) * unit) == 0,
                 "{}: {} does not divide a dim of size {} into whole blocks and units.", operation,
@@ -52,8 +52,11 @@ std::string describe(const Layout& layout, const Grid& grid) {
   for (size_t axis = 0; axis < grid.ndim(); ++axis) {
     if (const auto& state = layout.axes[axis]; !state.is_replicated()) {
       axes.push_back(fmt::format("{}: {}", grid.names[axis], to_string(state.placement())));
-      if (state.is_cut() &&
-          state.owners != Owners::chunked(state.owners.size(), grid.sizes[axis])) {
+      if (grid.is_inner_factor(axis + 1) &&
+          layout.axes[axis + 1].placement() == state.placement()) {
+        ++axis;
+      } else if (state.is_cut() &&
+                 state.owners != Owners::chunked(state.owners.size(), grid.sizes[axis])) {
         axes.back() += fmt::format(" as {}", state.owners.to_string());
       }
     }

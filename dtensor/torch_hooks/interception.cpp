@@ -103,6 +103,7 @@ void install_interceptors() {
   intercept_masks();
   intercept_recurrences();
   intercept_scatters();
+  intercept_sharded_sequences();
   for (const auto& [name, interceptors] : interceptors_by_op()) {
     replace_autograd_kernels(name, /*avoids_cudnn=*/true);
   }

@@ -192,6 +192,10 @@ void ExportedLanguageModel::parallelize(const DeviceMesh& mesh,
   TESSERA_CHECK(options.recompute == RecomputeMode::None || !blocks.empty(),
                 "{} has no list of blocks to recompute.", name());
   const ParallelMesh roles(mesh);
+  TESSERA_CHECK(
+      roles.sequence().size() == 1,
+      "{} is an exported model, whose sequences cannot be split with cp. Use tp or dp_shard.",
+      name());
   if (const auto tp = roles.tensor(); tp.size() > 1) {
     const auto examples = exported_->example_inputs();
     const auto plan =

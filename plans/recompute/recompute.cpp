@@ -3,12 +3,14 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <tessera/dtensor/dispatch/local_code.h>
 #include <tessera/dtensor/tensor/state.h>
 #include <tessera/dtensor/torch_hooks/saved_tensors.h>
 #include <tessera/plans/autocast.h>
 #include <tessera/plans/boundary.h>
 #include <tessera/plans/recompute.h>
 #include <tessera/plans/recompute/module_snapshot.h>
+#include <tessera/plans/recompute/second_use.h>
 #include <tessera/plans/recompute/value_sample.h>
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
@@ -159,6 +161,8 @@ class Frame : public std::enable_shared_from_this<Frame> {
     const auto forget = c10::make_scope_exit(detail::forget_shared_boundary);
     const auto replayed = generators_.replay();
     const detail::ScopedValue random(detail::random_state(), random_);
+    // The node that needs a saved tensor may be one of local code, though the module is not.
+    const detail::ScopedValue outside(detail::pass_in_local_code, std::optional<int>());
     const Autocast autocast(device_, dtype_);
     const at::AutoGradMode records(true);
     saved_.clear();
@@ -234,7 +238,11 @@ void Recompute::apply(ModulePlan& plan) const {
     const auto frame = std::make_shared<Frame>(call.retain(), inputs, module, device);
     Frame::Latest latest;
     const detail::SavedTensorHooks hooks([&](const at::Tensor& tensor) {
-      return [frame, index = frame->add_saved(tensor, latest)] { return frame->take(index); };
+      return [frame, index = frame->add_saved(tensor, latest), kept = at::Tensor()]() mutable {
+        auto saved = kept.defined() ? kept : frame->take(index);
+        kept = detail::node_will_run_again ? saved : at::Tensor();
+        return saved;
+      };
     });
     auto outputs = call.run(std::move(inputs));
     frame->finish(latest);

@@ -4,12 +4,14 @@
 
 namespace tessera::detail {
 
-Grid::Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks)
+Grid::Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks,
+           AxisMask expert_axes)
     : world(std::move(world)),
       names(std::move(names)),
       sizes(std::move(sizes)),
       ranks(std::move(ranks)),
-      id(mix_all(WorldState::of(this->world).id, this->ranks)) {
+      expert_axes(expert_axes),
+      id(mix(mix_all(WorldState::of(this->world).id, this->ranks), expert_axes)) {
   for (size_t axis = 0; axis < ndim(); ++axis) {
     id = mix(mix_bytes(id, this->names[axis]), this->sizes[axis]);
   }
@@ -46,6 +48,10 @@ int64_t Grid::rank_at(const Sizes& coordinates) const {
   return ranks[index];
 }
 
+bool Grid::is_inner_factor(size_t axis) const {
+  return axis > 0 && has_axis(expert_axes, axis) && names[axis].starts_with(names[axis - 1]);
+}
+
 const Grid::Line& Grid::line(AxisMask axes) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = lines_.find(axes); found != lines_.end()) {
@@ -57,7 +63,8 @@ const Grid::Line& Grid::line(AxisMask axes) const {
   }
   std::string name;
   for (size_t axis = 0; axis < ndim(); ++axis) {
-    if (has_axis(axes, axis) && sizes[axis] > 1) {
+    if (has_axis(axes, axis) && sizes[axis] > 1 &&
+        !(is_inner_factor(axis) && has_axis(axes, axis - 1))) {
       name += (name.empty() ? "" : "+") + names[axis];
     }
   }

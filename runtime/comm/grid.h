@@ -16,7 +16,8 @@ class Grid {
     std::string name;
   };
 
-  Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks);
+  Grid(World world, std::vector<std::string> names, Sizes sizes, Ranks ranks,
+       AxisMask expert_axes = 0);
 
   size_t ndim() const { return sizes.size(); }
   AxisMask all_axes() const { return axis_bit(ndim()) - 1; }
@@ -25,12 +26,17 @@ class Grid {
   std::optional<Sizes> coordinates_of(int64_t rank) const;
   int64_t rank_at(const Sizes& coordinates) const;
   bool has_this_rank() const { return own_.has_value(); }
+  /// Whether this axis is the experts' factor of the one before it, so that users know the two as
+  /// one.
+  bool is_inner_factor(size_t axis) const;
   const Line& line(AxisMask axes) const;
 
   World world;
   std::vector<std::string> names;
   Sizes sizes;
   Ranks ranks;
+  /// The axes that `ParallelDims::ep` has chosen.
+  AxisMask expert_axes;
   /// Equal for equal grids, in every process.
   uint64_t id;
 

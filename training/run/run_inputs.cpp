@@ -56,7 +56,7 @@ int64_t steps_of_epochs(const TrainOptions& options) {
     const auto present = settings(options);
     const auto is_kept = [&](const char* flag) { return notes[flag] == present.at(flag); };
     if (notes["fingerprint.data"] == fingerprint && std::ranges::all_of(kOrderFlags, is_kept)) {
-      position = std::atoll(notes[kPositionNote].c_str());
+      position = std::strtoll(notes[kPositionNote].c_str(), nullptr, 10);
     }
   }
   return step +
@@ -90,6 +90,10 @@ void check_has_target(const TokenData& data, int64_t sequences, bool reads_all,
 
 }  // namespace
 
+int64_t within_positions(int64_t length, const Path& model) {
+  return std::min(length, models::read_config(model).outline().longest_sequence.value_or(length));
+}
+
 TrainOptions completed(TrainOptions options) {
   auto& peak = options.learning_rate.peak;
   peak = peak.value_or(default_rate(options));
@@ -100,6 +104,7 @@ TrainOptions completed(TrainOptions options) {
         options.sequence_length = std::max(options.sequence_length, longest);
       }
     }
+    options.sequence_length = within_positions(options.sequence_length, options.model);
   }
   if (options.epochs > 0 && options.batch > 0 && !options.data.empty()) {
     options.steps = steps_of_epochs(options);

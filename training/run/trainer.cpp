@@ -3,6 +3,7 @@
 #include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/checkpoint/checkpoint_folder.h>
+#include <tessera/training/data/prepare.h>
 #include <tessera/training/options/costs.h>
 #include <tessera/training/report/peak_memory.h>
 #include <tessera/training/report/reporter.h>
@@ -265,6 +266,11 @@ class Trainer {
     if (world_.device().is_cuda()) {
       metrics.peak_gpu_mb = in_mebibytes(stock.gpu_bytes);
     }
+    if (const auto routing = learner_.routing()) {
+      metrics.expert_load_max = routing->highest_load;
+      metrics.expert_load_min = routing->lowest_load;
+      metrics.router_loss = routing->balancing_loss;
+    }
     if (options_.peak_tflops > 0) {
       const double flops = Costs(inputs_.config, options_.sequence_length).flops() * sequences;
       metrics.mfu =
@@ -425,6 +431,10 @@ void train(const World& world, const TrainOptions& given) {
   const auto options = completed(given);
   check_options(options);
   const RunInputs inputs(options);
+  if (world.rank() == 0) {
+    note_skipped_files(options.data);
+    note_skipped_files(options.eval_data);
+  }
   try {
     check_and_train(world, options, inputs);
   } catch (const std::exception& error) {
