@@ -218,7 +218,11 @@ class Chooser {
     double whole = 0;
     std::map<Sizes, std::map<ValueId, OpId>> by_shape;
     for (const OpId id : products_) {
-      if (const auto& use = use_of(id); !choice_.weights.contains(use.parameter)) {
+      const auto& use = use_of(id);
+      // One matrix of a stack, such as an expert's, says nothing of how the stack is best sharded.
+      const bool is_of_stack =
+          trace_.values[use.parameter].sizes.size() > trace_.values[use.weight].sizes.size();
+      if (!choice_.weights.contains(use.parameter) && !is_of_stack) {
         by_shape[trace_.values[use.parameter].sizes].try_emplace(use.parameter, id);
       }
     }

@@ -159,6 +159,7 @@ class FlowFinder {
         want(operand, AxisState::cut(own - labels.begin(), each->merged(1, own->scale)));
       } else {
         flow_.has_shared_operand = true;
+        shares_keys_.insert(&op);
       }
     }
     return is_found;
@@ -216,7 +217,10 @@ class FlowFinder {
       return;
     }
     const RuleStep step(trace_, op, states_);
-    const bool is_composite = step.signature && step.signature->composite;
+    // Where a group of query heads spans ranks, attention first gives each head a copy of its key.
+    const bool is_composite =
+        (step.signature && step.signature->composite) ||
+        (shares_keys_.contains(&op) && op.name.find("attention") != std::string::npos);
     require(is_composite || (step.is_local() && can_slice_operands(op, step)));
     if (flows()) {
       note_results(op, is_composite ? results_of_composite(op, step) : step.results);
@@ -239,7 +243,7 @@ class FlowFinder {
   }
 
   /// Such an op exchanges a few statistics at most. Those are whole, and its other results are
-  /// sharded as the operand of their shape is.
+  /// sharded as they are wanted, or else as the operand of their shape is.
   AxisStates results_of_composite(const TracedOp& op, const RuleStep& step) const {
     AxisStates results(op.results.size());
     for (size_t result = 0; result < results.size(); ++result) {
@@ -248,6 +252,9 @@ class FlowFinder {
             trace_.values[op.operands[index]].sizes == trace_.values[op.results[result]].sizes) {
           results[result] = step.given[index];
         }
+      }
+      if (wanted_.contains(op.results[result])) {
+        results[result] = wanted_for(op.results[result]).value();
       }
     }
     return results;
@@ -286,6 +293,8 @@ class FlowFinder {
   std::set<OpId> to_pull_;
   /// The parameters and buffers at which the first pass has ended.
   std::set<ValueId> reached_;
+  /// The ops that have an operand with fewer parts than their result.
+  std::set<const TracedOp*> shares_keys_;
 
   ValueStates states_;
   std::set<OpId> to_check_;

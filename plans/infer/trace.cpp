@@ -1,3 +1,5 @@
+#include <set>
+
 #include <ATen/ATen.h>
 
 #include <tessera/dtensor/dispatch/op_observer.h>
@@ -92,6 +94,7 @@ class Tracer {
     TracedOp op{&entry, base_name(entry.op.schema().name()), stack};
     transform_operands(op.arguments, [&](size_t /*index*/, const at::Tensor& tensor) {
       op.operands.push_back(value_of(tensor));
+      trace.values[op.operands.back()].is_blank |= blank_memory_.contains(memory_of(tensor));
       return tensor.layout() != at::kStrided || tensor.is_nested()
                  ? tensor
                  : at::empty_strided(tensor.sizes(), tensor.strides(),
@@ -132,12 +135,17 @@ class Tracer {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   };
 
+  static const void* memory_of(const at::Tensor& tensor) {
+    return tensor.has_storage() && !tensor.is_nested() ? tensor.storage().unsafeGetStorageImpl()
+                                                       : nullptr;
+  }
+
   static std::optional<Window> window_of(const at::Tensor& tensor) {
-    if (!tensor.has_storage() || tensor.is_nested()) {
+    if (memory_of(tensor) == nullptr) {
       return std::nullopt;
     }
-    return Window{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
-                  tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
+    return Window{memory_of(tensor), tensor.storage_offset(), tensor.sizes().vec(),
+                  tensor.strides().vec(), tensor.scalar_type()};
   }
 
   ValueId add_value(const at::Tensor& tensor) {
@@ -231,6 +239,9 @@ class Tracer {
       value.producer = id;
       value.source = source;
       value.is_blank = is_blank;
+      if (is_blank && memory_of(tensor) != nullptr && op.entry->op.schema().is_mutable()) {
+        blank_memory_.insert(memory_of(tensor));
+      }
       value.has_gradient = has_gradient && (tensor.is_floating_point() || tensor.is_complex());
     });
     op.use = describe_use(trace, op);
@@ -238,6 +249,8 @@ class Tracer {
   }
 
   std::map<Window, Known> known_;
+  /// Storages to which something blank has been written, so that all their views are blank.
+  std::set<const void*> blank_memory_;
   std::map<ValueId, at::Tensor> stand_ins_;
 };
 

@@ -15,6 +15,7 @@ models::ModelConfig config_to_infer(const std::string& type, int64_t kv_heads) {
                             {"num_attention_heads", 8},
                             {"num_key_value_heads", kv_heads},
                             {"head_dim", 8},
+                            {"sliding_window", 16},
                             {"max_position_embeddings", 128},
                             {"pad_token_id", nullptr}};
   return detail::parse_config(json.dump(), type);
