@@ -1,4 +1,5 @@
 #include <tessera/dtensor/distributed_tensor.h>
+#include <tessera/dtensor/extension.h>
 #include <tessera/runtime/support/device.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/qk_clip.h>
@@ -10,7 +11,10 @@ void qk_clip(models::DecoderImpl& model, double threshold) {
   const at::NoGradGuard no_grad;
   for (auto& block : model.blocks) {
     auto& attention = *block->self_attn;
-    if (const auto logits = std::exchange(attention.qk_logits, {}); logits.defined()) {
+    const auto logits = std::exchange(attention.qk_logits, {});
+    // A dry run rehearses the blocks of other stages too.
+    const auto* grid = detail::grid_holding(attention.o_proj->weight);
+    if (logits.defined() && (grid == nullptr || grid->has_this_rank())) {
       const auto scales = (threshold / full_tensor(logits).to(at::kDouble).clamp_min(threshold))
                               .sqrt()
                               .to(at::kFloat);

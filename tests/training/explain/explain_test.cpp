@@ -35,6 +35,11 @@ TEST_CASE_RANKS("a dry run has the collectives and the peak memory of the real s
   }
 }
 
+TEST_CASE("a later stage is explained under Muon, which clips only that stage's attention") {
+  const TrainOptions job{.stages = {.pp = 2}, .optimizer = OptimizerKind::Muon};
+  CHECK(explain(job, /*rank=*/1).memory.optimizer > 0);
+}
+
 TEST_CASE("a user's own model is explained on a thousand ranks, with what no plan asked for") {
   constexpr int64_t kWidth = 1 << 16;
   const auto build = [](const World& world) -> TrainingStep {
