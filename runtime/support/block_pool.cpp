@@ -20,6 +20,9 @@ void* BlockPool::take(size_t bytes) {
     if (fresh == MAP_FAILED) {
       return nullptr;
     }
+    // With huge pages there are fewer faults, and fewer addresses to translate, which is slow in a
+    // virtual machine. A system that has none refuses the advice, and that does no harm.
+    madvise(fresh, more, MADV_HUGEPAGE);
     add_hole(static_cast<std::byte*>(fresh), more);
   }
   const auto [size, start] = *holes_by_size_.lower_bound({bytes, nullptr});

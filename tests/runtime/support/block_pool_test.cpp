@@ -1,3 +1,6 @@
+#include <filesystem>
+#include <fstream>
+
 #include <c10/core/CPUAllocator.h>
 #include <sys/resource.h>
 
@@ -51,6 +54,25 @@ TEST_CASE("a pool joins freed neighbours, and refuses what it cannot have or did
   CHECK(pool.take(size_t{1} << 60U) == nullptr);
   CHECK(pool.take(SIZE_MAX) == nullptr);
   CHECK_FALSE(pool.give_back(&pool));
+}
+
+TEST_CASE("a pool asks for huge pages where the system has them") {
+  detail::BlockPool pool;
+  const auto address = reinterpret_cast<uintptr_t>(pool.take(1 << 20));
+  std::ifstream mappings("/proc/self/smaps");
+  bool is_inside = false;
+  std::string flags;
+  for (std::string line; std::getline(mappings, line);) {
+    // A mapping's first line starts with its range of addresses, and its last has its flags.
+    if (const size_t dash = line.find('-'); dash < line.find(' ')) {
+      is_inside = std::stoull(line, nullptr, 16) <= address &&
+                  address < std::stoull(line.substr(dash + 1), nullptr, 16);
+    } else if (is_inside && line.starts_with("VmFlags:")) {
+      flags = line;
+    }
+  }
+  CHECK((flags.find(" hg") != std::string::npos) ==
+        std::filesystem::exists("/sys/kernel/mm/transparent_hugepage"));
 }
 
 TEST_CASE_RANKS("a tensor that keeps growing among small objects holds no dead memory", 1) {
