@@ -12,6 +12,7 @@ KernelTable& kernel_table() {
     add_cpu_attention(*kernels);
     add_cpu_fused_ops(*kernels);
     add_cpu_cross_entropy(*kernels);
+    add_cpu_adam(*kernels);
     add_cpu_random_values(*kernels);
     gpu::add_kernels_if_built(*kernels);
     return kernels;

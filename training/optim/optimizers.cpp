@@ -159,10 +159,11 @@ void Adam::update(const std::vector<Slot*>& slots) {
 
 void Adam::update_with(const std::vector<Slot*>& slots, const StepExtras& extras) {
   const auto& factor = extras.gradient_factor;
-  // Only the GPU's kernel, which is for fp32, takes the factor at no cost.
+  // Only our own kernels, which are for fp32, take the factor at no cost.
   if (factor.defined() && !std::ranges::all_of(slots, [](const Slot* slot) {
-        return slot->parameter.is_cuda() && !is_offloaded(slot->parameter) &&
-               slot->parameter.scalar_type() == at::kFloat;
+        const auto& parameter = slot->parameter;
+        return (parameter.is_cuda() || kernel_table().adam.has_kernel_for(parameter.device())) &&
+               !is_offloaded(parameter) && parameter.scalar_type() == at::kFloat;
       })) {
     Optimizer::update_with(slots, extras);
     return;

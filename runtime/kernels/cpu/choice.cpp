@@ -24,6 +24,7 @@ CpuKernels CpuKernels::choose() {
     const bool is_own = asked == "tessera";
     return {.own_products = is_own,
             .own_softmax = is_own,
+            .own_row_products = is_own,
             .onednn_products = asked == "onednn",
             .widens_bf16 = is_own,
             .widens_fp16 = is_own};
@@ -34,8 +35,10 @@ CpuKernels CpuKernels::choose() {
   const bool is_amd = __builtin_cpu_is("amd");
   const bool prefers_own = is_amd && instructions() >= Instructions::Avx2;
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
+  const bool is_like_ice_lake = instructions() == Instructions::Avx512 && !has_bf16;
   return {.own_products = prefers_own,
-          .own_softmax = prefers_own || (instructions() == Instructions::Avx512 && !has_bf16),
+          .own_softmax = prefers_own || is_like_ice_lake,
+          .own_row_products = is_like_ice_lake,
           .widens_bf16 = !has_bf16,
           .widens_fp16 = is_amd || !has_bf16};
 #else

@@ -18,6 +18,8 @@ struct CpuKernels {
   /// Whether our kernels run fp32 matrix products, and (`own_softmax`) attention and cross entropy.
   bool own_products = false;
   bool own_softmax = false;
+  /// Whether ours runs the fp32 product of one row and a weight, which is most of generation.
+  bool own_row_products = false;
   /// Whether oneDNN runs fp32 products of two matrices. Only TESSERA_MATMUL turns it on.
   bool onednn_products = false;
   /// Whether products in these dtypes are computed as fp32 ones.

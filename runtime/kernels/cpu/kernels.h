@@ -9,6 +9,7 @@ void add_cpu_products(KernelTable& table);
 void add_cpu_attention(KernelTable& table);
 void add_cpu_fused_ops(KernelTable& table);
 void add_cpu_cross_entropy(KernelTable& table);
+void add_cpu_adam(KernelTable& table);
 void add_cpu_random_values(KernelTable& table);
 
 }  // namespace tessera::detail

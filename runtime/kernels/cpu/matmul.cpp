@@ -5,6 +5,7 @@
 #include <tessera/runtime/kernels/cpu/choice.h>
 #include <tessera/runtime/kernels/cpu/kernels.h>
 #include <tessera/runtime/kernels/cpu/product.h>
+#include <tessera/runtime/kernels/cpu/row_product.h>
 #include <tessera/runtime/support/parallel.h>
 
 namespace tessera::detail {
@@ -63,6 +64,17 @@ at::Tensor with_own_kernel(const ProductArguments& product) {
   return result;
 }
 
+at::Tensor with_row_kernel(const ProductArguments& product) {
+  const auto& right = product.right;
+  if (!is_linear_map(product) || product.left.size(0) != 1 || right.stride(0) != 1) {
+    return with_libtorch(product);
+  }
+  const auto row = product.left.contiguous();
+  auto result = row.new_empty({1, right.size(1)});
+  multiply_row(result.data_ptr<float>(), row.const_data_ptr<float>(), Matrix::of(right));
+  return product.addend.defined() ? result.add_(product.addend) : result;
+}
+
 at::Tensor with_onednn(const ProductArguments& product) {
   static const auto linear =
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
@@ -110,6 +122,15 @@ bool suits_own_product(const ProductArguments& product) {
   return is_large_in_fp32(product) && CpuKernels::choose().own_products;
 }
 
+/// A Linear's product for one token.
+bool suits_row_kernel(const ProductArguments& product) {
+  constexpr int64_t kFewestWeights = 1 << 15;
+  const auto& left = product.left;
+  return left.scalar_type() == at::kFloat && left.dim() == 2 && left.size(0) == 1 &&
+         product.right.numel() >= kFewestWeights && product.right.stride(0) == 1 &&
+         CpuKernels::choose().own_row_products;
+}
+
 bool suits_onednn(const ProductArguments& product) {
   return is_large_in_fp32(product) && product.left.dim() == 2 &&
          CpuKernels::choose().onednn_products;
@@ -130,6 +151,7 @@ bool suits_own_widened_product(const ProductArguments& product) {
 
 void add_cpu_products(KernelTable& table) {
   table.product.add(at::kCPU, {with_own_kernel, suits_own_product});
+  table.product.add(at::kCPU, {with_row_kernel, suits_row_kernel});
   table.product.add(at::kCPU, {with_onednn, suits_onednn});
   // A dry run widens too, so that it counts the memory of the fp32 copies.
   constexpr auto kWidenedLibTorch = in_fp32<with_libtorch>;

@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numbers>
 
-#include <tessera/runtime/kernels/cpu/lanes.h>
+#include <tessera/runtime/kernels/cpu/exponential.h>
 #include <tessera/runtime/kernels/cpu/softmax.h>
 
 namespace tessera::detail {
@@ -24,30 +23,6 @@ TESSERA_INLINED inline void for_each_vector(std::span<const float> row, const Vi
     load(values, &row[first], rest);
     visit(values, first, rest);
   }
-}
-
-/// exp(x) = 2^n exp(r), where n is a whole number and r is small enough for a short series.
-template <typename Set>
-TESSERA_INLINED inline void exp_in_place(typename Set::Lanes& values) {
-  using Lanes = Set::Lanes;
-  // Adding this rounds to a whole n, and leaves the biased exponent n + 127 in the sum's low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  // ln 2 is split in two. The high part has so few bits that n times it is exact.
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
-  const Lanes rounded = values * std::numbers::log2e_v<float> + kRounder;
-  const Lanes whole = rounded - kRounder;
-  const Lanes rest = values - whole * kLn2High - whole * kLn2Low;
-  Lanes series = rest * (1.0F / 5040) + 1.0F / 720;
-  series = series * rest + 1.0F / 120;
-  series = series * rest + 1.0F / 24;
-  series = series * rest + 1.0F / 6;
-  series = series * rest + 0.5F;
-  series = series * rest + 1;
-  series = series * rest + 1;
-  const Lanes result = series * Lanes(typename Set::Words(rounded) << 23U);
-  const Lanes bounded = whole > 127 ? Lanes{} + INFINITY : result;
-  values = whole < -125 ? Lanes{} : bounded;
 }
 
 }  // namespace
@@ -88,18 +63,6 @@ double exponentiate(std::span<const float> row, float shift, float* result, floa
       }
     }
     return total;
-  });
-}
-
-void softmax_backward(std::span<float> gradient, const float* weights, float mean) {
-  vectorised([=]<typename Set>(Set /*set*/) TESSERA_INLINED {
-    using Lanes = Set::Lanes;
-    for_each_vector<Set>(gradient,
-                         [&](const Lanes& values, int64_t first, int64_t count) TESSERA_INLINED {
-                           Lanes factors{};
-                           load(factors, weights + first, count);
-                           store(&gradient[first], factors * (values - mean), count);
-                         });
   });
 }
 

@@ -14,7 +14,4 @@ float softmax_shift(std::span<const float> row);
 double exponentiate(std::span<const float> row, float shift, float* result = nullptr,
                     float scale = 1);
 
-/// `gradient = weights * (gradient - mean)`, which is the gradient of the softmax's input.
-void softmax_backward(std::span<float> gradient, const float* weights, float mean);
-
 }  // namespace tessera::detail

@@ -1,6 +1,8 @@
 #include <tessera/runtime/kernels/cpu/choice.h>
 #include <tessera/runtime/kernels/cpu/product.h>
+#include <tessera/runtime/kernels/cpu/row_product.h>
 #include <tessera/runtime/kernels/cpu/softmax.h>
+#include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/support/scoped_value.h>
 
 #include "support/draw.h"
@@ -82,6 +84,25 @@ TEST_CASE_RANKS("our product gives the same bits however its result is divided",
   });
 }
 
+TEST_CASE_RANKS("our product of one row is exact for any sizes, and writes only its result", 1) {
+  Draw draw(property_seed());
+  const auto size = [&] { return draw.between(1, draw.one_of<int64_t>({8, 70, 800, 800})); };
+  for_each_version([&] {
+    for (int64_t index = 0; index < property_cases(100); ++index) {
+      at::set_num_threads(draw.one_of({1, 2, 3, 4}));
+      const auto row = torch::randint(-9, 10, {1, size()}, at::kFloat);
+      const auto right =
+          torch::randint(-9, 10, {size(), row.size(1) + 3}, at::kFloat).slice(1, 3).t();
+      INFO(right.sizes());
+      const auto framed = counting({1, right.size(1) + 2});
+      const auto expected = framed.clone();
+      expected.slice(1, 1, -1).copy_(row.mm(right));
+      detail::multiply_row(framed.data_ptr<float>() + 1, row.data_ptr<float>(), Matrix::of(right));
+      REQUIRE(framed.equal(expected));
+    }
+  });
+}
+
 TEST_CASE("our exponential is right to two units in the last place") {
   const auto exponentials = [](const at::Tensor& values) {
     auto result = at::empty_like(values);
@@ -145,6 +166,75 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
       }
     }
   });
+}
+
+TEST_CASE_RANKS("our attention gives the same bits however its heads are divided", 1) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  const auto attend = [&](const at::Tensor& query, const at::Tensor& key) {
+    return full_tensor(at::scaled_dot_product_attention(
+        distribute_tensor(query, line_mesh(world), {Replicate()}), key, key.flip(3), {}, 0,
+        /*is_causal=*/true, {}, /*enable_gqa=*/true));
+  };
+  const auto query = torch::randn({1, 3, 211, 40});
+  const auto key = torch::randn({1, 1, 211, 40});
+  for_each_version([&] {
+    at::set_num_threads(3);
+    const auto together = attend(query, key);
+    at::set_num_threads(1);
+    for (int64_t head = 0; head < 3; ++head) {
+      assert_close(attend(query.narrow(1, head, 1), key), together.narrow(1, head, 1), kExact);
+    }
+  });
+}
+
+TEST_CASE_RANKS("our attention follows logits that rise, fall or are hidden for many keys", 1) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  const auto ramp = torch::linspace(-300, 300, 500);
+  const auto hidden = torch::full({250}, -INFINITY);
+  const auto mask = at::stack({ramp, -ramp, at::cat({hidden, torch::zeros({250})}),
+                               at::cat({torch::zeros({250}), hidden}), at::cat({hidden, hidden})});
+  // With queries of zero, the mask is the logits.
+  const auto query = distribute_tensor(torch::zeros({1, 1, 5, 8}), line_mesh(world), {Replicate()});
+  const auto value = torch::randn({1, 1, 500, 8});
+  const auto expected = at::_safe_softmax(mask.to(at::kDouble), 1).matmul(value.to(at::kDouble));
+  for_each_version([&] {
+    assert_close(at::scaled_dot_product_attention(query, value, value, mask),
+                 expected.to(at::kFloat));
+  });
+}
+
+TEST_CASE_RANKS("our Adam is LibTorch's in double, and an element's place changes no bit", 1) {
+  const auto start = torch::randn({4, 40007});
+  start[3].abs_();
+  const auto step_on = [](const at::Tensor& rows, bool decouples_decay) {
+    const auto all = rows.clone(at::MemoryFormat::Contiguous);
+    detail::kernel_table().adam(at::kCPU, {.parameters = {all[0]},
+                                           .gradients = {all[1]},
+                                           .averages = {all[2]},
+                                           .squares = {all[3]},
+                                           .steps = {torch::full({}, 3.0F)},
+                                           .copies = {at::Tensor()},
+                                           .gradient_factor = torch::full({}, 0.25F),
+                                           .rate = 0.01,
+                                           .beta1 = 0.9,
+                                           .beta2 = 0.999,
+                                           .epsilon = 1e-2,
+                                           .decay = 0.1,
+                                           .decouples_decay = decouples_decay});
+    return all;
+  };
+  for (const bool decouples_decay : {false, true}) {
+    const auto expected = step_on(start.to(at::kDouble), decouples_decay).to(at::kFloat);
+    at::set_num_threads(3);
+    for_each_version([&] {
+      const auto whole = step_on(start, decouples_decay);
+      assert_close(whole, expected);
+      if (detail::kernel_table().adam.has_kernel_for(at::kCPU)) {
+        assert_close(step_on(start.slice(1, 5, 28), decouples_decay), whole.slice(1, 5, 28),
+                     kExact);
+      }
+    });
+  }
 }
 
 TEST_CASE_RANKS("our attention keeps its digits in large heads", 1) {

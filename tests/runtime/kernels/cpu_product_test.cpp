@@ -84,6 +84,23 @@ TEST_CASE_RANKS("TESSERA_MATMUL decides whose kernel computes a large product", 
   CHECK(libtorch_products_in([&] { small.mm(torch::ones({4, 4})); }).size() == 1);
 }
 
+TEST_CASE_RANKS("our kernel takes a Linear's product for one token, in every layout", 2) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  const auto row = torch::randn({1, 201});
+  const auto weight = torch::randn({171, 201});
+  const auto bias = torch::randn({171});
+  const auto shards = distribute_tensor(weight, line_mesh(world), {Shard(0)});
+  const auto whole = distribute_tensor(weight, line_mesh(world), {Replicate()});
+  assert_close(at::linear(row, shards, bias), full_tensor(at::linear(row, whole, bias)), kExact);
+  // This is a second call, since the first finds the result's strides by a product with no data.
+  CHECK(libtorch_products_in([&] { at::linear(row, shards, bias); }).empty());
+  const auto linear = [](const Tensors& in) {
+    return Tensors{at::linear(in[0], in[1]), at::linear(in[0], in[1], in[2])};
+  };
+  CHECK(check_rule(linear, {row.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()},
+                   line_mesh(world), {1e-4, 1e-4}) == "");
+}
+
 TEST_CASE_RANKS("a user's rule for a product keeps our kernel", 2) {
   setenv("TESSERA_MATMUL", "tessera", 1);
   const auto left = torch::randn({91, 93});

@@ -114,6 +114,24 @@ TEST_SUITE("optimizers, on any device") {
         run(of_libtorch<torch::optim::Adam>(torch::optim::AdamOptions(0.1))));
   }
 
+  TEST_CASE_RANKS("a step with clipping's factor equals one on scaled gradients", 2) {
+    auto [model, reference] = twins([] { return nn::Linear(19, 7); });
+    fully_shard(*model, line_mesh(world));
+    optim::AdamW optimizer(*model, {.lr = 0.1, .beta2 = 0.999, .eps = 1e-2});
+    torch::optim::AdamW stock(reference->parameters(),
+                              torch::optim::AdamWOptions(0.1).eps(1e-2).weight_decay(0));
+    const auto input = counting({2, 19}).sin();
+    for (const double factor : {0.01, 1.0, 0.3}) {
+      backward_from(model(input.to(world.device())));
+      optimizer.step_with({.gradient_factor = torch::full({}, factor, at::kDouble)});
+      optimizer.zero_grad();
+      backward_from(reference(input) * factor);
+      stock.step();
+      stock.zero_grad();
+    }
+    assert_params_equal(*model, *reference, kReordered);
+  }
+
   TEST_CASE_RANKS("a step on shards needs no communication even where a shard is empty", 3) {
     auto [model, reference] = twins([] { return nn::Linear(3, 2); });
     fully_shard(*model, line_mesh(world));
