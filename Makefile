@@ -3,9 +3,11 @@
 #   micromamba, mamba or conda        environment.yml, installed into .deps/
 #   neither                           PyTorch's wheel in .venv/, and the system's compiler
 
+CONDA_TOOL := $(shell command -v micromamba || command -v mamba || command -v conda)
+
 ifdef LIBTORCH
 PRESET := own-libtorch
-else ifneq ($(shell command -v micromamba || command -v mamba || command -v conda)$(wildcard .deps),)
+else ifneq ($(CONDA_TOOL)$(wildcard .deps),)
 PRESET := conda
 DEPS := .deps/installed.yml
 export PATH := $(CURDIR)/.deps/bin:$(PATH)
@@ -102,7 +104,13 @@ test-simulated-gpus: build/build.ninja
 	$(BUILD) all
 	TESSERA_TEST_SIMULATES_GPUS=1 SECONDS_ALLOWED=3600 BIN=build/bin scripts/gpu-check suites
 
-bench: build/build.ninja oracles
+# Peers that only the benchmarks need. They stay apart from the build's own environment.
+PEERS := build/peers/python/installed.txt
+ifneq ($(CONDA_TOOL),)
+PEERS += build/peers/llama-cpp/installed.yml
+endif
+
+bench: build/build.ninja oracles $(PEERS)
 	$(BUILD) tessera_benchmarks
 	$(RUN) python benchmarks/compare.py build/bin $(ARGS)
 
@@ -125,6 +133,14 @@ build/build.ninja: $(DEPS)
 
 .venv/installed.txt: requirements.txt
 	scripts/install-deps $< "$(CURDIR)/.venv"
+
+build/peers/python/installed.txt: benchmarks/requirements.txt $(DEPS)
+	rm -rf $(@D)
+	$(PIP) $< --target $(@D)
+	cp $< $@
+
+build/peers/llama-cpp/installed.yml: benchmarks/llama-cpp.yml
+	scripts/install-deps $< "$(CURDIR)/$(@D)"
 
 %/text.txt: training/data/requirements.txt $(DEPS)
 	$(PIP) $<

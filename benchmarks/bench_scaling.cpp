@@ -75,8 +75,7 @@ int main(int count, char** arguments) {
     steps[layout] =
         make_step(source, mesh_of(world, layout), {.reshard_after_forward = layout != "gathered"});
     std::vector<std::pair<std::string, Step>> turns(steps.begin(), steps.end());
-    const int64_t vocabulary = std::visit([](const auto& config) { return config.vocab_size; },
-                                          models::read_config(source));
+    const int64_t vocabulary = models::read_config(source).outline().vocab_size;
     for (int64_t round = 0; round < std::stoll(arguments[5]); ++round) {
       manual_seed(round);
       const auto tokens =

@@ -1,4 +1,4 @@
-"""Times Tessera and PyTorch in alternating runs, and prints Markdown tables of the ratios."""
+"""Times Tessera and its peers in alternating runs, and prints Markdown tables of the ratios."""
 
 import argparse
 import json
@@ -10,18 +10,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from runs import HERE, MESHES, VARIANTS, Lines, Runner
+from runs import HERE, MESHES, VARIANTS, Lines, Runner, run
 from workloads import WORKLOADS
 
 MODES = ("tp", "fsdp", "replicate")
 ROWS = [
-    *(("small", mode, "") for mode in (*MODES, "pipeline")),
+    *(("small", mode, "") for mode in (*MODES, "one", "pipeline")),
     *(("small", mode, variant) for variant in ("bf16", "gloo") for mode in MODES),
     ("small", "fsdp", "compile"),
-    *(("medium", mode, "") for mode in MODES),
+    *(("medium", mode, "") for mode in (*MODES, "one")),
 ]
 
-# For each workload and mode: our step and the peer's.
+# For each workload and mode: our step and the faster peer's.
 Times = dict[str, dict[str, tuple[float, float]]]
 
 
@@ -42,31 +42,36 @@ def alternate(sides: list[Callable[[], Lines]], rounds: int) -> tuple[list[float
         for side, found in zip(sides, steps, strict=True):
             found += side()
     times = [statistics.median(step["step_ms"] for step in found) for found in steps]
-    return times, [max(step["peak_rss_mb"] for step in found) for found in steps]
+    return times, [max(step.get("peak_rss_mb", 0) for step in found) for found in steps]
 
 
 def print_steps(runner: Runner, only: str, rounds: int) -> Times:
     times: Times = {}
-    print_heading(
-        "Step", "Tessera, ms", "Peer, ms", "Speed-up", "On the peer's BLAS", "Peak MB a rank"
-    )
-    for workload, mode, variant in ROWS:
-        if not re.search(only, name := f"{workload} {mode} {variant}".strip()):
-            continue
+    named = {" ".join(row).strip(): row for row in ROWS}
+    rows = {name: row for name, row in named.items() if re.search(only, name)}
+    if rows:
+        print_heading(
+            "Step", "Tessera, ms", "PyTorch, ms", "JAX, ms", "Over the faster", "Peak MB a rank"
+        )
+    for name, (workload, mode, variant) in rows.items():
         our_flags, peer_flags = VARIANTS[variant]
-        ours = partial(runner.ours, workload, *MESHES[mode], *our_flags)
-        peer = partial(runner.peer, workload, mode, *peer_flags)
-        (fast, slow, theirs), peaks = alternate([ours, partial(ours, matmul="blas"), peer], rounds)
+        sides: list[Callable[[], Lines]] = [
+            partial(runner.ours, workload, *MESHES[mode], *our_flags),
+            partial(runner.peer, workload, mode, *peer_flags, ranks=1 if mode == "one" else 2),
+        ]
+        if has_jax := mode != "pipeline" and not variant:
+            sides.append(partial(runner.jax, workload, mode))
+        (ours, *theirs), peaks = alternate(sides, rounds)
         print_cells(
             name,
-            f"{fast:.0f}",
-            f"{theirs:.0f}",
-            f"{theirs / fast:.2f}x",
-            f"{theirs / slow:.2f}x",
-            f"{peaks[0]:.0f} / {peaks[2]:.0f}",
+            f"{ours:.0f}",
+            f"{theirs[0]:.0f}",
+            f"{theirs[1]:.0f}" if has_jax else "",
+            f"{min(theirs) / ours:.2f}x",
+            f"{peaks[0]:.0f} / {peaks[1]:.0f}",
         )
-        if mode in MODES and not variant:
-            times.setdefault(workload, {})[mode] = (fast, theirs)
+        if has_jax:
+            times.setdefault(workload, {})[mode] = (ours, min(theirs))
     return times
 
 
@@ -76,7 +81,7 @@ def print_limits(runner: Runner, times: Times) -> None:
         f"At {1000 * peak:.1f} GFLOP/s a core",
         "Products alone, ms",
         "Tessera's MFU",
-        "Peer's MFU",
+        "Faster peer's MFU",
         "Highest possible speed-up",
     )
     for workload, by_mode in times.items():
@@ -116,8 +121,7 @@ def print_scaling(runner: Runner, rounds: int) -> None:
         )
 
 
-def best_of_run(runner: Runner, *command: object) -> dict[str, float]:
-    lines = runner.on_ranks(2, *command)
+def best_of(lines: Lines) -> dict[str, float]:
     return {
         name: min(line[name] for line in lines if name in line) for first in lines for name in first
     }
@@ -127,21 +131,22 @@ def print_micro(runner: Runner, rounds: int) -> None:
     # A run takes seconds, and so may fall wholly into a slow spell of the machine.
     runs = [
         (
-            best_of_run(runner, runner.programs / "bench_micro"),
-            best_of_run(runner, sys.executable, HERE / "peer_micro.py"),
+            best_of(runner.on_ranks(2, runner.programs / "bench_micro")),
+            best_of(runner.on_ranks(2, sys.executable, HERE / "peer_micro.py")),
+            best_of(runner.open_mpi()),
         )
         for _ in range(2 * rounds + 1)
     ]
-    ours, theirs = (
-        {name: statistics.median(run[name] for run in side) for name in side[0]}
+    ours, *theirs = (
+        {name: statistics.median(each[name] for each in side) for name in side[0]}
         for side in zip(*runs, strict=True)
     )
-    print_heading("Operation", "Tessera, us", "PyTorch, us")
+    print_heading("Operation", "Tessera, us", "PyTorch, us", "Open MPI, us")
     for name in (name for name in ours if not name.startswith("plain")):
         plain = f"plain {name}"
         times = [
             f"{side[name] - side.get(plain, 0):.2f}" if name in side else ""
-            for side in (ours, theirs)
+            for side in (ours, *theirs)
         ]
         print_cells(f"{name}, above the plain op" if plain in ours else name, *times)
 
@@ -197,29 +202,58 @@ def print_schedules(runner: Runner, rounds: int) -> None:
             )
 
 
-def print_tuning(runner: Runner, rounds: int) -> None:
-    # Imported late, since it brings all of PyTorch into this process.
-    from tuning import time_tuning
+def print_pair(name: str, ours: float, theirs: float) -> None:
+    print_cells(name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x")
 
-    print_heading("Against PEFT and transformers", "Tessera, ms", "Peer, ms", "Speed-up")
+
+# These import their modules late, since those bring all of PyTorch into this process.
+def print_long(runner: Runner, rounds: int) -> None:
+    from axes import time_long_sequence
+
+    print_heading("8,192 tokens", "Tessera, ms", "transformers, ms", "Speed-up")
+    ours, theirs = time_long_sequence(runner, rounds)
+    for mode, time in ours.items():
+        print_pair(f"long {mode}", time, theirs)
+
+
+def print_generation(runner: Runner, rounds: int) -> None:
+    from generation import time_generation
+
+    bandwidth = run([runner.programs / "bench_memory"])[0]["gb_per_s"]
+    small, _ = time_generation(runner, "small", rounds)
+    medium, weights = time_generation(runner, "medium", rounds)
+    least = weights / bandwidth / 1e6
+    # The weights of "small" may stay in a cache, so the memory's bandwidth does not bound them.
+    print_heading("A token", "small, ms", "medium, ms", f"medium's share of {bandwidth:.1f} GB/s")
+    for name, time in medium.items():
+        print_cells(name, f"{small[name]:.2f}", f"{time:.1f}", f"{least / time:.0%}")
+
+
+def print_tuning(runner: Runner, rounds: int) -> None:
+    from tuning import time_lora_step
+
+    print_heading("LoRA step", "Tessera, ms", "PEFT, ms", "Speed-up")
     for workload in ("small", "medium"):
-        for name, (ours, theirs) in time_tuning(runner, workload, rounds).items():
-            print_cells(
-                f"{workload} {name}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x"
-            )
+        print_pair(workload, *time_lora_step(runner, workload, rounds))
 
 
 def print_axes(runner: Runner, rounds: int) -> None:
-    # Imported late, since it brings all of PyTorch into this process.
-    from axes import time_long_sequence, time_mixture
+    from axes import time_mixture
 
-    print_heading("Experts and long sequences", "Step, ms", "Against, ms", "Speed-up")
-    for name, measure in (
-        ("a mixture under --ep 2, against transformers", time_mixture),
-        ("8,192 tokens under --cp 2, against --tp 2", time_long_sequence),
-    ):
-        ours, theirs = measure(runner, rounds)
-        print_cells(name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x")
+    print_heading("Experts", "Tessera, ms", "transformers, ms", "Speed-up")
+    print_pair("a mixture under --ep 2", *time_mixture(runner, rounds))
+
+
+SECTIONS = {
+    "long": print_long,
+    "generation": print_generation,
+    "micro": print_micro,
+    "tuning": print_tuning,
+    "axes": print_axes,
+    "schedules": print_schedules,
+    "growth": print_growth,
+    "scaling": print_scaling,
+}
 
 
 def main() -> None:
@@ -228,7 +262,7 @@ def main() -> None:
     parser.add_argument(
         "--only",
         default="",
-        help="a regular expression for rows, or scaling, micro, growth, schedules, tuning, axes",
+        help=f"a regular expression for rows of steps, or for {', '.join(SECTIONS)}",
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     options = parser.parse_args()
@@ -236,18 +270,9 @@ def main() -> None:
         runner = Runner(options.programs.resolve(), Path(scratch))
         if times := print_steps(runner, options.only, options.rounds):
             print_limits(runner, times)
-        if re.search(options.only, "scaling"):
-            print_scaling(runner, options.rounds)
-        if re.search(options.only, "micro"):
-            print_micro(runner, options.rounds)
-        if re.search(options.only, "growth"):
-            print_growth(runner, options.rounds)
-        if re.search(options.only, "schedules"):
-            print_schedules(runner, options.rounds)
-        if re.search(options.only, "tuning"):
-            print_tuning(runner, options.rounds)
-        if re.search(options.only, "axes"):
-            print_axes(runner, options.rounds)
+        for name, print_section in SECTIONS.items():
+            if re.search(options.only, name):
+                print_section(runner, options.rounds)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import loss_parallel
-from workloads import MICRO_BATCHES, WORKLOADS, Workload
+from workloads import CORES, MICRO_BATCHES, WORKLOADS, Workload
 
 Pass = Callable[[Tensor, Tensor], None]
 
@@ -59,7 +59,7 @@ def sharded(shape: Workload, mode: str, bf16: bool, compiles: bool) -> tuple[nn.
         model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)
 
     def run(inputs: Tensor, targets: Tensor) -> None:
-        if mode != "tp":
+        if mode in ("fsdp", "replicate"):
             inputs, targets = (
                 rows.chunk(mesh.size())[distributed.get_rank()] for rows in (inputs, targets)
             )
@@ -83,13 +83,13 @@ def clip(model: nn.Module, across_stages: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("mode", choices=["tp", "fsdp", "replicate", "pipeline"])
+    parser.add_argument("mode", choices=["tp", "fsdp", "replicate", "pipeline", "one"])
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     shape = WORKLOADS[options.workload]
-    torch.set_num_threads(1)
+    torch.set_num_threads(CORES if options.mode == "one" else 1)
     torch.manual_seed(0)
     if on_gpu := options.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -16,6 +16,8 @@ MESHES = {
     "tp": ["--tp", "2"],
     "fsdp": ["--dp-shard", "2"],
     "replicate": ["--dp-replicate", "2"],
+    "one": ["--threads", "2"],
+    "cp": ["--cp", "2"],
     "pipeline": ["--pp", "2", "--micro-batches", str(MICRO_BATCHES)],
 }
 # For each variant of a row: our flags, and the peer's.
@@ -49,6 +51,14 @@ class Runner:
     scratch: Path
     device: str = "cpu"
 
+    @property
+    def peers(self) -> Path:
+        """Where `make bench` installs the peers that nothing else needs."""
+        return self.programs.parent / "peers"
+
+    def with_peers(self, *command: object) -> Lines:
+        return run(command, PYTHONPATH=str(self.peers / "python"))
+
     def on_ranks(self, ranks: int, *command: object, **variables: str) -> Lines:
         return run([self.programs / "tessera", "run", "-n", ranks, *command], **variables)
 
@@ -56,7 +66,6 @@ class Runner:
         self,
         workload: str,
         *flags: object,
-        matmul: str = "",
         tokens: int = 1 << 16,
         vocabulary: int = 0,
     ) -> Lines:
@@ -77,7 +86,7 @@ class Runner:
             "--metrics": metrics,
         }
         arguments = [part for pair in job.items() if pair[0] not in flags for part in pair]
-        run([self.programs / "tessera", "train", *arguments, *flags], TESSERA_MATMUL=matmul)
+        run([self.programs / "tessera", "train", *arguments, *flags])
         return json_lines(metrics.read_text())[shape.warm_up_steps :]
 
     def in_turns(self, workload: str, layout: str, rounds: int, matmul: str = "") -> Lines:
@@ -93,3 +102,12 @@ class Runner:
         return self.on_ranks(ranks, *script, workload, mode, *flags)[
             WORKLOADS[workload].warm_up_steps :
         ]
+
+    def jax(self, workload: str, mode: str) -> Lines:
+        lines = self.with_peers(sys.executable, HERE / "peer_jax.py", workload, mode)
+        return lines[WORKLOADS[workload].warm_up_steps :]
+
+    def open_mpi(self) -> Lines:
+        """Nothing, if the build found no Open MPI."""
+        program = self.programs / "peer_mpi"
+        return run(["mpirun", "--allow-run-as-root", "-n", 2, program]) if program.exists() else []
