@@ -48,12 +48,12 @@ class FlowFinder {
   void require(bool holds) { flow_.verdict = holds || !flows() ? flow_.verdict : Verdict::Blocked; }
 
   /// A value without a gradient can be sliced for free wherever it is used, so it is not followed.
-  void want(ValueId id, AxisState state, int64_t begin = 0) {
+  void want(ValueId id, const AxisState& state, int64_t begin = 0) {
     const auto& value = trace_.values[id];
     if (!value.has_gradient && id >= trace_.state.size()) {
       return;
     }
-    wanted_[id].try_emplace(begin, std::move(state));
+    wanted_[id].try_emplace(begin, state);
     value.producer ? to_pull_.insert(*value.producer) : reached_.insert(id);
   }
 

@@ -54,12 +54,11 @@ std::string archive_of(const std::vector<std::string>& lines) {
 
 }  // namespace
 
-extern "C" const char* __lsan_default_options() {  // NOLINT: the sanitizer names it
+extern "C" const char* __lsan_default_options() {
   return "print_suppressions=0";
 }
 
 /// LibTorch's reader leaks its index of an archive when its constructor throws.
-// NOLINTNEXTLINE(bugprone-reserved-identifier, clang-diagnostic-reserved-identifier)
 extern "C" const char* __lsan_default_suppressions() {
   return "leak:mz_zip_reader";
 }
