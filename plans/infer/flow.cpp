@@ -122,7 +122,7 @@ class FlowFinder {
     if (op.name == "view" || op.name == "_unsafe_view" || op.name == "_reshape_alias") {
       if (auto before = reshape_cut(state, trace_.values[op.results[0]].sizes,
                                     trace_.values[op.operands[0]].sizes)) {
-        want(op.operands[0], std::move(*before));
+        want(op.operands[0], *before);
       } else {
         flow_.has_shared_operand = flow_.gathers_gradient = true;
       }

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include <caffe2/serialize/inline_container.h>
+#include <sanitizer/lsan_interface.h>
 
 #include <tessera/models/exported/formula.h>
 #include <tessera/models/exported/program.h>
