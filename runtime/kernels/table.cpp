@@ -11,6 +11,8 @@ KernelTable& kernel_table() {
     add_cpu_products(*kernels);
     add_cpu_attention(*kernels);
     add_cpu_fused_ops(*kernels);
+    add_cpu_swiglu(*kernels);
+    add_cpu_squares(*kernels);
     add_cpu_cross_entropy(*kernels);
     add_cpu_adam(*kernels);
     add_cpu_random_values(*kernels);

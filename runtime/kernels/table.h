@@ -5,6 +5,7 @@
 #include <tessera/runtime/kernels/fused.h>
 #include <tessera/runtime/kernels/random_field.h>
 #include <tessera/runtime/kernels/row.h>
+#include <tessera/runtime/kernels/squares.h>
 #include <tessera/runtime/support/tensors.h>
 
 namespace tessera::detail {
@@ -57,6 +58,7 @@ struct KernelTable {
   KernelRow<decltype(logit_gradient_by_ops)> logit_gradient{logit_gradient_by_ops};
   KernelRow<decltype(fill_random_by_ops)> fill_random{fill_random_by_ops};
   KernelRow<decltype(dropout_by_ops)> dropout{dropout_by_ops};
+  KernelRow<decltype(sum_of_squares_by_ops)> sum_of_squares{sum_of_squares_by_ops};
   KernelRow<decltype(adam_by_ops)> adam{adam_by_ops};
 };
 

@@ -4,6 +4,7 @@
 #include <tessera/pipeline/stage_shares.h>
 #include <tessera/runtime/comm/recording.h>
 #include <tessera/runtime/comm/world_state.h>
+#include <tessera/runtime/kernels/table.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/hash.h>
 #include <tessera/runtime/support/scoped_value.h>
@@ -47,24 +48,12 @@ std::map<at::ScalarType, Tensors> lists_on_gpu(const Tensors& tensors) {
 }
 
 at::Tensor sum_of_squares(const Tensors& tensors) {
-  const auto sum_dtype = [](at::ScalarType dtype) {
-    return at::elementSize(dtype) < 4 ? std::optional(at::kFloat) : std::nullopt;
-  };
-  const auto total_of = [](const at::Tensor& norms) {
-    return norms.to(at::kDouble).square().sum();
-  };
-  // On the host, one long sum in fp32 would lose digits, so rows are summed in double.
-  Tensors rows{at::zeros({1})};
-  for (const auto& values : tensors) {
-    if (values.is_cpu()) {
-      rows.push_back(at::linalg_vector_norm(at::atleast_1d(values), 2, -1, false,
-                                            sum_dtype(values.scalar_type()))
-                         .flatten());
-    }
-  }
-  auto total = total_of(at::cat(rows));
+  Tensors on_host;
+  std::ranges::copy_if(tensors, std::back_inserter(on_host), &at::Tensor::is_cpu);
+  auto total = kernel_table().sum_of_squares(at::kCPU, on_host);
   for (const auto& [dtype, list] : lists_on_gpu(tensors)) {
-    total = total + total_of(at::stack(at::_foreach_norm(list, 2, sum_dtype(dtype))));
+    const auto wide = at::elementSize(dtype) < 4 ? std::optional(at::kFloat) : std::nullopt;
+    total = total + at::stack(at::_foreach_norm(list, 2, wide)).to(at::kDouble).square().sum();
   }
   return total;
 }

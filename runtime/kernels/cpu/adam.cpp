@@ -2,9 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <tessera/runtime/kernels/cpu/elementwise.h>
 #include <tessera/runtime/kernels/cpu/kernels.h>
-#include <tessera/runtime/kernels/cpu/lanes.h>
-#include <tessera/runtime/support/parallel.h>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -33,10 +32,8 @@ void take_roots(Portable /*set*/, Portable::Lanes& values) {
 
 /// One tensor's step.
 struct AdamUpdate {
-  /// The last elements take the same instructions as whole vectors do, so that a value gets the
-  /// same bits wherever a shard begins.
   template <typename Set>
-  TESSERA_INLINED void on_vector(int64_t first, int64_t count) const {
+  TESSERA_INLINED void operator()(Set /*set*/, int64_t first, int64_t count) const {
     using Lanes = Set::Lanes;
     Lanes parameter{};
     Lanes slope{};
@@ -96,25 +93,9 @@ AdamUpdate adam_update_of(const AdamStep& step, size_t index, float factor) {
 }
 
 void adam_on_cpu(const AdamStep& step) {
-  constexpr int64_t kElementsPerTask = 1 << 14;
   const float factor = step.gradient_factor.defined() ? step.gradient_factor.item<float>() : 1;
   for (size_t index = 0; index < step.parameters.size(); ++index) {
-    const auto update = adam_update_of(step, index, factor);
-    const int64_t elements = step.parameters[index].numel();
-    for_each_task(round_up(elements, kElementsPerTask) / kElementsPerTask, [&](int64_t task) {
-      vectorised([&]<typename Set>(Set /*set*/) TESSERA_INLINED {
-        // A copy, or the compiler would have to reload its fields after each store.
-        const auto own = update;
-        const int64_t end = std::min((task + 1) * kElementsPerTask, elements);
-        int64_t first = task * kElementsPerTask;
-        for (; first + kLanes<Set> <= end; first += kLanes<Set>) {
-          own.on_vector<Set>(first, kLanes<Set>);
-        }
-        if (first < end) {
-          own.on_vector<Set>(first, end - first);
-        }
-      });
-    });
+    for_each_vector_of(step.parameters[index].numel(), adam_update_of(step, index, factor));
     if (index < step.copies.size() && step.copies[index].defined()) {
       step.copies[index].copy_(step.parameters[index]);
     }

@@ -84,7 +84,7 @@ Tensors CpuAttention::forward() const {
 Tensors CpuAttention::backward(const at::Tensor& gradient, const at::Tensor& output,
                                const at::Tensor& logsumexp) const {
   const QueryBlock::Gradients all{.of_output = gradient,
-                                  .means = (gradient * output).sum(3, /*keepdim=*/true),
+                                  .output = output,
                                   .logsumexp = logsumexp.unsqueeze(3),
                                   .of_query = with_heads_inside(query),
                                   .of_key = with_heads_inside(key).zero_(),

@@ -36,7 +36,7 @@ CpuKernels CpuKernels::choose() {
   const bool prefers_own = is_amd && instructions() >= Instructions::Avx2;
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
   const bool is_like_ice_lake = instructions() == Instructions::Avx512 && !has_bf16;
-  return {.own_products = prefers_own,
+  return {.own_products = prefers_own || is_like_ice_lake,
           .own_softmax = prefers_own || is_like_ice_lake,
           .own_row_products = is_like_ice_lake,
           .widens_bf16 = !has_bf16,

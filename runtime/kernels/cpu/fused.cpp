@@ -5,6 +5,7 @@
 #include <ATen/OpMathType.h>
 
 #include <tessera/runtime/kernels/cpu/kernels.h>
+#include <tessera/runtime/kernels/cpu/lanes.h>
 #include <tessera/runtime/support/parallel.h>
 
 #define TESSERA_FOR_FLOATS(tensor, ...)                                                      \
@@ -24,23 +25,32 @@ int64_t count_rows(const at::Tensor& tensor) {
   return tensor.numel() / std::max<int64_t>(tensor.size(-1), 1);
 }
 
-void for_each_row(int64_t rows, c10::function_ref<void(int64_t row)> visit) {
+/// In fp32, `visit` is compiled for the processor's vectors too. It must be TESSERA_INLINED.
+template <typename Element, typename Visit>
+void for_each_row(int64_t rows, const Visit& visit) {
   for_each_task(count_blocks(rows), [&](int64_t block) {
-    const int64_t first = block * kRowsPerBlock;
-    for (int64_t row = first; row < std::min(first + kRowsPerBlock, rows); ++row) {
-      visit(row);
+    const auto visit_block = [&](auto /*set*/) TESSERA_INLINED {
+      const int64_t first = block * kRowsPerBlock;
+      for (int64_t row = first; row < std::min(first + kRowsPerBlock, rows); ++row) {
+        visit(row);
+      }
+    };
+    if constexpr (std::is_same_v<Element, float>) {
+      vectorised(visit_block);
+    } else {
+      visit_block(Portable());
     }
   });
 }
 
 /// Separate lanes, so that the compiler may vectorise without reordering a sum.
 template <typename Wide, typename Term>
-Wide sum_of(int64_t count, Term term) {
-  constexpr int64_t kLanes = 16;
-  std::array<Wide, kLanes> lanes{};
+TESSERA_INLINED inline Wide sum_of(int64_t count, Term term) {
+  constexpr int64_t kSums = 16;
+  std::array<Wide, kSums> lanes{};
   int64_t index = 0;
-  for (; index + kLanes <= count; index += kLanes) {
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
+  for (; index + kSums <= count; index += kSums) {
+    for (int64_t lane = 0; lane < kSums; ++lane) {
       lanes[lane] += term(index + lane);
     }
   }
@@ -52,15 +62,16 @@ Wide sum_of(int64_t count, Term term) {
 }
 
 template <typename Element, typename Wide = at::opmath_type<Element>>
-Wide inverse_root_mean_square(const Element* row, int64_t width, double epsilon) {
-  const auto squares =
-      sum_of<Wide>(width, [=](int64_t index) { return Wide(row[index]) * Wide(row[index]); });
+TESSERA_INLINED inline Wide inverse_root_mean_square(const Element* row, int64_t width,
+                                                     double epsilon) {
+  const auto squares = sum_of<Wide>(
+      width, [=](int64_t index) TESSERA_INLINED { return Wide(row[index]) * Wide(row[index]); });
   return 1 / std::sqrt(squares / static_cast<Wide>(width) + static_cast<Wide>(epsilon));
 }
 
 template <typename Element, typename Wide = at::opmath_type<Element>>
-void normalize_row(Element* result, const Element* input, const Element* weight, int64_t width,
-                   double epsilon) {
+TESSERA_INLINED inline void normalize_row(Element* result, const Element* input,
+                                          const Element* weight, int64_t width, double epsilon) {
   const Wide scale = inverse_root_mean_square(input, width, epsilon);
   for (int64_t index = 0; index < width; ++index) {
     result[index] = Wide(input[index]) * scale * Wide(weight[index]);
@@ -68,13 +79,15 @@ void normalize_row(Element* result, const Element* input, const Element* weight,
 }
 
 template <typename Element, typename Wide>
-void normalize_row_backward(Element* __restrict result, Wide* __restrict weight_total,
-                            const Element* gradient, const Element* input, const Element* weight,
-                            int64_t width, double epsilon) {
+TESSERA_INLINED inline void normalize_row_backward(Element* __restrict result,
+                                                   Wide* __restrict weight_total,
+                                                   const Element* gradient, const Element* input,
+                                                   const Element* weight, int64_t width,
+                                                   double epsilon) {
   const Wide scale = inverse_root_mean_square(input, width, epsilon);
   const Wide along =
       sum_of<Wide>(width,
-                   [=](int64_t index) {
+                   [=](int64_t index) TESSERA_INLINED {
                      return Wide(gradient[index]) * Wide(weight[index]) * Wide(input[index]);
                    }) *
       scale / static_cast<Wide>(width);
@@ -87,8 +100,9 @@ void normalize_row_backward(Element* __restrict result, Wide* __restrict weight_
 
 /// `of_gate` comes in as the sigmoid of the gate.
 template <typename Element, typename Wide>
-void gate_row_backward(Wide* __restrict of_gate, Element* __restrict of_up, const Element* gradient,
-                       const Element* gate, const Element* up, int64_t width) {
+TESSERA_INLINED inline void gate_row_backward(Wide* __restrict of_gate, Element* __restrict of_up,
+                                              const Element* gradient, const Element* gate,
+                                              const Element* up, int64_t width) {
   for (int64_t index = 0; index < width; ++index) {
     const Wide sigmoid = of_gate[index];
     const Wide common = Wide(gradient[index]) * sigmoid;
@@ -98,8 +112,9 @@ void gate_row_backward(Wide* __restrict of_gate, Element* __restrict of_up, cons
 }
 
 template <typename Element, typename Wide>
-void rotate_head(Element* __restrict result, const Element* head, const Wide* cosines,
-                 const Wide* sines, int64_t pairs, int64_t size) {
+TESSERA_INLINED inline void rotate_head(Element* __restrict result, const Element* head,
+                                        const Wide* cosines, const Wide* sines, int64_t pairs,
+                                        int64_t size) {
   for (int64_t pair = 0; pair < pairs; ++pair) {
     const Wide first = head[pair];
     const Wide second = head[pair + pairs];
@@ -131,7 +146,7 @@ at::Tensor rms_norm_on_cpu(const at::Tensor& input, const at::Tensor& weight, do
     const Rows<scalar_t> results(new_like(input));
     const Rows<scalar_t> inputs(input);
     const Rows<scalar_t> weights(weight);
-    for_each_row(count_rows(input), [&](int64_t row) {
+    for_each_row<scalar_t>(count_rows(input), [&](int64_t row) TESSERA_INLINED {
       normalize_row(results[row], inputs[row], weights[0], inputs.width, epsilon);
     });
     return results.dense.to(dtype);
@@ -148,7 +163,7 @@ TensorPair rms_norm_backward_on_cpu(const at::Tensor& gradient, const at::Tensor
     const Rows<scalar_t> gradients(gradient.to(input.scalar_type()));
     const Rows<scalar_t> inputs(input);
     const Rows<scalar_t> weights(weight);
-    for_each_row(count_rows(input), [&](int64_t row) {
+    for_each_row<scalar_t>(count_rows(input), [&](int64_t row) TESSERA_INLINED {
       normalize_row_backward(results[row], totals[row / kRowsPerBlock], gradients[row], inputs[row],
                              weights[0], inputs.width, epsilon);
     });
@@ -165,7 +180,7 @@ TensorPair swiglu_backward_on_cpu(const at::Tensor& gradient, const at::Tensor& 
     const Rows<scalar_t> of_ups(new_like(gate));
     const Rows<scalar_t> gradients(gradient);
     const Rows<scalar_t> ups(up);
-    for_each_row(count_rows(gate), [&](int64_t row) {
+    for_each_row<scalar_t>(count_rows(gate), [&](int64_t row) TESSERA_INLINED {
       gate_row_backward(of_gates[row], of_ups[row], gradients[row], gates[row], ups[row],
                         gates.width);
     });
@@ -184,7 +199,7 @@ at::Tensor rotate_on_cpu(const at::Tensor& heads, const at::Tensor& cosines,
     const Rows<Wide> sine_rows((is_inverse ? -sines : sines).to(wide));
     const int64_t positions = count_rows(cosines);
     const int64_t count = heads.size(2);
-    for_each_row(heads.size(0) * heads.size(1), [&](int64_t token) {
+    for_each_row<scalar_t>(heads.size(0) * heads.size(1), [&](int64_t token) TESSERA_INLINED {
       const int64_t position = token % positions;
       for (int64_t row = token * count; row < (token + 1) * count; ++row) {
         rotate_head(results[row], inputs[row], cosine_rows[position], sine_rows[position],

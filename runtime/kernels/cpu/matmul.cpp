@@ -33,7 +33,7 @@ at::Tensor batch_with_own_kernel(const at::Tensor& left, const at::Tensor& right
   const int64_t count = left.size(0);
   auto result = left.new_empty({count, left.size(1), right.size(2)});
   const auto multiply_one = [&](int64_t index, auto kernel) {
-    kernel(Matrix::of(result, index), Matrix::of(left, index), Matrix::of(right, index), {});
+    kernel(Matrix::of(result, index), Matrix::of(left, index), Matrix::of(right, index), false);
   };
   if (count >= at::get_num_threads()) {
     for_each_task(count, [&](int64_t index) { multiply_one(index, multiply); });
@@ -60,7 +60,7 @@ at::Tensor with_own_kernel(const ProductArguments& product) {
   if (has_bias) {
     result.copy_(product.addend);
   }
-  multiply_in_parallel(Matrix::of(result), Matrix::of(left), Matrix::of(right), {.adds = has_bias});
+  multiply_in_parallel(Matrix::of(result), Matrix::of(left), Matrix::of(right), has_bias);
   return result;
 }
 

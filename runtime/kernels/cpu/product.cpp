@@ -1,35 +1,29 @@
 #include <ATen/Parallel.h>
 
-#include <tessera/runtime/kernels/cpu/lanes.h>
 #include <tessera/runtime/kernels/cpu/packing.h>
 #include <tessera/runtime/kernels/cpu/product.h>
+#include <tessera/runtime/kernels/cpu/product_tile.h>
 #include <tessera/runtime/support/parallel.h>
 
-// A blocked matrix product. A tile of the result stays in registers while it sums over a block of
-// `left` and a panel of `right`. Both are first packed into the order in which they are read. The
-// next panel is prefetched while this one is multiplied, which hides the cost of reading a weight
-// even when there are few tokens.
+// A blocked matrix product. A block of `left` stays in the core's second cache while the panels of
+// `right` pass by it. Both are first packed into the order in which they are read. What is packed
+// next is prefetched meanwhile, which hides the cost of reading a weight even for few tokens.
 namespace tessera::detail {
 namespace {
 
-constexpr int64_t kTileRows = 6;
-constexpr int64_t kFloatsPerLine = 16;
-template <typename Set>
-constexpr int64_t kPanelColumns = 4 * kLanes<Set>;
-/// A tile is as wide as the registers allow. A panel is packed in strips of that width.
-template <typename Set>
-constexpr int64_t kTileColumns = Set::kRegisters / 8 * kLanes<Set>;
-constexpr int64_t kMostDepth = 384;
 /// A whole number of tiles and of squares to transpose.
 constexpr int64_t kRowUnit = 48;
 constexpr int64_t kMostBlockRows = 11 * kRowUnit;
-/// An odd number of cache lines, so that rows do not evict each other.
-constexpr int64_t kBlockStride = kMostDepth + kFloatsPerLine;
 
+/// Each has room for one more tile, which the last tile prefetches.
+template <typename Set>
 struct PackedOperands {
-  alignas(kFloatsPerLine * sizeof(float)) std::array<float, kMostBlockRows * kBlockStride> block;
-  alignas(kFloatsPerLine *
-          sizeof(float)) std::array<float, kMostDepth * kPanelColumns<Portable>> panel;
+  static constexpr int64_t kRows = kMostBlockRows + kTileRows;
+  using Sizes = Tiling<Set>;
+
+  alignas(64) std::array<float, Sizes::kPanelDepth * Sizes::kPanelColumns> panel;
+  alignas(64) std::array<float, kRows * Sizes::kPanelColumns> carried;
+  alignas(64) std::array<float, kMostDepth / Sizes::kPanelDepth * kRows * Sizes::kRowStride> block;
 };
 
 /// The part size that divides `count` evenly into the fewest parts of at most `most`, rounded up to
@@ -39,101 +33,13 @@ int64_t even_part(int64_t count, int64_t most, int64_t unit) {
   return round_up(round_up(count, parts) / parts, unit);
 }
 
-/// The options for the part of a sum that starts at `term`. All but the first add to the result.
-ProductOptions from_term(ProductOptions options, int64_t term) {
-  options.adds |= term > 0;
-  return options;
-}
-
-/// Prefetches a matrix, a few cache lines at a time.
-class Lookahead {
- public:
-  explicit Lookahead(const Matrix& matrix) : left_(matrix.row_stride == 1 ? matrix.t() : matrix) {}
-
-  template <int64_t kLines>
-  TESSERA_INLINED void step() {
-    if (left_.rows > 0) {
-      for (int64_t line = 0; line < kLines; ++line) {
-        __builtin_prefetch(left_.data + column_, /*rw=*/0, /*locality=*/2);
-        column_ += kFloatsPerLine;
-      }
-      if (column_ >= left_.columns) {
-        column_ = 0;
-        left_.data += left_.row_stride;
-        --left_.rows;
-      }
-    }
-  }
-
- private:
-  Matrix left_;
-  int64_t column_ = 0;
-};
-
 template <typename Set, int64_t kRows, int64_t kVectors>
-using Sums = std::array<std::array<typename Set::Lanes, kVectors>, kRows>;
-
-template <typename Set, int64_t kRows, int64_t kVectors>
-TESSERA_INLINED inline void add_terms(Sums<Set, kRows, kVectors>& sums, const float* left,
-                                      const float* right) {
-#pragma GCC unroll 6
-  for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int64_t vector = 0; vector < kVectors; ++vector) {
-      typename Set::Lanes values;
-      load(values, right + vector * kLanes<Set>);
-      sums[row][vector] += left[row * kBlockStride] * values;
-    }
-  }
-}
-
-template <typename Set, int64_t kRows, int64_t kVectors>
-TESSERA_INLINED inline void multiply_tile(const Matrix& result, const float* block,
-                                          const float* panel, int64_t depth,
-                                          const ProductOptions& options, Lookahead& next) {
-  constexpr int64_t kTermsPerStep = 8;
-  for (int64_t row = 0; row < kRows; ++row) {
-    for (int64_t vector = 0; vector < kVectors; ++vector) {
-      __builtin_prefetch(result.at(row) + vector * kLanes<Set>, /*rw=*/1);
-    }
-  }
-  Sums<Set, kRows, kVectors> sums{};
-  int64_t term = 0;
-  for (; term + kTermsPerStep <= depth; term += kTermsPerStep) {
-    // At this pace, 96 rows of the result take long enough to fetch the next panel.
-    next.step<kLanes<Set> / 8>();
-#pragma GCC unroll 8
-    for (int64_t offset = 0; offset < kTermsPerStep; ++offset) {
-      add_terms<Set, kRows, kVectors>(sums, block + term + offset,
-                                      panel + (term + offset) * kTileColumns<Set>);
-    }
-  }
-  for (; term < depth; ++term) {
-    add_terms<Set, kRows, kVectors>(sums, block + term, panel + term * kTileColumns<Set>);
-  }
-#pragma GCC unroll 6
-  for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int64_t vector = 0; vector < kVectors; ++vector) {
-      typename Set::Lanes values{};
-      if (options.adds) {
-        load(values, result.at(row) + vector * kLanes<Set>);
-      }
-      store(result.at(row) + vector * kLanes<Set>, values + options.scale * sums[row][vector]);
-    }
-  }
-}
-
-template <typename Set, int64_t kRows, int64_t kVectors>
-TESSERA_INLINED inline void multiply_tiles(Matrix result, const float* block, const float* panel,
-                                           int64_t depth, const ProductOptions& options,
-                                           Lookahead& next) {
-  constexpr int64_t kAtOnce = std::min(kVectors, kTileColumns<Set> / kLanes<Set>);
-  multiply_tile<Set, kRows, kAtOnce>(result, block, panel, depth, options, next);
+TESSERA_INLINED inline void multiply_strips(ProductTile<Set>& tile) {
+  constexpr int64_t kWidth = Tiling<Set>::kTileColumns;
+  constexpr int64_t kAtOnce = std::min(kVectors, kWidth / kLanes<Set>);
+  tile.template multiply<kRows, kAtOnce>(0);
   if constexpr (kVectors > kAtOnce) {
-    result.data += kTileColumns<Set>;
-    multiply_tile<Set, kRows, kVectors - kAtOnce>(
-        result, block, panel + kMostDepth * kTileColumns<Set>, depth, options, next);
+    tile.template multiply<kRows, kVectors - kAtOnce>(kWidth);
   }
 }
 
@@ -143,91 +49,127 @@ void copy_rows(const Matrix& target, const Matrix& source) {
   }
 }
 
+/// Moves a tile down all the rows of `result`.
 template <typename Set, int64_t kVectors>
-void multiply_panel(const Matrix& result, const PackedOperands& packed, int64_t depth,
-                    const ProductOptions& options, const Matrix& next_panel) {
-  Set::run([&, result, depth, options]() TESSERA_INLINED {
-    Lookahead next(next_panel);
+void multiply_panel(const Matrix& result, const ProductTile<Set>& first_tile) {
+  using Sizes = Tiling<Set>;
+  Set::run([&, result]() TESSERA_INLINED {
+    auto tile = first_tile;
     // A partial tile at the result's edge is computed in this buffer, and then copied.
-    std::array<float, kTileRows * kPanelColumns<Set>> room{};
-    const Matrix spare{room.data(), kTileRows, kVectors * kLanes<Set>, kPanelColumns<Set>};
+    std::array<float, kTileRows * Sizes::kPanelColumns> room{};
+    const Matrix spare{room.data(), kTileRows, kVectors * kLanes<Set>, Sizes::kPanelColumns};
     for (int64_t row = 0; row < result.rows; row += kTileRows) {
-      const auto tile = result.rows_from(row, kTileRows);
-      const bool is_whole = tile.rows % 2 == 0 && tile.columns == spare.columns;
-      if (!is_whole && options.adds) {
-        copy_rows(spare, tile);
+      const auto place = result.rows_from(row, kTileRows);
+      const bool uses_spare =
+          tile.ends_sums && (place.rows % 2 != 0 || place.columns != spare.columns);
+      if (uses_spare && tile.adds) {
+        copy_rows(spare, place);
       }
-      const auto& target = is_whole ? tile : spare;
-      for (int64_t term = 0; term < depth; term += options.longest_sum) {
-        const float* block = &packed.block[row * kBlockStride + term];
-        const float* panel = &packed.panel[term * kTileColumns<Set>];
-        const int64_t terms = std::min(depth - term, options.longest_sum);
-        const auto part = from_term(options, term);
-        // Batches of 2^n tokens always leave two or four rows for the last tile.
-        if (tile.rows > 4) {
-          multiply_tiles<Set, kTileRows, kVectors>(target, block, panel, terms, part, next);
-        } else if (tile.rows > 2) {
-          multiply_tiles<Set, 4, kVectors>(target, block, panel, terms, part, next);
-        } else {
-          multiply_tiles<Set, 2, kVectors>(target, block, panel, terms, part, next);
-        }
+      tile.result = uses_spare ? spare.data : place.data;
+      tile.result_stride = uses_spare ? spare.row_stride : place.row_stride;
+      // Batches of 2^n tokens always leave two or four rows for the last tile.
+      if (place.rows > 4) {
+        multiply_strips<Set, kTileRows, kVectors>(tile);
+      } else if (place.rows > 2) {
+        multiply_strips<Set, 4, kVectors>(tile);
+      } else {
+        multiply_strips<Set, 2, kVectors>(tile);
       }
-      if (!is_whole) {
-        copy_rows(tile, spare);
+      if (uses_spare) {
+        copy_rows(place, spare);
       }
+      tile.rows += kTileRows * Sizes::kRowStride;
+      tile.carried += kTileRows * Sizes::kPanelColumns;
     }
   });
 }
 
-/// `following` is the first panel that will be needed after those of `right`.
+/// The rows and terms of a product that are multiplied at once.
+struct ProductBlock {
+  Matrix left;
+  Matrix right;
+};
+
 template <typename Set>
-void multiply_block(const Matrix& result, const Matrix& left, const Matrix& right,
-                    const ProductOptions& options, const Matrix& following) {
+void multiply_block(const Matrix& result, const ProductBlock& block, const ProductBlock& following,
+                    bool adds) {
+  using Sizes = Tiling<Set>;
   constexpr std::array kByVectors{multiply_panel<Set, 1>, multiply_panel<Set, 2>,
                                   multiply_panel<Set, 3>, multiply_panel<Set, 4>};
-  thread_local const auto packed = std::make_unique<PackedOperands>();
-  const int64_t depth = left.columns;
-  pack<Set>({packed->block.data(), round_up(left.rows, kTileRows), depth, kBlockStride}, left);
-  for (int64_t first = 0; first < right.columns; first += kPanelColumns<Set>) {
-    const auto panel = right.columns_from(first, kPanelColumns<Set>);
-    const int64_t columns = round_up(panel.columns, kLanes<Set>);
-    const int64_t end = first + panel.columns;
-    for (int64_t column = 0; column < columns; column += kTileColumns<Set>) {
-      const int64_t width = std::min(columns - column, kTileColumns<Set>);
-      pack<Set>({&packed->panel[column * kMostDepth], depth, width, kTileColumns<Set>},
-                panel.columns_from(column, width));
+  thread_local const auto packed = std::make_unique<PackedOperands<Set>>();
+  const auto panel_of = [](const ProductBlock& owner, int64_t term, int64_t column) {
+    return owner.right.rows_from(term, Sizes::kPanelDepth)
+        .columns_from(column, Sizes::kPanelColumns);
+  };
+  const auto rows_of = [](const ProductBlock& owner, int64_t term) {
+    return owner.left.columns_from(term, Sizes::kPanelDepth);
+  };
+  const int64_t rows = round_up(result.rows, kTileRows);
+  for (int64_t first = 0; first < result.columns; first += Sizes::kPanelColumns) {
+    float* packed_rows = packed->block.data();
+    for (int64_t term = 0; term < block.left.columns; term += Sizes::kPanelDepth) {
+      const auto panel = panel_of(block, term, first);
+      const int64_t depth = panel.rows;
+      const int64_t columns = round_up(panel.columns, kLanes<Set>);
+      if (first == 0) {
+        pack<Set>({packed_rows, rows, depth, Sizes::kRowStride}, rows_of(block, term));
+      }
+      int64_t steps = 0;
+      for (int64_t column = 0; column < columns; column += Sizes::kTileColumns) {
+        const int64_t width = std::min(columns - column, Sizes::kTileColumns);
+        pack<Set>({&packed->panel[column * Sizes::kPanelDepth], depth, width, Sizes::kTileColumns},
+                  panel.columns_from(column, width));
+        steps += rows / kTileRows * (depth / kTermsPerStep);
+      }
+      const bool ends_sums = term + depth == block.left.columns;
+      const bool ends_block = ends_sums && first + panel.columns == result.columns;
+      const auto& owner = ends_block ? following : block;
+      const int64_t next_term = ends_sums ? 0 : term + depth;
+      const int64_t next_first = ends_block ? 0 : first + (ends_sums ? panel.columns : 0);
+      kByVectors[columns / kLanes<Set> - 1](
+          result.columns_from(first, Sizes::kPanelColumns),
+          {.rows = packed_rows,
+           .panel = packed->panel.data(),
+           .depth = depth,
+           .carried = packed->carried.data(),
+           .starts_sums = term == 0,
+           .ends_sums = ends_sums,
+           .adds = adds,
+           .next_panel = {panel_of(owner, next_term, next_first), steps},
+           .next_rows = {next_first == 0 ? rows_of(owner, next_term) : Matrix(), steps}});
+      packed_rows += rows * Sizes::kRowStride;
     }
-    kByVectors[columns / kLanes<Set> - 1](
-        result.columns_from(first, kPanelColumns<Set>), *packed, depth, options,
-        end < right.columns ? right.columns_from(end, kPanelColumns<Set>) : following);
   }
 }
 
 template <typename Set>
 void multiply_with(Set /*set*/, const Matrix& result, const Matrix& left, const Matrix& right,
-                   const ProductOptions& options) {
+                   bool adds) {
   const int64_t rows = even_part(left.rows, kMostBlockRows, kRowUnit);
   const int64_t depth = even_part(left.columns, kMostDepth, kFloatsPerLine);
+  const auto block_at = [&](int64_t row, int64_t term) {
+    return row < left.rows ? ProductBlock{left.rows_from(row, rows).columns_from(term, depth),
+                                          right.rows_from(term, depth)}
+                           : ProductBlock{};
+  };
   for (int64_t row = 0; row < left.rows; row += rows) {
     for (int64_t term = 0; term < left.columns; term += depth) {
-      const int64_t next = term + depth < left.columns ? term + depth : 0;
-      multiply_block<Set>(result.rows_from(row, rows),
-                          left.rows_from(row, rows).columns_from(term, depth),
-                          right.rows_from(term, depth), from_term(options, term),
-                          right.rows_from(next, depth).columns_from(0, kPanelColumns<Set>));
+      const bool is_last = term + depth >= left.columns;
+      multiply_block<Set>(result.rows_from(row, rows), block_at(row, term),
+                          is_last ? block_at(row + rows, 0) : block_at(row, term + depth),
+                          adds || term > 0);
     }
   }
 }
 
 }  // namespace
 
-void multiply(const Matrix& result, const Matrix& left, const Matrix& right,
-              const ProductOptions& options) {
-  vectorised([&](auto set) { multiply_with(set, result, left, right, options); });
+void multiply(const Matrix& result, const Matrix& left, const Matrix& right, bool adds) {
+  vectorised([&](auto set) { multiply_with(set, result, left, right, adds); });
 }
 
 void multiply_in_parallel(const Matrix& result, const Matrix& left, const Matrix& right,
-                          const ProductOptions& options) {
+                          bool adds) {
   constexpr int64_t kFewestTermsPerThread = 1 << 20;
   const int64_t threads =
       std::clamp<int64_t>(result.rows * result.columns * left.columns / kFewestTermsPerThread, 1,
@@ -248,7 +190,7 @@ void multiply_in_parallel(const Matrix& result, const Matrix& left, const Matrix
     const int64_t column = task % stripes * columns;
     if (row < result.rows && column < result.columns) {
       multiply(result.rows_from(row, rows).columns_from(column, columns), left.rows_from(row, rows),
-               right.columns_from(column, columns), options);
+               right.columns_from(column, columns), adds);
     }
   });
 }

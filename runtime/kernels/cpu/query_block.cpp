@@ -127,7 +127,7 @@ class BlockAttention {
     const auto upstream = gathered(all.of_output);
     const auto upstream_columns = as_columns(upstream);
     const auto shifts = numbers_of(all.logsumexp);
-    const auto means = numbers_of(all.means);
+    const auto means = column_products(upstream_columns, as_columns(gathered(all.output)));
     const auto of_keys = seen_rows(all.of_key);
     const auto of_values = seen_rows(all.of_value);
     const auto of_queries = scratch_.take(size_, width_);
@@ -236,6 +236,29 @@ class BlockAttention {
       }
     }
     return logits;
+  }
+
+  /// The dot product of each column of one matrix with the same column of the other.
+  static ForEachQuery column_products(const Matrix& left, const Matrix& right) {
+    ForEachQuery products{};
+    Set::run([&products, left, right]() TESSERA_INLINED {
+      for (int64_t column = 0; column < left.columns; column += kLanes<Set>) {
+        Lanes total{};
+        for (int64_t first = 0; first < left.rows; first += kChannelsAtOnce) {
+          Lanes sum{};
+          for (int64_t row = first; row < std::min(first + kChannelsAtOnce, left.rows); ++row) {
+            Lanes factor;
+            Lanes other;
+            load(factor, left.at(row) + column);
+            load(other, right.at(row) + column);
+            sum += factor * other;
+          }
+          total += sum;
+        }
+        store(&products[column], total);
+      }
+    });
+    return products;
   }
 
   static void scale_columns(const Matrix& matrix, const ForEachQuery& factors) {

@@ -10,8 +10,7 @@ struct QueryBlock {
   /// All are [batch, heads, length, ...].
   struct Gradients {
     at::Tensor of_output;
-    /// For each query, the dot product of its output and that output's gradient.
-    at::Tensor means;
+    at::Tensor output;
     at::Tensor logsumexp;
     at::Tensor of_query;
     at::Tensor of_key;

@@ -1,8 +1,18 @@
 #pragma once
 
-#include <tessera/runtime/kernels/cpu/product.h>
+#include <limits>
+
+#include <tessera/runtime/kernels/cpu/matrix.h>
 
 namespace tessera::detail {
+
+struct ProductOptions {
+  float scale = 1;
+  /// Adds to the result, in place of overwriting it.
+  bool adds = false;
+  /// The terms that are summed before they join the result. Fewer are slower, and more accurate.
+  int64_t longest_sum = std::numeric_limits<int32_t>::max();
+};
 
 /// The columns of a small product come in multiples of this, which are whole vectors in every set
 /// of instructions.

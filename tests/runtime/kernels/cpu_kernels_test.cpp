@@ -48,19 +48,16 @@ TEST_CASE_RANKS("our product is exact for any sizes and strides, and writes only
       at::set_num_threads(draw.one_of({1, 2, 3, 4}));
       const auto left = strided_integers(draw, size(), size());
       const auto right = strided_integers(draw, left.size(1), size());
-      const detail::ProductOptions options{.scale = draw.one_of({1.0F, -0.5F}),
-                                           .adds = draw.flag(),
-                                           .longest_sum = draw.one_of<int64_t>({5, 32, 1000})};
+      const bool adds = draw.flag();
       INFO(left.sizes(), left.strides(), right.sizes(), right.strides());
       const auto inside = [](const at::Tensor& all) { return all.slice(0, 1, -1).slice(1, 1, -1); };
       const auto framed = counting({left.size(0) + 2, right.size(1) + 2});
       const auto expected = framed.clone();
-      inside(expected).mul_(options.adds).add_(left.mm(right), options.scale);
-      if (!options.adds) {
+      inside(expected).mul_(adds).add_(left.mm(right));
+      if (!adds) {
         inside(framed).fill_(NAN);
       }
-      multiply_in_parallel(Matrix::of(inside(framed)), Matrix::of(left), Matrix::of(right),
-                           options);
+      multiply_in_parallel(Matrix::of(inside(framed)), Matrix::of(left), Matrix::of(right), adds);
       REQUIRE(framed.equal(expected));
     }
   });
@@ -235,6 +232,43 @@ TEST_CASE_RANKS("our Adam is LibTorch's in double, and an element's place change
       }
     });
   }
+}
+
+TEST_CASE_RANKS("our SwiGLU is that in double, and an element's place changes no bit", 1) {
+  const auto gate = at::cat({torch::randn({40001}) * 8, torch::tensor({-200.0F, 0.0F, 200.0F})});
+  const auto up = torch::randn_like(gate);
+  const auto slope = torch::randn_like(gate);
+  const auto wide = [](const at::Tensor& values) { return values.to(at::kDouble); };
+  const auto from = [&](int64_t first) {
+    const auto& table = detail::kernel_table();
+    const auto rest = [&](const at::Tensor& values) { return values.slice(0, first); };
+    const auto [of_gate, of_up] =
+        table.swiglu_backward(at::kCPU, rest(slope), rest(gate), rest(up));
+    return at::stack({table.swiglu(at::kCPU, rest(gate), rest(up)), of_gate, of_up});
+  };
+  const auto [of_gate, of_up] = detail::swiglu_backward_by_ops(wide(slope), wide(gate), wide(up));
+  const auto expected = at::stack({detail::swiglu_by_ops(wide(gate), wide(up)), of_gate, of_up});
+  for_each_version([&] {
+    assert_close(wide(from(0)), expected, {1e-5, 1e-6});
+    assert_close(from(5), from(0).slice(1, 5), kExact);
+  });
+}
+
+TEST_CASE_RANKS("our sum of squares counts each element once, on any number of threads", 1) {
+  Tensors tensors{torch::randint(-9, 10, {301, 257}, at::kFloat).t(), torch::empty({0, 3})};
+  for (const int64_t length : {1, 63, 128, 129}) {
+    tensors.push_back(torch::randint(1, 10, {length}, at::kFloat));
+  }
+  double expected = 0;
+  for (const auto& tensor : tensors) {
+    expected += tensor.to(at::kDouble).square().sum().item<double>();
+  }
+  for_each_version([&] {
+    for (const int threads : {3, 1}) {
+      at::set_num_threads(threads);
+      CHECK(detail::kernel_table().sum_of_squares(at::kCPU, tensors).item<double>() == expected);
+    }
+  });
 }
 
 TEST_CASE_RANKS("our attention keeps its digits in large heads", 1) {
