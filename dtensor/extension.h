@@ -70,6 +70,16 @@ Tensors map_on_owners(const Tensors& models, const Tensors& shards,
                       const std::function<at::Tensor(const at::Tensor& whole)>& function,
                       bool by_slices = false);
 
+// Updates, which replicas may share (see `share_updates`).
+
+/// A tensor that is laid out as the parameter's gradient and its optimizer state are. Unless
+/// replicas share the update, it is the parameter.
+at::Tensor update_model_of(const at::Tensor& parameter);
+/// The part of the parameter's `local_values` that this rank updates.
+at::Tensor values_to_update(const at::Tensor& parameter);
+/// Gives each replica the parts that the others have updated.
+void exchange_updates(const Tensors& parameters);
+
 /// Claims that all ranks update these parameters with the same `number`, such as a learning rate.
 /// Their next collective throws if the numbers differ.
 void claim_setting(const Tensors& parameters, double number);

@@ -211,7 +211,9 @@ void Unit::start() {
         const auto stored = std::exchange(shard, at::empty_like(shard, member.dtype));
         casts.add(shard, stored);
       }
-      items.push_back({std::move(shard), member.move, member.identity});
+      // Shared memory is kept for reuse, which suits only copies that are soon freed.
+      items.push_back({std::move(shard), member.move, member.identity,
+                       /*is_only_read=*/reshards_after_forward_ && !is_held_});
       member.changes = parameter->changes();
       if (member.exposed_values) {
         member.exposed_values = fingerprint(parameter->local);

@@ -13,6 +13,12 @@ struct NamedParameter {
 /// Each defined parameter under `root`, once, by its first name.
 std::vector<NamedParameter> distinct_parameters(const torch::nn::Module& root);
 
+/// Where all the ranks of a mesh are CPUs of one host, lets the replicas that `replicate` made
+/// share the update of a large model: each gets the summed gradient of some rows, and Adam and SGD
+/// update only those and all-gather them. That moves the bytes of an all-reduce, and divides the
+/// optimizer's work and state. Every rank must call it, before the optimizer has any state.
+void share_updates(const torch::nn::Module& root);
+
 /// A dotted name with "*" for the indices in it.
 std::string with_wildcards(const std::string& name);
 

@@ -34,6 +34,12 @@ void keep_equal(TensorState& copy, StatePtr original);
 /// The spec of a distributed tensor, or that of a plain one as replicated on `mesh`.
 SpecPtr spec_on(const at::Tensor& tensor, const DeviceMesh& mesh);
 
+/// The spec to which a parameter's gradient is reduced.
+inline const SpecPtr& gradient_spec(const TensorState& state) {
+  return state.parameter && state.parameter->updated_part ? state.parameter->updated_part
+                                                          : state.spec;
+}
+
 /// The shard that `tensor`, distributed or plain, has under `target`. It may alias the tensor's own
 /// unless `copy` is set. A plain tensor is claimed to be the same on all ranks.
 at::Tensor shard_under(const at::Tensor& tensor, const Spec& target, bool copy = false);

@@ -37,6 +37,8 @@ struct ParameterRecord {
   std::string name;
   /// The spec that a plan gave the parameter, which `set_data` keeps.
   SpecPtr home;
+  /// Set if replicas share the update: the spec of the gradient, and of the part that each updates.
+  SpecPtr updated_part;
   std::shared_ptr<Gatherer> gatherer;
   /// Set if `set_data` had to copy its argument. Tells whether that argument has been written
   /// since: in one process the write would reach the parameter, but here it cannot.

@@ -63,6 +63,31 @@ auto batch_key(const Transfer::Item& item) {
                     reduces ? item.shard.scalar_type() : at::kByte);
 }
 
+int64_t result_bytes(const Transfer::Item& item) {
+  return product(hop_of(item).sizes) * item.shard.element_size();
+}
+
+uint64_t tag_with(uint64_t tag, const Transfer::Item& item) {
+  return mix(mix(mix(tag, item.move->tag), item.identity),
+             static_cast<uint64_t>(item.shard.scalar_type()));
+}
+
+/// Whether the batch is an all-gather that is large enough to gain from sharing its result, and
+/// whose parts can be written straight to their places.
+bool suits_gather_to_read(std::span<Transfer::Item* const> batch) {
+  constexpr int64_t kFewestBytes = int64_t{1} << 20;
+  int64_t bytes = 0;
+  for (const auto* item : batch) {
+    const Hop& hop = hop_of(*item);
+    if (hop.kind != Kind::AllGather || !item->is_only_read || !item->shard.is_cpu() ||
+        !std::ranges::all_of(hop.received, is_evenly_spaced)) {
+      return false;
+    }
+    bytes += result_bytes(*item);
+  }
+  return bytes >= kFewestBytes;
+}
+
 }  // namespace
 
 MovePtr find_move(const DeviceMesh& mesh, const Layout& from, const Layout& to) {
@@ -122,7 +147,42 @@ void Transfer::advance() {
   }
 }
 
+void Transfer::start_gather_to_read(std::span<Item* const> batch) {
+  const auto& [group, axis] = batch[0]->move->grid->line(hop_of(*batch[0]).axes);
+  Purpose purpose{.axis = axis};
+  Message input;
+  // Each result starts on a cache line of its own.
+  Sizes offsets{0};
+  int64_t filled = 0;
+  for (const auto* item : batch) {
+    purpose.tag = tag_with(purpose.tag, *item);
+    input.push_back(item->shard);
+    filled += result_bytes(*item);
+    offsets.push_back(offsets.back() + (result_bytes(*item) / 64 + 1) * 64);
+  }
+  const auto outputs_in = [&, members = group->size()](const at::Tensor& memory) {
+    std::vector<Message> outputs(members);
+    for (size_t index = 0; index < batch.size(); ++index) {
+      auto& item = *batch[index];
+      const Hop& hop = hop_of(item);
+      item.shard = memory.narrow(0, offsets[index], result_bytes(item))
+                       .view(item.shard.scalar_type())
+                       .view(hop.sizes);
+      for (int64_t member = 0; member < members; ++member) {
+        outputs[member].push_back(piece_of(item.shard, hop.received[member]));
+      }
+      ++item.next_hop;
+    }
+    return outputs;
+  };
+  pending_ = group->all_gather_to_read(purpose, input, offsets.back(), filled, outputs_in);
+}
+
 void Transfer::start(std::span<Item* const> batch) {
+  if (suits_gather_to_read(batch)) {
+    start_gather_to_read(batch);
+    return;
+  }
   const Hop& first = hop_of(*batch[0]);
   const auto& [group, axis] = batch[0]->move->grid->line(first.axes);
   const bool sends_pieces = first.kind == Kind::ReduceScatter || first.kind == Kind::AllToAll;
@@ -133,7 +193,8 @@ void Transfer::start(std::span<Item* const> batch) {
   int64_t bytes = 0;
   for (auto* item : batch) {
     const Hop& hop = hop_of(*item);
-    auto result = at::empty(hop.sizes, item->shard.options());
+    auto result =
+        item->result.defined() ? item->result : at::empty(hop.sizes, item->shard.options());
     for (size_t member = 0; member < inputs.size(); ++member) {
       inputs[member].push_back(sends_pieces ? piece_of(item->shard, hop.sent[member])
                                             : item->shard);
@@ -142,8 +203,7 @@ void Transfer::start(std::span<Item* const> batch) {
       outputs[member].push_back(gets_pieces ? writer_.target(result, hop.received[member])
                                             : result);
     }
-    purpose.tag = mix(mix(mix(purpose.tag, item->move->tag), item->identity),
-                      static_cast<uint64_t>(result.scalar_type()));
+    purpose.tag = tag_with(purpose.tag, *item);
     bytes += item->move->numel * result.element_size();
     item->shard = std::move(result);
     ++item->next_hop;

@@ -33,6 +33,10 @@ class Transfer {
     /// Identifies the tensor in the collective's fingerprint, so that ranks notice if they pass
     /// different tensors of the same shape.
     uint64_t identity = 0;
+    /// Set if nothing will write to the result, so that the ranks of a host may share one copy.
+    bool is_only_read = false;
+    /// If defined, where a move of one collective puts its result. `shard` may be a part of it.
+    at::Tensor result;
     size_t next_hop = 0;
   };
 
@@ -45,6 +49,7 @@ class Transfer {
   /// Runs local hops, then starts one collective, if any is left.
   void advance();
   void start(std::span<Item* const> batch);
+  void start_gather_to_read(std::span<Item* const> batch);
 
   std::vector<Item> items_;
   Completion pending_;

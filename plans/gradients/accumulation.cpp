@@ -85,7 +85,7 @@ struct AddsShardToWhole final : torch::autograd::FunctionPreHook {
       const auto total = reuses ? whole : whole.clone(at::MemoryFormat::Contiguous);
       add_padded(total, shard_on_device(*state_of(existing)), move);
       relocate_gradient(existing, wrap(total, make_spec(state.spec->mesh, state.spec->layout)),
-                        *state_of(owner)->spec);
+                        *gradient_spec(*state_of(owner)));
     }
     torch::autograd::impl::bump_version(existing);
     // Autograd adds nothing for an undefined gradient, but still runs the hooks that follow.

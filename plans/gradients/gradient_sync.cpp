@@ -41,7 +41,7 @@ class Reduction {
         continue;
       }
       auto& gradient = parameter.mutable_grad();
-      const auto& home = state_of(parameter)->spec;
+      const auto& home = gradient_spec(*state_of(parameter));
       const auto source = spec_on(gradient, home->mesh);
       if (gradient.requires_grad() || source->grid().id != home->grid().id) {
         const at::AutoGradMode differentiable(true);
@@ -106,7 +106,7 @@ struct Scatter {
 AxisMask sharding_axes(const ParameterSlot& slot) {
   const auto parameter = slot.tensor();
   const auto* state = parameter.defined() ? state_of(parameter) : nullptr;
-  return state != nullptr ? state->spec->layout.axes_where(&AxisState::is_cut) : 0;
+  return state != nullptr ? gradient_spec(*state)->layout.axes_where(&AxisState::is_cut) : 0;
 }
 
 /// A frozen or unused parameter, for which its bucket must not wait.
@@ -154,7 +154,7 @@ class GradientSync : public std::enable_shared_from_this<GradientSync> {
     if (state == nullptr) {
       return;
     }
-    const auto& home = *state->spec;
+    const auto& home = *gradient_spec(*state);
     if (reached_.try_emplace(home.grid().id, MeshState::of(home.mesh).grid).second) {
       settle_after_backward(home.mesh);
     }

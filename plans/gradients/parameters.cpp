@@ -116,6 +116,37 @@ std::shared_ptr<ParameterSlot> distribute_parameter(const NamedParameter& parame
   return slot;
 }
 
+void share_updates(const torch::nn::Module& root) {
+  // The update of fewer elements stays in the caches, and takes less time than another collective.
+  constexpr int64_t kFewestElements = 1 << 20;
+  std::vector<std::pair<TensorState*, AxisMask>> replicated;
+  int64_t elements = 0;
+  for (const auto& [name, tensor] : distinct_parameters(root)) {
+    const auto slot = slot_of(tensor);
+    auto* state = state_of(tensor);
+    if (!slot || !slot->bucket || state == nullptr || !state->parameter || !tensor.is_cpu() ||
+        !tensor.requires_grad() || tensor.dim() == 0 || !tensor.is_contiguous() ||
+        state->spec->marks.storage != 0) {
+      continue;
+    }
+    const auto& grid = state->spec->grid();
+    if (grid.has_this_rank() && grid.line(slot->bucket->axes).group->size() > 1 &&
+        grid.line(grid.all_axes()).group->backend_name(at::kCPU) == "shm") {
+      replicated.emplace_back(state, slot->bucket->axes);
+      elements += tensor.numel();
+    }
+  }
+  if (elements < kFewestElements) {
+    return;
+  }
+  for (const auto& [state, axes] : replicated) {
+    const auto& whole = *state->spec;
+    const auto rows =
+        place(whole.layout, submesh(whole.mesh, axes).flatten(), {Shard(0)}, "replicate");
+    state->parameter->updated_part = make_spec(whole.mesh, rows, whole.marks);
+  }
+}
+
 void distribute_buffer(const at::Tensor& buffer, const DeviceMesh& mesh, const Layout& layout) {
   install();
   buffer.set_data(placed_on_device(buffer, make_spec(mesh, layout)));

@@ -1,3 +1,5 @@
+#include <ATen/ops/empty.h>
+
 #include <tessera/runtime/comm/backend.h>
 #include <tessera/runtime/job/activity.h>
 #include <tessera/runtime/support/error.h>
@@ -37,6 +39,11 @@ int64_t byte_size(const Message& message) {
     bytes += piece.numel() * piece.element_size();
   }
   return bytes;
+}
+
+Completion Backend::all_gather_to_read(const Call& call, const Message& input, int64_t bytes,
+                                       OutputsIn outputs_in) {
+  return all_gather(call, input, outputs_in(at::empty({bytes}, at::kByte)));
 }
 
 void check_calls_agree(std::span<const Call> calls, const Membership& members) {

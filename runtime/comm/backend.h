@@ -7,6 +7,7 @@
 #include <span>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/Synchronized.h>
 
 #include <tessera/runtime/job/call.h>
@@ -21,6 +22,9 @@ using Message = std::vector<at::Tensor>;
 
 /// Finishes a collective. Its outputs are valid, and its inputs free, once this has been called.
 using Completion = std::function<void()>;
+
+/// Gives the outputs of an all-gather, as views of `memory`, a tensor of bytes.
+using OutputsIn = c10::function_ref<std::vector<Message>(const at::Tensor& memory)>;
 
 int64_t byte_size(const Message& message);
 
@@ -57,6 +61,10 @@ class Backend {
   virtual Completion all_reduce(const Call& call, const Message& input, const Message& output) = 0;
   virtual Completion all_gather(const Call& call, const Message& input,
                                 const std::vector<Message>& outputs) = 0;
+  /// An all-gather on the CPU whose result, of `bytes` bytes on every member, is only ever read. So
+  /// the members may all get the same memory, and each copy only its own part there.
+  virtual Completion all_gather_to_read(const Call& call, const Message& input, int64_t bytes,
+                                        OutputsIn outputs_in);
   virtual Completion reduce_scatter(const Call& call, const std::vector<Message>& inputs,
                                     const Message& output) = 0;
   virtual Completion all_to_all(const Call& call, const std::vector<Message>& inputs,

@@ -235,6 +235,17 @@ Completion Group::all_gather(const Purpose& purpose, Message input,
   });
 }
 
+Completion Group::all_gather_to_read(const Purpose& purpose, Message input, int64_t bytes,
+                                     int64_t filled, OutputsIn outputs_in) {
+  RECORD_USER_SCOPE("tessera::all_gather");
+  const std::scoped_lock lock(mutex_);
+  make_sendable(input);
+  const auto call = begin_call(Collective::AllGather, purpose, input[0], filled, bytes);
+  return carrying_claims(call, [&](const Call& sent) {
+    return host_backend().all_gather_to_read(sent, input, bytes, outputs_in);
+  });
+}
+
 Completion Group::reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
                                  const Message& output) {
   if (needs_fp32(purpose, output)) {

@@ -38,6 +38,9 @@ class Group {
   [[nodiscard]] Completion all_reduce(const Purpose& purpose, Message input, const Message& output);
   [[nodiscard]] Completion all_gather(const Purpose& purpose, Message input,
                                       const std::vector<Message>& outputs);
+  /// See `Backend::all_gather_to_read`. Of the `bytes`, the outputs cover `filled`.
+  [[nodiscard]] Completion all_gather_to_read(const Purpose& purpose, Message input, int64_t bytes,
+                                              int64_t filled, OutputsIn outputs_in);
   [[nodiscard]] Completion reduce_scatter(const Purpose& purpose, std::vector<Message> inputs,
                                           const Message& output);
   /// `bytes` is the size of all that the group exchanges, which no one member's messages show.

@@ -91,10 +91,10 @@ void MessageCursor::read(std::byte* destination, int64_t limit) {
 void MessageCursor::write(const std::byte* source, int64_t limit) {
   for (int64_t done = 0; done < limit && remaining_ > 0;) {
     const int64_t bytes = std::min(adjacent(), limit - done);
-    if (streams_) {
-      copy_streaming(take(bytes), source + done, bytes);
-    } else {
-      std::memcpy(take(bytes), source + done, bytes);
+    // An all-gather in place finds this rank's own part where it belongs.
+    if (std::byte* target = take(bytes); target != source + done) {
+      streams_ ? copy_streaming(target, source + done, bytes)
+               : void(std::memcpy(target, source + done, bytes));
     }
     done += bytes;
   }

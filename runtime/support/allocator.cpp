@@ -15,6 +15,7 @@ namespace {
 
 /// Null until there is a wrapper.
 std::atomic<c10::Allocator*> wrapped = nullptr;
+std::atomic<bool> is_keeping = false;
 
 /// Keeps large tensors apart from malloc's small objects. Those would come to lie in the holes that
 /// the tensors leave, and the heap would keep growing around them.
@@ -75,6 +76,7 @@ void keep_freed_memory() {
   if (std::getenv("MALLOC_MMAP_THRESHOLD_") != nullptr) {
     return;
   }
+  is_keeping = true;
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, -1);
   if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
@@ -82,6 +84,10 @@ void keep_freed_memory() {
   } else if (wrapped == c10::GetDefaultCPUAllocator()) {
     wrapped = &PoolingAllocator::get();
   }
+}
+
+bool keeps_freed_memory() {
+  return is_keeping;
 }
 
 void wrap_allocator(c10::Allocator& wrapper) {

@@ -9,6 +9,8 @@ namespace tessera::detail {
 /// By default glibc returns a step's tensors to the kernel, and the next step faults them in again.
 /// This keeps that memory, unless MALLOC_MMAP_THRESHOLD_ is set.
 void keep_freed_memory();
+/// Whether that has taken effect.
+bool keeps_freed_memory();
 
 /// Makes `wrapper` LibTorch's CPU allocator for good.
 void wrap_allocator(c10::Allocator& wrapper);

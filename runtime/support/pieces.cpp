@@ -6,8 +6,11 @@
 namespace tessera::detail {
 namespace {
 
-/// Undefined unless the intervals of each dim are equally long and evenly spaced.
+/// Undefined unless the positions are evenly spaced.
 at::Tensor strided_piece(const at::Tensor& tensor, const Region& positions) {
+  if (!is_evenly_spaced(positions)) {
+    return {};
+  }
   at::DimVector sizes;
   at::DimVector strides;
   int64_t offset = tensor.storage_offset();
@@ -17,15 +20,8 @@ at::Tensor strided_piece(const at::Tensor& tensor, const Region& positions) {
       return tensor.new_empty({0});
     }
     if (set.size() > 1) {
-      const int64_t spacing = set[1].begin - set[0].begin;
-      for (size_t next = 1; next < set.size(); ++next) {
-        if (set[next].length() != set[0].length() ||
-            set[next].begin - set[next - 1].begin != spacing) {
-          return {};
-        }
-      }
       sizes.push_back(std::ssize(set));
-      strides.push_back(spacing * tensor.stride(dim));
+      strides.push_back((set[1].begin - set[0].begin) * tensor.stride(dim));
     }
     sizes.push_back(set[0].length());
     strides.push_back(tensor.stride(dim));
@@ -45,6 +41,20 @@ c10::List<std::optional<at::Tensor>> index_grid(const Region& positions, at::Dev
 }
 
 }  // namespace
+
+bool is_evenly_spaced(const Region& positions) {
+  const auto is_even = [](const Intervals& set) {
+    for (size_t next = 1; next < set.size(); ++next) {
+      if (set[next].length() != set[0].length() ||
+          set[next].begin - set[next - 1].begin != set[1].begin - set[0].begin) {
+        return false;
+      }
+    }
+    return true;
+  };
+  return std::ranges::all_of(positions, is_even) ||
+         std::ranges::any_of(positions, &Intervals::empty);
+}
 
 at::Tensor piece_of(const at::Tensor& tensor, const Region& positions) {
   auto view = strided_piece(tensor, positions);

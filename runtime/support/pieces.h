@@ -6,6 +6,9 @@
 
 namespace tessera::detail {
 
+/// Whether the intervals of each dim are equally long and equally far apart, or a dim has none.
+bool is_evenly_spaced(const Region& positions);
+
 /// The elements of `tensor` at `positions`, in row-major order but not always in that shape.
 /// It is a view where the positions are evenly spaced, as they nearly always are.
 at::Tensor piece_of(const at::Tensor& tensor, const Region& positions);

@@ -44,6 +44,19 @@ TEST_CASE("flags that a resuming command leaves out are those of the checkpoint"
   CHECK(occurrences(workspace.list("saved"), "step-") == 5);
 }
 
+TEST_CASE("replicas that share their update save and load as any mesh does") {
+  const Workspace workspace;
+  const std::string flags = "--model small --seq 8 ";
+  const auto uninterrupted = workspace.train(flags);
+  workspace.train(flags + "--dp-replicate 2 --checkpoint saved --save-every 1 --keep 0");
+  remove_all(workspace / "saved/step-00000004");
+  remove_all(workspace / "saved/step-00000003");
+  workspace.run(Workspace::command(flags + "--dp-shard 2 --checkpoint saved --save-every 1"));
+  remove_all(workspace / "saved/step-00000004");
+  workspace.run(Workspace::command(flags + "--dp-replicate 3 --checkpoint saved"));
+  assert_same_steps(workspace.metrics(), uninterrupted);
+}
+
 TEST_CASE("a run goes on only with its own model, and with other data only if that is meant") {
   const Workspace workspace;
   const auto command = [](const std::string& flags) {

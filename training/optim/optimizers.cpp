@@ -48,6 +48,7 @@ void Optimizer::add_group(const ParameterGroup& group) {
 }
 
 void Optimizer::prepare(Slot& slot) const {
+  const auto model = update_model_of(slot.parameter);
   for (const auto& kind : state_kinds(slot)) {
     auto& tensor = slot.state[kind];
     if (kind == "step") {
@@ -55,10 +56,10 @@ void Optimizer::prepare(Slot& slot) const {
       tensor = tensor.defined() ? tensor.to(device)
                                 : at::zeros({}, at::dtype(at::kFloat).device(device));
     } else if (tensor.defined()) {
-      tensor = laid_out_as(tensor, slot.parameter, "optimizer");
+      tensor = laid_out_as(tensor, model, "optimizer");
     } else {
       // `zeros_like` would make a deferred parameter draw values that a checkpoint may replace.
-      tensor = zeros_laid_out_as(slot.parameter);
+      tensor = zeros_laid_out_as(model);
     }
   }
 }
@@ -81,11 +82,14 @@ void Optimizer::step_with(const StepExtras& extras) {
   const at::NoGradGuard no_grad;
   std::vector<Slot*> active;
   Tensors parameters;
+  Tensors updated;
   for (auto& slot : slots_) {
     parameters.push_back(slot.parameter);
     if (slot.parameter.grad().defined()) {
       prepare(slot);
-      slot.gradient = laid_out_as(slot.parameter.grad(), slot.parameter, "optimizer");
+      slot.gradient =
+          laid_out_as(slot.parameter.grad(), update_model_of(slot.parameter), "optimizer");
+      updated.push_back(slot.parameter);
       active.push_back(&slot);
     }
   }
@@ -98,6 +102,7 @@ void Optimizer::step_with(const StepExtras& extras) {
   } else {
     update(active);
   }
+  exchange_updates(updated);
   for (auto* slot : active) {
     slot->gradient.reset();
     mark_written(slot->parameter);
@@ -172,7 +177,7 @@ void Adam::update_with(const std::vector<Slot*>& slots, const StepExtras& extras
   std::map<std::tuple<at::ScalarType, bool, double, double>, AdamStep> batches;
   std::vector<std::pair<at::Tensor, at::Tensor>> written_copies;
   for (auto* slot : slots) {
-    const auto shard = local_values(slot->parameter);
+    const auto shard = values_to_update(slot->parameter);
     // CUDA's kernel demands equal strides even of empty tensors, which have nothing to update.
     if (shard.numel() == 0) {
       slot->state["step"].add_(1);
@@ -194,7 +199,7 @@ void Adam::update_with(const std::vector<Slot*>& slots, const StepExtras& extras
     };
     auto& lists =
         batches[{shard.scalar_type(), shard.is_cpu(), rate_of(*slot), slot->weight_decay}];
-    lists.parameters.push_back(in_step(slot->parameter, true));
+    lists.parameters.push_back(in_step(shard, true));
     lists.gradients.push_back(in_step(slot->gradient, false));
     lists.averages.push_back(in_step(slot->state["exp_avg"], true));
     lists.squares.push_back(in_step(slot->state["exp_avg_sq"], true));
@@ -229,7 +234,7 @@ std::vector<std::string> SGD::state_kinds(const Slot& /*slot*/) const {
 
 void SGD::update(const std::vector<Slot*>& slots) {
   for (auto* slot : slots) {
-    const auto parameter = local_values(slot->parameter);
+    const auto parameter = values_to_update(slot->parameter);
     auto change = local_values(slot->gradient);
     if (slot->weight_decay != 0) {
       change = change.add(parameter, slot->weight_decay);

@@ -1,5 +1,7 @@
+#include <cstring>
+
 #include <tessera/runtime/comm/message_cursor.h>
-#include <tessera/runtime/comm/shm/shm_channel.h>
+#include <tessera/runtime/comm/shm/common_memory.h>
 
 namespace tessera::detail {
 namespace {
@@ -64,6 +66,31 @@ class ShmBackend final : public Backend {
           // bytes in the cache.
           targets[self_].write(own, own.remaining() - source.remaining() + step);
         });
+    return {};
+  }
+
+  Completion all_gather_to_read(const Call& call, const Message& input, int64_t bytes,
+                                OutputsIn outputs_in) override {
+    std::vector<CommonMemory::Usage> usages(size_, common_.usage());
+    constexpr size_t kUsageBytes = sizeof(CommonMemory::Usage);
+    in_rounds(
+        call, 0, 1,
+        [&] { std::memcpy(channel_.outgoing().data.data(), usages.data(), kUsageBytes); },
+        [&] {
+          for (int64_t member = 0; member < size_; ++member) {
+            std::memcpy(&usages[member], channel_.incoming(member).data.data(), kUsageBytes);
+          }
+        });
+    const auto memory = common_.take(bytes, usages, channel_.members());
+    if (!memory.defined()) {
+      return Backend::all_gather_to_read(call, input, bytes, outputs_in);
+    }
+    {
+      // The cursor must end before the barrier, since that publishes its streaming stores.
+      MessageCursor source(input);
+      MessageCursor(outputs_in(memory)[self_]).write(source, source.remaining());
+    }
+    channel_.meet(call);
     return {};
   }
 
@@ -183,6 +210,7 @@ class ShmBackend final : public Backend {
   }
 
   ShmChannel channel_;
+  CommonMemory common_;
   int64_t self_;
   int64_t size_;
   int64_t lane_bytes_;

@@ -58,6 +58,11 @@ class ShmChannel {
   std::exception_ptr error_;
 };
 
+/// New zeros that all members map. Null on every member if any cannot, and then `obstacle` says
+/// why. Each call of a group needs a `purpose` of its own.
+std::shared_ptr<void> map_on_all(const Membership& members, std::string_view purpose, size_t bytes,
+                                 std::string& obstacle);
+
 std::unique_ptr<Backend> make_shm_backend(ShmChannel channel);
 
 }  // namespace tessera::detail

@@ -59,19 +59,20 @@ std::shared_ptr<void> map_segment(const Descriptor& file, size_t bytes) {
   return {memory, [bytes](void* start) { munmap(start, bytes); }};
 }
 
+std::vector<std::string> exchange_among(const Membership& members, std::string_view step,
+                                        const std::string& text) {
+  return Job::get().exchange(fmt::format("{}/shm-{}", members.key, step), members.ranks, text,
+                             members.timeout, "connect " + name_ranks(members.ranks));
+}
+
 }  // namespace
 
-std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle) {
+std::shared_ptr<void> map_on_all(const Membership& members, std::string_view purpose, size_t bytes,
+                                 std::string& obstacle) {
   auto& job = Job::get();
   const auto exchange = [&](std::string_view step, const std::string& text) {
-    return job.exchange(fmt::format("{}/shm-{}", members.key, step), members.ranks, text,
-                        members.timeout, "connect " + name_ranks(members.ranks));
+    return exchange_among(members, fmt::format("{}-{}", purpose, step), text);
   };
-  if (const auto nodes = exchange("node", job.node);
-      std::ranges::count(nodes, job.node) < std::ssize(nodes)) {
-    return nullptr;
-  }
-  const size_t bytes = ShmChannel::bytes_for(members.ranks.size());
   Descriptor file;
   std::shared_ptr<void> memory;
   std::string trouble;
@@ -99,7 +100,19 @@ std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string
       return nullptr;
     }
   }
-  return make_shm_backend(ShmChannel(members, std::move(memory), choose_spin_time()));
+  return memory;
+}
+
+std::unique_ptr<Backend> make_shm_backend(const Membership& members, std::string& obstacle) {
+  const auto& node = Job::get().node;
+  if (const auto nodes = exchange_among(members, "node", node);
+      std::ranges::count(nodes, node) < std::ssize(nodes)) {
+    return nullptr;
+  }
+  auto memory =
+      map_on_all(members, "channel", ShmChannel::bytes_for(members.ranks.size()), obstacle);
+  return memory ? make_shm_backend(ShmChannel(members, std::move(memory), choose_spin_time()))
+                : nullptr;
 }
 
 }  // namespace tessera::detail

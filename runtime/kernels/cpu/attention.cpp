@@ -41,7 +41,7 @@ bool suits_own_attention(const AttentionArguments& call) {
          (!call.logsumexp.defined() ||
           (fits(call.gradient, query.sizes()) && fits(call.output, query.sizes()) &&
            fits(call.logsumexp, query.sizes().slice(0, 3)))) &&
-         CpuKernels::choose().own_softmax;
+         CpuKernels::choose().prefers_own;
 }
 
 Tensors attend_with_own_kernel(const AttentionArguments& call) {

@@ -22,23 +22,20 @@ CpuKernels CpuKernels::choose() {
     TESSERA_CHECK(asked == "tessera" || asked == "onednn" || asked == "blas",
                   "TESSERA_MATMUL must be tessera, onednn or blas, not \"{}\".", asked);
     const bool is_own = asked == "tessera";
-    return {.own_products = is_own,
-            .own_softmax = is_own,
-            .own_row_products = is_own,
+    return {.prefers_own = is_own,
             .onednn_products = asked == "onednn",
             .widens_bf16 = is_own,
             .widens_fp16 = is_own};
   }
 #if defined(__x86_64__)
-  // MKL is slow on AMD processors. Products in half precision are three to forty times slower than
-  // in fp32 where the processor has no instructions for them.
+  // MKL is slow on AMD processors. On Ice Lake it is a little slower than ours, except for thin
+  // matrices. Products in half precision are three to forty times slower than in fp32 where the
+  // processor has no instructions for them.
   const bool is_amd = __builtin_cpu_is("amd");
-  const bool prefers_own = is_amd && instructions() >= Instructions::Avx2;
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
   const bool is_like_ice_lake = instructions() == Instructions::Avx512 && !has_bf16;
-  return {.own_products = prefers_own || is_like_ice_lake,
-          .own_softmax = prefers_own || is_like_ice_lake,
-          .own_row_products = is_like_ice_lake,
+  return {.prefers_own = is_amd ? instructions() >= Instructions::Avx2 : is_like_ice_lake,
+          .smallest_own_side = is_amd ? 0 : 64,
           .widens_bf16 = !has_bf16,
           .widens_fp16 = is_amd || !has_bf16};
 #else

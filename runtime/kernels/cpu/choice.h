@@ -15,11 +15,11 @@ Instructions& instructions();
 struct CpuKernels {
   static CpuKernels choose();
 
-  /// Whether our kernels run fp32 matrix products, and (`own_softmax`) attention and cross entropy.
-  bool own_products = false;
-  bool own_softmax = false;
-  /// Whether ours runs the fp32 product of one row and a weight, which is most of generation.
-  bool own_row_products = false;
+  /// Whether our kernels run fp32 matrix products, attention and cross entropy.
+  bool prefers_own = false;
+  /// Products with fewer rows, columns or terms than this stay LibTorch's, unless they have one
+  /// row.
+  int64_t smallest_own_side = 0;
   /// Whether oneDNN runs fp32 products of two matrices. Only TESSERA_MATMUL turns it on.
   bool onednn_products = false;
   /// Whether products in these dtypes are computed as fp32 ones.

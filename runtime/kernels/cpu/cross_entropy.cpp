@@ -42,7 +42,7 @@ void exponentiate_rows(const at::Tensor& result, const at::Tensor& logits, const
 ChunkedLogits chunks_for(const at::Tensor& logits) {
   const int64_t elements = int64_t{at::get_num_threads()} << 17;
   const bool suits_own_kernels =
-      logits.scalar_type() != at::kDouble && !logits.is_neg() && CpuKernels::choose().own_softmax;
+      logits.scalar_type() != at::kDouble && !logits.is_neg() && CpuKernels::choose().prefers_own;
   return suits_own_kernels ? ChunkedLogits{elements, measure_rows, exponentiate_rows}
                            : ChunkedLogits::by_ops(elements);
 }

@@ -118,8 +118,14 @@ bool is_large_in_fp32(const ProductArguments& product) {
   return product.left.scalar_type() == at::kFloat && is_large_product(product);
 }
 
+bool prefers_own_product(const ProductArguments& product) {
+  const auto kernels = CpuKernels::choose();
+  return kernels.prefers_own && std::min({product.left.size(-2), product.left.size(-1),
+                                          product.right.size(-1)}) >= kernels.smallest_own_side;
+}
+
 bool suits_own_product(const ProductArguments& product) {
-  return is_large_in_fp32(product) && CpuKernels::choose().own_products;
+  return is_large_in_fp32(product) && prefers_own_product(product);
 }
 
 /// A Linear's product for one token.
@@ -128,7 +134,7 @@ bool suits_row_kernel(const ProductArguments& product) {
   const auto& left = product.left;
   return left.scalar_type() == at::kFloat && left.dim() == 2 && left.size(0) == 1 &&
          product.right.numel() >= kFewestWeights && product.right.stride(0) == 1 &&
-         CpuKernels::choose().own_row_products;
+         CpuKernels::choose().prefers_own;
 }
 
 bool suits_onednn(const ProductArguments& product) {
@@ -144,7 +150,7 @@ bool suits_widening(const ProductArguments& product) {
 }
 
 bool suits_own_widened_product(const ProductArguments& product) {
-  return suits_widening(product) && CpuKernels::choose().own_products;
+  return suits_widening(product) && prefers_own_product(product);
 }
 
 }  // namespace
