@@ -18,21 +18,6 @@ struct StepModes {
   std::optional<at::ScalarType> autocast;
 };
 
-void note_evaluation_changes(Step& step) {
-  const auto& schema = step.op.value().schema();
-  const auto statistics = schema.argumentIndexWithName("running_mean");
-  const bool has_statistics =
-      statistics && step.arguments[*statistics].form == StepArgument::Form::InSlot;
-  for (size_t index = 0; index < step.arguments.size(); ++index) {
-    const auto& name = schema.arguments()[index].name();
-    if (name == "train" || (has_statistics && (name == "training" || name == "use_input_stats"))) {
-      step.when_evaluating.emplace_back(index, false);
-    } else if (name == "dropout_p") {
-      step.when_evaluating.emplace_back(index, 0.0);
-    }
-  }
-}
-
 class GraphReader {
  public:
   explicit GraphReader(Program& program) : program_(program) {
@@ -180,7 +165,6 @@ class GraphReader {
       }
     }
     TESSERA_CHECK(by_name.empty(), "this LibTorch's op has no \"{:.60}\".", by_name.begin()->first);
-    note_evaluation_changes(step);
   }
 
   void add_step(const Json& node, Step step, SlotNames& names, const StepModes& modes) {

@@ -114,6 +114,9 @@ void run_step(const Step& step, Values& slots, at::Device device, bool is_traini
     for (const auto& [place, value] : step.when_evaluating) {
       arguments[place] = value;
     }
+    if (step.statistic && arguments[*step.statistic].isTensor()) {
+      arguments[*step.statistic] = arguments[*step.statistic].toTensor().clone();
+    }
   }
   auto results = results_of(step, std::move(arguments), device);
   // An op that returns nothing may be listed with a result of None.
@@ -161,6 +164,9 @@ void Interpreter::run_steps(const ModuleCall& call, Frame& frame) const {
       run_call(*inner, frame);
       place = (inner++)->end;
     } else {
+      if (!is_training) {
+        check_can_evaluate(program, program.steps[place].evaluation_obstacle);
+      }
       run_step(program.steps[place++], frame.slots, frame.device, is_training);
     }
   }
@@ -237,8 +243,13 @@ Tensors Interpreter::run(const Tensors& inputs, bool is_training) const {
   });
   run_steps(program.root, frame);
   for (size_t index = 0; index < updated.size(); ++index) {
-    const at::NoGradGuard no_grad;
-    updated[index].copy_(frame.slots[program.updates[index].second].toTensor());
+    const auto& [target, value] = program.updates[index];
+    if (is_training || target >= tensors.size()) {
+      const at::NoGradGuard no_grad;
+      updated[index].copy_(frame.slots[value].toTensor());
+    } else {
+      check_can_evaluate(program, program.evaluation_obstacle);
+    }
   }
   Tensors outputs;
   for (const auto& output : program.outputs) {

@@ -7,6 +7,8 @@
 #include <tessera/models/exported/language_model.h>
 #include <tessera/models/family.h>
 #include <tessera/plans/recompute.h>
+#include <tessera/runtime/comm/together.h>
+#include <tessera/runtime/random.h>
 #include <tessera/runtime/support/error.h>
 
 namespace tessera::detail {
@@ -26,7 +28,7 @@ struct ExportedConfig {
 void exported_keys(ExportedConfig& config, models::ConfigKeys& keys) {
   keys("vocab_size", config.vocab_size);
   keys("width", config.width);
-  keys("weights", config.weights);
+  keys("num_parameters", config.weights);
   keys("longest_sequence", config.longest_sequence);
 }
 
@@ -58,6 +60,27 @@ void register_exported_family() {
   });
 }
 
+/// Tells logits from hidden states, by the tables in which the model looks up. Either a table or
+/// the head may have a few more rows than there are tokens.
+void check_fits_embedding(const pt2::Program& program, int64_t width, const Path& file) {
+  std::vector<int64_t> tables;
+  for (const auto& step : program.steps) {
+    if (step.op && step.op->schema().name() == "aten::embedding") {
+      const auto& table = step.arguments[0];
+      if (table.form != pt2::StepArgument::Form::InSlot || table.slot >= program.tensors.size() ||
+          program.tensors[table.slot].stored.sizes.empty()) {
+        return;
+      }
+      tables.push_back(program.tensors[table.slot].stored.sizes[0]);
+    }
+  }
+  const auto fits = [&](int64_t rows) { return std::abs(rows - width) <= rows / 8; };
+  TESSERA_CHECK(tables.empty() || std::ranges::any_of(tables, fits),
+                "{}: the model's first result has {} values for each token, but its embedding has "
+                "{} rows. Export it with its head, and return the logits first.",
+                file.string(), width, tables[0]);
+}
+
 void check_maps_tokens_to_logits(const pt2::Program& program, const Path& file) {
   const auto& inputs = program.inputs;
   const bool has_mask = inputs.size() == 2 && inputs[1].name == "attention_mask";
@@ -68,9 +91,12 @@ void check_maps_tokens_to_logits(const pt2::Program& program, const Path& file) 
                 file.string());
   const auto& logits = program.outputs[0];
   TESSERA_CHECK(logits.sizes.size() == 3 && logits.sizes[2].formula.empty() &&
+                    logits.sizes[0].example == inputs[0].sizes[0].example &&
+                    logits.sizes[1].example == inputs[0].sizes[1].example &&
                     logits.sizes[2].example > 0 && at::isFloatingType(logits.dtype),
                 "{}: the model's first result must be logits [batch, length, vocabulary].",
                 file.string());
+  check_fits_embedding(program, logits.sizes[2].example, file);
   for (const auto& tensor : program.tensors) {
     TESSERA_CHECK(!tensor.requires_grad || tensor.stored.dtype == at::kFloat,
                   "{}: {} is {}, but training needs weights in fp32. Export model.float(), and use "
@@ -173,14 +199,77 @@ at::Tensor ExportedLanguageModel::block(size_t /*index*/, const at::Tensor& toke
   return tokens;
 }
 
-at::Tensor ExportedLanguageModel::leave(const at::Tensor& tokens,
-                                        const models::AttentionContext& context) {
+Tensors ExportedLanguageModel::inputs_for(const at::Tensor& tokens,
+                                          const at::Tensor& padding) const {
   const auto& ports = exported_->interpreter().program.inputs;
   Tensors inputs{tokens.to(ports[0].dtype)};
-  if (const auto& padding = context.mask.padding; ports.size() == 2) {
+  if (ports.size() == 2) {
     inputs.push_back((padding.defined() ? padding : at::ones_like(tokens)).to(ports[1].dtype));
   }
-  return exported_->forward(inputs);
+  return inputs;
+}
+
+at::Tensor ExportedLanguageModel::leave(const at::Tensor& tokens,
+                                        const models::AttentionContext& context) {
+  return exported_->forward(inputs_for(tokens, context.mask.padding));
+}
+
+void ExportedLanguageModel::check_takes(int64_t rows, int64_t length) const {
+  pt2::check_inputs(exported_->interpreter().program,
+                    inputs_for(at::zeros({rows, length}, at::kLong), {}));
+}
+
+void ExportedLanguageModel::check_can_evaluate() const {
+  const auto& program = exported_->interpreter().program;
+  pt2::check_can_evaluate(program, program.evaluation_obstacle);
+}
+
+void ExportedLanguageModel::try_out(const std::function<void()>& passes) {
+  const at::NoGradGuard no_grad;
+  const bool was_training = is_training();
+  const bool trains = !exported_->interpreter().program.evaluation_obstacle.empty();
+  std::vector<std::pair<at::Tensor, at::Tensor>> kept;
+  for (const auto& buffer : trains ? buffers() : Tensors()) {
+    kept.emplace_back(buffer, buffer.clone());
+  }
+  const RandomStream stream("trial");
+  train(trains);
+  passes();
+  train(was_training);
+  for (const auto& [buffer, values] : kept) {
+    buffer.copy_(values);
+  }
+}
+
+void ExportedLanguageModel::check_is_causal(int64_t length) {
+  // Experts and the like may round a token's sums differently when other tokens change.
+  constexpr double kRounding = 1e-4;
+  constexpr int64_t kShortLength = 8;
+  const auto example = exported_->example_inputs()[0];
+  const int64_t rows = example.size(0);
+  for (const int64_t shorter : {example.size(1), kShortLength}) {
+    if (failure_of([&] { check_takes(rows, shorter); }).empty()) {
+      length = std::min(length, shorter);
+    }
+  }
+  const int64_t kept = length / 2;
+  const auto early_logits = [&](int64_t change) {
+    const auto places = at::arange(length, example.options().dtype(at::kLong));
+    const auto tokens = (places + 3 + places.ge(kept) * change) % vocab_size();
+    at::Tensor logits;
+    try_out([&] { logits = exported_->forward(inputs_for(tokens.repeat({rows, 1}), {})); });
+    return logits.narrow(1, 0, kept);
+  };
+  if (kept == 0 || !failure_of([&] { check_takes(rows, length); }).empty()) {
+    return;
+  }
+  const auto before = early_logits(0);
+  const auto change = (early_logits(1) - before).abs().max().item<double>();
+  TESSERA_CHECK(
+      !(change > kRounding * before.abs().max().item<double>()),
+      "{} is not causal: its logits depend on later tokens, so it would learn to copy the "
+      "token that it should predict. Train such a model from C++, with load_exported.",
+      name());
 }
 
 void ExportedLanguageModel::parallelize(const DeviceMesh& mesh,

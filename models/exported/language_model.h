@@ -25,7 +25,17 @@ class ExportedLanguageModel final : public models::LanguageModelImpl {
   void parallelize(const DeviceMesh& mesh, const models::PlanOptions& options);
   const ExportedModuleImpl& exported() const { return *exported_; }
 
+  /// These throw unless the export takes a batch of this shape, has an eval mode, and gives logits
+  /// that do not depend on later tokens. Every rank must call the last.
+  void check_takes(int64_t rows, int64_t length) const;
+  void check_can_evaluate() const;
+  void check_is_causal(int64_t length);
+  /// Runs forward passes that leave the model as it was: in eval mode if it has one, and otherwise
+  /// with a draw of their own and the buffers put back.
+  void try_out(const std::function<void()>& passes);
+
  private:
+  Tensors inputs_for(const at::Tensor& tokens, const at::Tensor& padding) const;
   at::Tensor enter(const at::Tensor& tokens, const models::AttentionContext& context) override;
   at::Tensor block(size_t index, const at::Tensor& tokens,
                    const models::AttentionContext& context) override;

@@ -307,7 +307,11 @@ class ProgramReader {
 }  // namespace
 
 Program read_program(std::string_view file, std::string_view source) {
-  return reading(source, [&] { return ProgramReader(file).read(); });
+  return reading(source, [&] {
+    auto program = ProgramReader(file).read();
+    prepare_evaluation(program);
+    return program;
+  });
 }
 
 }  // namespace tessera::detail::pt2

@@ -35,6 +35,10 @@ struct Step {
   std::vector<Slot> last_uses;
   /// The arguments that have other values in eval mode, by their places.
   std::vector<std::pair<size_t, c10::IValue>> when_evaluating;
+  /// The place of a batch norm's statistic that the step writes. In eval mode it gets a copy.
+  std::optional<size_t> statistic;
+  /// What the step does that eval mode cannot turn off, such as "writes to mean". Or empty.
+  std::string evaluation_obstacle;
   bool is_without_gradient = false;
   /// Set if it ignores the caller's Autocast for this one.
   std::optional<at::ScalarType> autocast;
@@ -109,11 +113,18 @@ struct Program {
   std::map<std::string, std::pair<int64_t, int64_t>> ranges;
   /// Further conditions on the inputs' sizes.
   std::vector<std::string> guards;
+  /// That of some step or update, if any has one.
+  std::string evaluation_obstacle;
 };
 
 /// Checks all of the bytes of a .pt2 file that the model will use, but its weights' values. The
 /// program refers to `file`. Errors start with `source`.
 Program read_program(std::string_view file, std::string_view source);
+
+/// Notes how each step differs in eval mode.
+void prepare_evaluation(Program& program);
+/// Throws unless `obstacle` is empty.
+void check_can_evaluate(const Program& program, const std::string& obstacle);
 
 /// Throws unless the model takes these.
 void check_inputs(const Program& program, const std::vector<at::Tensor>& inputs);

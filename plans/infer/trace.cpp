@@ -1,6 +1,7 @@
 #include <set>
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 
 #include <tessera/dtensor/dispatch/op_observer.h>
 #include <tessera/dtensor/dispatch/shapes_only.h>
@@ -122,6 +123,24 @@ class Tracer {
     trace.calls[index].end = trace.ops.size();
     trace.calls[index].output = first_of(outputs);
     return outputs;
+  }
+
+  /// The module may have kept a tensor that has no values. It does no harm if the next call
+  /// replaces it, so only a use of it is an error.
+  void forbid_blank_tensors() {
+    std::set<const void*> real;
+    for (const auto& tensor : trace.state) {
+      real.insert(memory_of(tensor));
+    }
+    for (const auto& [window, known] : known_) {
+      const auto storage = known.storage.lock();
+      if (storage && trace.values[known.value].is_blank && !real.contains(storage.get())) {
+        storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
+            "this tensor has no values: it was computed from a weight during infer_plan's dry run, "
+            "and the module has kept it. Infer the plan on one copy of the module and apply it to "
+            "another, or reset what the module has kept.");
+      }
+    }
   }
 
   ModuleTrace trace;
@@ -291,6 +310,9 @@ ModuleTrace trace_module(const torch::nn::Module& root, const std::function<void
   const ScopedValue<const OpObserver*> ops(op_observer, &see_op);
   const ScopedValue<const CallObserver*> calls(call_observer, &see_call);
   forward();
+  // Autocast would go on handing out its casts of the stand-ins.
+  at::autocast::clear_cache();
+  tracer.forbid_blank_tensors();
   return std::move(tracer.trace);
 }
 

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/io/json.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/training/explain.h>
@@ -152,6 +153,7 @@ Proposals propose(const TrainOptions& job, const Cluster& cluster) {
   std::set<std::string> meshes;
   // Once a layout has proved too large, only those that seem clearly smaller are worth a dry run.
   double fullest = INFINITY;
+  std::string refusal;
   for (auto& candidate : candidates) {
     if (result.best.size() == kProposals) {
       break;
@@ -159,17 +161,24 @@ Proposals propose(const TrainOptions& job, const Cluster& cluster) {
     if (candidate.fullness >= fullest || meshes.contains(flags_of_mesh(candidate))) {
       continue;
     }
-    if (confirm(candidate, job, cluster)) {
+    // A model may refuse some layouts, as one with batch norms does micro-batches.
+    bool fits = false;
+    if (auto error = failure_of([&] { fits = confirm(candidate, job, cluster); }); !error.empty()) {
+      refusal =
+          refusal.empty() ? fmt::format("{} is refused: {}", candidate.flags(), error) : refusal;
+    } else if (fits) {
       meshes.insert(flags_of_mesh(candidate));
       result.best.push_back(candidate);
     } else {
       fullest = 0.97 * candidate.fullness;
     }
   }
+  TESSERA_CHECK(!result.best.empty() || std::isfinite(fullest) || refusal.empty(),
+                "the model takes no layout of these devices. {}", refusal);
   TESSERA_CHECK(!result.best.empty(),
                 "no layout of these devices holds the model and a batch of {}. Add memory, shorten "
-                "--seq, or try --dtype bf16 or --lora-rank.",
-                job.batch);
+                "--seq, or try --dtype bf16 or --lora-rank.{}",
+                job.batch, refusal.empty() ? "" : " " + refusal);
   if (!result.best[0].stages.tp.empty()) {
     result.even = dealt_evenly(result.best[0], costs, cluster);
   }

@@ -16,6 +16,8 @@ Evaluation evaluate(const World& world, const TrainOptions& given) {
   }
   manual_seed(options.seed);
   Learner learner(world, options);
+  learner.check_can_evaluate(eval_sequences(data, options));
+  learner.check_is_causal();
   Evaluation result;
   for (int64_t first = 0; first < eval_sequences(data, options); first += options.batch) {
     const auto batch = eval_batch(data, options, first);

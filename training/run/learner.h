@@ -9,6 +9,8 @@
 
 namespace tessera::detail {
 
+class ExportedLanguageModel;
+
 /// The model and the optimizer that a run's options describe, and the arithmetic of a step.
 /// A run without stages is a pipeline of one.
 class Learner {
@@ -40,6 +42,14 @@ class Learner {
   void update(double learning_rate);
   /// The sum over the batch's targets, without dropout.
   double total_loss(const TokenBatch& batch);
+  /// Changes nothing that a later step depends on.
+  bool has_finite_loss(const TokenBatch& batch);
+
+  /// An export may not suit a run. These throw before the run has any work to lose.
+  void check_takes(int64_t rows, std::string_view purpose) const;
+  void check_can_evaluate(int64_t sequences) const;
+  void check_is_causal();
+
   /// This rank's part of all that a checkpoint needs.
   StateDict state();
 
@@ -52,6 +62,8 @@ class Learner {
   std::unique_ptr<optim::Optimizer> optimizer_;
   LossScaler scaler_;
   double balancing_weight_;
+  /// Null for a model of a family.
+  ExportedLanguageModel* exported_;
   /// See `LossRequest::routing_totals`.
   at::Tensor routing_totals_;
   at::Tensor clipping_factor_;

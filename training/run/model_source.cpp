@@ -30,6 +30,11 @@ void check_model_source(const Path& source) {
                                                       source.filename() == "pytorch_model.bin");
   TESSERA_CHECK(!is_weights, "--model {} is one file of a model. Name its folder: --model {}",
                 source.string(), source.has_parent_path() ? source.parent_path().string() : ".");
+  TESSERA_CHECK(
+      !is_regular_file(source) || (source.extension() != ".pt" && source.extension() != ".pth"),
+      "--model {}: if torch.export.save wrote this file, end its name in .pt2. The files of "
+      "torch.save and of TorchScript cannot be trained.",
+      source.string());
   TESSERA_CHECK(!has_weights(source) || exists(source / "config.json") ||
                     !exists(source / kAdapterConfigFile),
                 "--model {0} holds PEFT adapters, and not a model. Give their base model as "

@@ -55,6 +55,7 @@ class Trainer {
   void run() {
     introduce();
     resume();
+    check_model_suits_run();
     open_logs();
     if (step_ < options_.steps) {
       read_batch();
@@ -131,6 +132,19 @@ class Trainer {
     // changed.
     manual_seed(options_.seed);
     is_step_evaluated_ = info->notes.contains(kEvaluated);
+  }
+
+  void check_model_suits_run() {
+    if (step_ < options_.steps) {
+      const auto first = position_.item<int64_t>();
+      const int64_t last = first + (options_.steps - step_ - 1) * options_.batch;
+      learner_.check_takes(rows_at(first, inputs_.data, options_), "a step");
+      learner_.check_takes(rows_at(last, inputs_.data, options_), "the last step");
+    }
+    if (inputs_.eval_data) {
+      learner_.check_can_evaluate(eval_sequences(*inputs_.eval_data, options_));
+    }
+    learner_.check_is_causal();
   }
 
   void open_logs() {
@@ -210,7 +224,7 @@ class Trainer {
         return "";
       });
     }
-    if (!std::isfinite(learner_.total_loss(last_batch_))) {
+    if (!learner_.has_finite_loss(last_batch_)) {
       diverge(fmt::format("step {}: after its update, the loss is not finite.", step_));
     }
   }

@@ -229,6 +229,22 @@ TEST_CASE("a plan is inferred with no weights, and leaves the module and the gen
   CHECK(state.equal(at::globalContext().defaultGenerator(at::kCPU).get_state()));
 }
 
+TEST_CASE("a tensor that a module has kept from the dry run cannot be used") {
+  const auto mesh = line_mesh(detail::dry_run_world(0, 2));
+  layers::Linear layer(8, 8);
+  at::Tensor norms;
+  at::Tensor mask;
+  const auto forward = [&] {
+    norms = norms.defined() ? norms : layer->weight.detach().norm(2, 1);
+    mask = mask.defined() ? mask : torch::ones({8});
+    return layer(torch::ones({2, 8})) * norms * mask;
+  };
+  infer_plan(*layer, [&] { forward(); }, mesh);
+  assert_throws([&] { forward(); }, {"no values", "infer_plan"});
+  norms.reset();
+  assert_close(forward(), layer(torch::ones({2, 8})) * layer->weight.norm(2, 1));
+}
+
 TEST_CASE("infer_plan names what it cannot take") {
   const auto world = detail::dry_run_world(0, 2);
   const auto mesh = line_mesh(world);
