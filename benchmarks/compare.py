@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from proposals import time_like, time_unlike
 from runs import HERE, MESHES, VARIANTS, Lines, Runner, run
 from workloads import WORKLOADS
 
@@ -202,6 +203,20 @@ def print_schedules(runner: Runner, rounds: int) -> None:
             )
 
 
+def print_proposals(runner: Runner, rounds: int) -> None:
+    print_heading("Two like cores", "Proposed", "ms", "Fastest", "ms")
+    for workload in ("small", "medium"):
+        proposed, times = time_like(runner, workload, rounds)
+        fastest = min(times, key=times.__getitem__)
+        print_cells(
+            workload,
+            *(cell for each in (proposed, fastest) for cell in (f"`{each}`", f"{times[each]:.0f}")),
+        )
+    print_heading("One core at half speed", "Predicted, s", "Measured, s")
+    for name, predicted, measured in time_unlike(runner):
+        print_cells(name, f"{predicted:.2f}", f"{measured:.2f}")
+
+
 def print_pair(name: str, ours: float, theirs: float) -> None:
     print_cells(name, f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}x")
 
@@ -251,6 +266,7 @@ SECTIONS = {
     "tuning": print_tuning,
     "axes": print_axes,
     "schedules": print_schedules,
+    "proposals": print_proposals,
     "growth": print_growth,
     "scaling": print_scaling,
 }
