@@ -5,20 +5,29 @@
 #include <tessera/runtime/kernels/cpu/query_block.h>
 #include <tessera/runtime/kernels/cpu/small_product.h>
 
-// Keys are taken a few at a time, so that their logits stay in the core's first cache. The logits
+// Keys are taken a few at a time, so that their logits stay in the core's caches. The logits
 // have a row for each key and a column for each query. So each query has a lane of a vector to
 // itself: its softmax needs no sum across lanes, and no other query changes a bit of its output.
 namespace tessera::detail {
 namespace {
 
-constexpr int64_t kQueriesAtOnce = 64;
+constexpr int64_t kMostQueries = 256;
 constexpr int64_t kKeysAtOnce = 48;
 /// A logit is summed this many channels at a time. A long sum in fp32 loses digits, and exp turns a
 /// logit's absolute error into its weight's relative error.
 constexpr int64_t kChannelsAtOnce = 32;
 
+/// Each block reads all the keys that it sees, so a long sequence gains from large blocks. In a
+/// short one they would compute too many logits that the causal mask hides.
+int64_t queries_at_once(const CpuAttention& attention) {
+  constexpr int64_t kFewestQueries = 64;
+  constexpr int64_t kKeysPerQuery = 16;
+  return std::min(round_up(attention.key.size(2), kKeysPerQuery * kFewestQueries) / kKeysPerQuery,
+                  kMostQueries);
+}
+
 /// A number for each query of a block.
-using ForEachQuery = std::array<float, kQueriesAtOnce>;
+using ForEachQuery = std::array<float, kMostQueries>;
 
 /// Hands out matrices with unknown values, in memory that the thread's next Scratch uses again.
 class Scratch {
@@ -78,8 +87,8 @@ class BlockAttention {
         size_(attention_.query.size(3)),
         padded_size_(round_up(size_, kColumnUnit)) {
     const int64_t group = attention_.query.size(1) / attention_.key.size(1);
-    const int64_t first = block.index * kQueriesAtOnce;
-    count_ = std::min(kQueriesAtOnce, group * attention_.query.size(2) - first);
+    const int64_t first = block.index * queries_at_once(attention_);
+    count_ = std::min(queries_at_once(attention_), group * attention_.query.size(2) - first);
     width_ = round_up(count_, kColumnUnit);
     for (int64_t query = 0, position = first / group, member = first % group; query < count_;
          ++query) {
@@ -327,7 +336,8 @@ class BlockAttention {
         }
       }
     });
-    std::ranges::transform(masses, sums, masses.begin(), std::plus());
+    std::transform(sums.begin(), sums.begin() + logits.columns, masses.begin(), masses.begin(),
+                   std::plus());
   }
 
   /// Turns logits into weights, and the weights' gradients (`slopes`) into the logits'.
@@ -364,8 +374,8 @@ class BlockAttention {
   int64_t padded_size_;
   int64_t count_ = 0;
   int64_t width_ = 0;
-  std::array<int64_t, kQueriesAtOnce> positions_{};
-  std::array<int64_t, kQueriesAtOnce> heads_{};
+  std::array<int64_t, kMostQueries> positions_{};
+  std::array<int64_t, kMostQueries> heads_{};
   Matrix all_keys_;
   Matrix all_values_;
   Scratch scratch_;
@@ -380,7 +390,7 @@ class BlockAttention {
 
 int64_t QueryBlock::count(const CpuAttention& attention) {
   const int64_t queries = attention.query.size(1) / attention.key.size(1) * attention.query.size(2);
-  return round_up(queries, kQueriesAtOnce) / kQueriesAtOnce;
+  return round_up(queries, queries_at_once(attention)) / queries_at_once(attention);
 }
 
 void QueryBlock::forward(const at::Tensor& output, const at::Tensor& logsumexp) const {

@@ -129,8 +129,10 @@ TEST_CASE_RANKS("our attention and its gradients are those computed in double", 
         return draw.flag() ? torch::randn({batch, count, length, size})
                            : torch::randn({batch, length, count, size}).transpose(1, 2);
       };
-      const int64_t keys = draw.between(1, draw.one_of<int64_t>({5, 100, 450}));
-      const int64_t queries = draw.flag() ? keys : draw.between(1, 120);
+      // The first case has enough keys for the largest blocks of queries.
+      const bool is_long = index == 0;
+      const int64_t keys = is_long ? 3100 : draw.between(1, draw.one_of<int64_t>({5, 100, 450}));
+      const int64_t queries = is_long ? 301 : draw.flag() ? keys : draw.between(1, 120);
       const Tensors values{heads(kv_heads * draw.between(1, 3), queries), heads(kv_heads, keys),
                            heads(kv_heads, keys)};
       const bool is_causal = draw.flag();
