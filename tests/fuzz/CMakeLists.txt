@@ -16,7 +16,7 @@ endfunction()
 tessera_fuzzer(npy io/npy.cpp support/error.cpp)
 tessera_fuzzer(safetensors
   io/safetensors.cpp io/file.cpp io/json.cpp support/error.cpp support/pieces.cpp support/region.cpp)
-set(exported archive formula graph operators program schema)
+set(exported archive evaluation formula graph operators program schema)
 list(TRANSFORM exported REPLACE ".+" "../models/exported/\\0.cpp")
 tessera_fuzzer(pt2
   ${exported} io/file.cpp io/json.cpp support/error.cpp support/pieces.cpp support/region.cpp)

@@ -1,5 +1,6 @@
 #include <tessera/runtime/random.h>
 #include <tessera/training/data/prepare.h>
+#include <tessera/training/run/export_checks.h>
 #include <tessera/training/run/learner.h>
 #include <tessera/training/run/run_inputs.h>
 #include <tessera/training/trainer.h>
@@ -16,8 +17,7 @@ Evaluation evaluate(const World& world, const TrainOptions& given) {
   }
   manual_seed(options.seed);
   Learner learner(world, options);
-  learner.check_can_evaluate(eval_sequences(data, options));
-  learner.check_is_causal();
+  check_export_evaluates(*learner.pipelined.model, options, data);
   Evaluation result;
   for (int64_t first = 0; first < eval_sequences(data, options); first += options.batch) {
     const auto batch = eval_batch(data, options, first);

@@ -2,7 +2,6 @@
 #include <tessera/models/exported/language_model.h>
 #include <tessera/plans/extension.h>
 #include <tessera/runtime/comm/recording.h>
-#include <tessera/runtime/comm/together.h>
 #include <tessera/runtime/comm/world_state.h>
 #include <tessera/runtime/support/error.h>
 #include <tessera/runtime/support/name_pattern.h>
@@ -77,8 +76,7 @@ Learner::Learner(const World& world, const TrainOptions& options)
       options_(options),
       optimizer_(make_optimizer(pipelined.pipeline.stage(), options)),
       scaler_(options.dtype == at::kHalf),
-      balancing_weight_(balancing_weight(options, pipelined.model->config())),
-      exported_(dynamic_cast<ExportedLanguageModel*>(pipelined.model.get())) {
+      balancing_weight_(balancing_weight(options, pipelined.model->config())) {
   if (const auto& outline = pipelined.model->config().outline(); outline.mixtures > 0) {
     routing_totals_ = at::empty({outline.blocks, outline.routing.num_local_experts + 1},
                                 at::dtype(at::kDouble).device(world.device()));
@@ -213,41 +211,15 @@ double Learner::total_loss(const TokenBatch& batch) {
 }
 
 bool Learner::has_finite_loss(const TokenBatch& batch) {
-  if (exported_ == nullptr) {
+  auto* exported = dynamic_cast<ExportedLanguageModel*>(pipelined.model.get());
+  if (exported == nullptr) {
     return std::isfinite(total_loss(batch));
   }
   const ScopedValue request(pipelined.model->loss_request, std::optional(models::LossRequest()));
   at::Tensor total;
-  exported_->try_out(
+  exported->try_out(
       [&] { total = pipelined.pipeline.evaluate(fields_of(batch), weighted_loss(1)); });
   return std::isfinite(total.item<double>());
-}
-
-void Learner::check_takes(int64_t rows, std::string_view purpose) const {
-  if (exported_ == nullptr || rows == 0 || !options_.stages.tp.empty()) {
-    return;
-  }
-  const int64_t parts = std::min(options_.micro_batches, rows);
-  for (const int64_t part : {rows / parts, (rows + parts - 1) / parts}) {
-    const auto misfit = failure_of([&] { exported_->check_takes(part, options_.sequence_length); });
-    TESSERA_CHECK(misfit.empty(), "{} has {} sequences of {} tokens{}. {}", purpose, rows,
-                  options_.sequence_length,
-                  parts > 1 ? fmt::format(", in {} micro-batches", parts) : "", misfit);
-  }
-}
-
-void Learner::check_can_evaluate(int64_t sequences) const {
-  if (exported_ != nullptr) {
-    exported_->check_can_evaluate();
-  }
-  check_takes(std::min(sequences, options_.batch), "a batch of the evaluation");
-  check_takes(sequences % options_.batch, "the evaluation's last batch");
-}
-
-void Learner::check_is_causal() {
-  if (exported_ != nullptr) {
-    exported_->check_is_causal(options_.sequence_length);
-  }
 }
 
 StateDict Learner::state() {

@@ -9,8 +9,6 @@
 
 namespace tessera::detail {
 
-class ExportedLanguageModel;
-
 /// The model and the optimizer that a run's options describe, and the arithmetic of a step.
 /// A run without stages is a pipeline of one.
 class Learner {
@@ -44,12 +42,6 @@ class Learner {
   double total_loss(const TokenBatch& batch);
   /// Changes nothing that a later step depends on.
   bool has_finite_loss(const TokenBatch& batch);
-
-  /// An export may not suit a run. These throw before the run has any work to lose.
-  void check_takes(int64_t rows, std::string_view purpose) const;
-  void check_can_evaluate(int64_t sequences) const;
-  void check_is_causal();
-
   /// This rank's part of all that a checkpoint needs.
   StateDict state();
 
@@ -62,8 +54,6 @@ class Learner {
   std::unique_ptr<optim::Optimizer> optimizer_;
   LossScaler scaler_;
   double balancing_weight_;
-  /// Null for a model of a family.
-  ExportedLanguageModel* exported_;
   /// See `LossRequest::routing_totals`.
   at::Tensor routing_totals_;
   at::Tensor clipping_factor_;

@@ -9,6 +9,7 @@
 #include <tessera/training/report/reporter.h>
 #include <tessera/training/run/capacity.h>
 #include <tessera/training/run/ending.h>
+#include <tessera/training/run/export_checks.h>
 #include <tessera/training/run/learner.h>
 #include <tessera/training/run/model_source.h>
 #include <tessera/training/run/resumption.h>
@@ -55,7 +56,8 @@ class Trainer {
   void run() {
     introduce();
     resume();
-    check_model_suits_run();
+    check_export_trains(*learner_.pipelined.model, options_, inputs_, step_,
+                        position_.item<int64_t>());
     open_logs();
     if (step_ < options_.steps) {
       read_batch();
@@ -132,19 +134,6 @@ class Trainer {
     // changed.
     manual_seed(options_.seed);
     is_step_evaluated_ = info->notes.contains(kEvaluated);
-  }
-
-  void check_model_suits_run() {
-    if (step_ < options_.steps) {
-      const auto first = position_.item<int64_t>();
-      const int64_t last = first + (options_.steps - step_ - 1) * options_.batch;
-      learner_.check_takes(rows_at(first, inputs_.data, options_), "a step");
-      learner_.check_takes(rows_at(last, inputs_.data, options_), "the last step");
-    }
-    if (inputs_.eval_data) {
-      learner_.check_can_evaluate(eval_sequences(*inputs_.eval_data, options_));
-    }
-    learner_.check_is_causal();
   }
 
   void open_logs() {
