@@ -18,11 +18,14 @@ inline at::ScalarType product_dtype(const at::Tensor& tensor) {
 /// Sets `result` to `left * right` by the kernel table, or adds that to it. It may be wider.
 inline void write_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
                           bool adds = false) {
-  const ProductArguments operands{left, right};
+  const ProductArguments operands{
+      .left = left, .right = right, .destination = result, .adds = adds};
   auto* const kernel = kernel_table().product.find(left.device(), operands);
   if (kernel != nullptr || result.dtype() != left.dtype()) {
     const auto values = kernel != nullptr ? kernel(operands) : left.mm(right);
-    adds ? result.add_(values) : result.copy_(values);
+    if (!values.is_same(result)) {
+      adds ? result.add_(values) : result.copy_(values);
+    }
   } else {
     adds ? result.addmm_(left, right) : at::mm_out(result, left, right);
   }

@@ -18,6 +18,9 @@ struct ProductArguments {
   at::Tensor addend;
   at::Scalar beta = 1;
   at::Scalar alpha = 1;
+  /// If defined, a kernel may put the product there, or with `adds` add it, and then returns it.
+  at::Tensor destination;
+  bool adds = false;
 };
 
 /// The arguments of `_scaled_dot_product_flash_attention_for_cpu` or its backward, with no dropout.

@@ -32,7 +32,7 @@ Descriptor create_segment(const std::string& name, size_t bytes) {
   // Going over this limit would kill the process.
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
-  TESSERA_CHECK(bytes <= limit.rlim_cur, "may not make a file of {} bytes", bytes);
+  TESSERA_CHECK(bytes <= limit.rlim_cur, "may not make a file of {} bytes (see ulimit -f)", bytes);
   Descriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
   check_system_call(file && fchmod(file.get(), S_IRUSR | S_IWUSR) == 0 &&
                         fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) == 0,

@@ -14,7 +14,7 @@ namespace {
 /// Whether our kernels can take these shards: a product that is not empty, with at most an unscaled
 /// bias vector added.
 bool is_linear_map(const ProductArguments& product) {
-  const auto& [left, right, addend, beta, alpha] = product;
+  const auto& [left, right, addend, beta, alpha, destination, adds] = product;
   return left.numel() > 0 && right.numel() > 0 && left.size(-1) == right.size(-2) &&
          !left.is_neg() && !right.is_neg() &&
          (!addend.defined() || (addend.sizes() == right.sizes().slice(1) && !addend.is_neg() &&
@@ -22,7 +22,7 @@ bool is_linear_map(const ProductArguments& product) {
 }
 
 at::Tensor with_libtorch(const ProductArguments& product) {
-  const auto& [left, right, addend, beta, alpha] = product;
+  const auto& [left, right, addend, beta, alpha, destination, adds] = product;
   if (addend.defined()) {
     return at::addmm(addend, left, right, beta, alpha);
   }
@@ -54,6 +54,11 @@ at::Tensor with_own_kernel(const ProductArguments& product) {
   if (left.dim() == 3) {
     return left.size(0) == right.size(0) ? batch_with_own_kernel(left, right)
                                          : with_libtorch(product);
+  }
+  if (const auto& given = product.destination;
+      given.defined() && given.scalar_type() == at::kFloat && given.stride(1) == 1) {
+    multiply_in_parallel(Matrix::of(given), Matrix::of(left), Matrix::of(right), product.adds);
+    return given;
   }
   auto result = left.new_empty({left.size(0), right.size(1)});
   const bool has_bias = product.addend.defined();
@@ -97,6 +102,7 @@ at::Tensor with_onednn(const ProductArguments& product) {
 template <auto kKernel>
 at::Tensor in_fp32(const ProductArguments& product) {
   auto wide = product;
+  wide.destination.reset();
   for (auto* operand : {&wide.left, &wide.right, &wide.addend}) {
     *operand = operand->defined() ? operand->to(at::kFloat) : *operand;
   }

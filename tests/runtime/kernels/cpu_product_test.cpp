@@ -1,6 +1,8 @@
 #include <ATen/record_function.h>
 
 #include <tessera/runtime/kernels/cpu/product.h>
+#include <tessera/runtime/kernels/products.h>
+#include <tessera/runtime/support/memory_meter.h>
 
 #include "support/common.h"
 
@@ -121,6 +123,20 @@ TEST_CASE_RANKS("a user's rule for a product keeps our kernel", 2) {
     assert_close(product, expected, kExact);
   }
   CHECK(own_calls == 1);
+}
+
+TEST_CASE_RANKS("our kernel writes a product to its place, with no copy of it", 1) {
+  setenv("TESSERA_MATMUL", "tessera", 1);
+  const auto left = torch::randint(-9, 10, {91, 93}, at::kFloat);
+  const auto right = torch::randint(-9, 10, {93, 95}, at::kFloat);
+  const auto result = torch::full({91, 95}, NAN);
+  {
+    const detail::MemoryMeter bytes;
+    detail::write_product(result, left, right);
+    detail::write_product(result, left, right, /*adds=*/true);
+    CHECK(bytes.peak() < 4 * result.numel());
+  }
+  assert_close(result, 2 * left.mm(right), kExact);
 }
 
 TEST_CASE_RANKS("an unknown kernel for products is refused", 2) {
